@@ -1,0 +1,103 @@
+"""Run Python in a child process, and SIGKILL it at a chosen moment."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+
+class Child:
+    """A running `python ARGUMENTS...`, which does not outlive its `with` block."""
+
+    def __init__(self, *arguments: object, timeout: float = 180) -> None:
+        self._deadline = time.monotonic() + timeout
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed in __exit__)
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+        self.pid = self._process.pid
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.kill()
+        self._log.close()
+
+    @property
+    def output(self) -> str:
+        """All that the child has printed so far, to either stream."""
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        """Wait for `condition`; raise if the child ends or the time runs out first."""
+        while True:
+            ended = self._process.poll() is not None
+            if condition():
+                return
+            if ended or time.monotonic() > self._deadline:
+                why = "ended" if ended else "ran out of time"
+                raise RuntimeError(f"The child {why} before the moment came:\n{self.output}")
+            time.sleep(0.0005)
+
+    def wait_for(self, text: str) -> None:
+        self.wait_until(lambda: text in self.output)
+
+    def freeze_when(self, condition: Callable[[], object]) -> None:
+        """Stop the child at a moment when `condition` holds, judged again once it stands still."""
+        process = psutil.Process(self.pid)
+        while True:
+            self.wait_until(condition)
+            process.suspend()
+            self.wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+            if condition():
+                return
+            process.resume()
+
+    def kill_when(self, condition: Callable[[], object]) -> None:
+        self.freeze_when(condition)
+        self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def send(self, number: signal.Signals) -> None:
+        self._process.send_signal(number)
+
+    def wait(self) -> int:
+        """Wait for the child to end, and return its exit status."""
+        return self._process.wait(max(0, self._deadline - time.monotonic()))
+
+    def is_writing_in(self, folder: Path) -> bool:
+        """Tell whether the child has a file in `folder` open for writing, with bytes in it."""
+        prefix = f"{folder.resolve()}{os.sep}"
+        with contextlib.suppress(OSError, psutil.Error):
+            if sys.platform != "linux":
+                files = psutil.Process(self.pid).open_files()
+                return any(file.path.startswith(prefix) for file in files)
+            # psutil leaves out files that have no name, as O_TMPFILE's.
+            for link in Path(f"/proc/{self.pid}/fd").iterdir():
+                if os.readlink(link).startswith(prefix):
+                    info = Path(f"/proc/{self.pid}/fdinfo/{link.name}").read_text().split()
+                    if int(info[1]) > 0 and int(info[3], 8) & (os.O_WRONLY | os.O_RDWR):
+                        return True
+        return False
+
+
+def run_python(*arguments: object) -> str:
+    """Run `python ARGUMENTS...` to its end, and return its output; raise if it fails."""
+    with Child(*arguments) as child:
+        if (status := child.wait()) != 0:
+            raise RuntimeError(f"The child ended with status {status}:\n{child.output}")
+        return child.output
