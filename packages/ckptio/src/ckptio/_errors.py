@@ -1,0 +1,34 @@
+"""The package's own error, and the wording that its messages share."""
+
+
+class CorruptCheckpointError(RuntimeError):
+    """A file is damaged, cut off or no checkpoint at all.
+
+    It is a `RuntimeError`, which is what `torch.load` raises for a broken archive.
+
+    Attributes:
+        path: The file, as the message names it.
+        record: The damaged record, such as `"data/17"`, or None if the fault is not in one.
+    """
+
+    def __init__(self, message: str, path: str = "", record: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+        self.record = record
+
+
+def unreadable(path: str, problem: str, record: str | None = None) -> CorruptCheckpointError:
+    """Build the error for a file; `problem` completes the sentence that `path` begins."""
+    return CorruptCheckpointError(printable(f"{path} {problem}"), path, record)
+
+
+def damaged(path: str, fact: str, record: str | None = None) -> CorruptCheckpointError:
+    """Build the error for a checkpoint that can't be read by any means."""
+    subject = "" if record is None else f"record {record} "
+    advice = "Load an earlier checkpoint, or copy this one again."
+    return unreadable(path, f"is damaged: {subject}{fact}. {advice}", record)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file can't steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

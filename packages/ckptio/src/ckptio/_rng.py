@@ -1,0 +1,144 @@
+"""The state of every random number generator that a training step draws from."""
+
+import importlib.util
+import random
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_VERSION = 1
+
+
+class RNGState:
+    """Saves and restores random number generators, through `state_dict` and `load_state_dict`.
+
+    It covers Python's `random`, NumPy's global generator if NumPy is imported, torch's on the CPU,
+    and every CUDA device's once CUDA is initialised. The state loads under `weights_only=True`.
+
+    Args:
+        generators: Further ones, such as a DataLoader's: any `torch.Generator`, `random.Random`,
+            `numpy.random.Generator` or `numpy.random.RandomState`. Pass them in the same order
+            when you restore.
+
+    Example:
+        >>> rng = RNGState()
+        >>> state, first = rng.state_dict(), torch.rand(3)
+        >>> rng.load_state_dict(state)
+        >>> torch.equal(torch.rand(3), first)
+        True
+    """
+
+    def __init__(self, *generators: object) -> None:
+        for generator in generators:
+            _kind_of(generator)
+        self._generators = generators
+
+    def state_dict(self) -> dict[str, Any]:
+        numpy = sys.modules.get("numpy")
+        return {
+            "version": _VERSION,
+            "python": random.getstate(),
+            "numpy": _plain(numpy.random.get_state(legacy=False)) if numpy else None,
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            "generators": [
+                {"kind": _kind_of(generator), "state": _get_state(generator)}
+                for generator in self._generators
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Put every generator back. State for other generators raises before any is changed."""
+        self._check(state_dict)
+        random.setstate(_as_tuples(state_dict["python"]))
+        if state_dict["numpy"] is not None and importlib.util.find_spec("numpy"):
+            importlib.import_module("numpy").random.set_state(state_dict["numpy"])
+        torch.set_rng_state(state_dict["torch"].cpu())  # map_location may have moved it.
+        _set_cuda_states(state_dict["cuda"])
+        for generator, saved in zip(self._generators, state_dict["generators"], strict=True):
+            _set_state(generator, saved["state"])
+
+    def _check(self, state_dict: Mapping[str, Any]) -> None:
+        version = state_dict.get("version")
+        if version != _VERSION or "generators" not in state_dict:
+            raise ValueError(
+                f"Expected the state_dict() of an RNGState, version {_VERSION}; got version "
+                f"{version!r}. If a later ckptio wrote it, upgrade."
+            )
+        saved = [generator["kind"] for generator in state_dict["generators"]]
+        given = [_kind_of(generator) for generator in self._generators]
+        if saved != given:
+            raise ValueError(
+                f"The state was saved with the generators {saved}, but this RNGState has {given}. "
+                "Pass it the same ones, in the same order."
+            )
+
+
+def _kind_of(generator: object) -> str:
+    """Name a generator closely enough that any other of that name takes its state."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(generator, torch.Generator):
+        return f"torch.Generator({generator.device.type})"
+    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
+        return "random.Random"
+    if numpy and isinstance(generator, numpy.random.Generator):
+        return f"numpy.random.Generator({generator.bit_generator.state['bit_generator']})"
+    if numpy and isinstance(generator, numpy.random.RandomState):
+        return f"numpy.random.RandomState({generator.get_state(legacy=False)['bit_generator']})"
+    raise TypeError(
+        "RNGState takes a torch.Generator, random.Random, numpy.random.Generator or "
+        f"numpy.random.RandomState, got {type(generator).__name__}."
+    )
+
+
+def _get_state(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return _plain(generator.bit_generator.state)
+    return _plain(generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif isinstance(generator, random.Random):
+        generator.setstate(_as_tuples(state))
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _set_cuda_states(states: list[torch.Tensor]) -> None:
+    if not states:
+        return
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if len(states) > present:
+        warnings.warn(
+            f"The random state is of {len(states)} CUDA devices, and {present} are visible. "
+            "The others' is not restored, so the run may not continue bit for bit.",
+            stacklevel=3,
+        )
+    for index, state in enumerate(states[:present]):
+        # Before CUDA is initialised torch queues this, and then lets an earlier seed overwrite it.
+        torch.cuda.init()
+        torch.cuda.set_rng_state(state.cpu(), index)
+
+
+def _plain(value: Any) -> Any:
+    """Replace NumPy's arrays and scalars, which `weights_only` refuses, by lists and numbers."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_tuples(state: Any) -> tuple[Any, ...]:
+    """Give `random` its tuples back; a framework that walks a checkpoint may have made lists."""
+    version, words, gaussian = state
+    return version, tuple(words), gaussian

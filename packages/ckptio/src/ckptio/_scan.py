@@ -1,0 +1,58 @@
+"""List the storages that a pickle names, by reading its opcodes and running none of them."""
+
+import pickletools
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptio import _torch_compat
+
+
+class Claim(NamedTuple):
+    """A storage as a pickle describes it."""
+
+    key: str
+    dtype: torch.dtype
+    numel: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * _torch_compat.ELEMENT_SIZES[self.dtype]
+
+
+def scan(pickle: Any) -> list[Claim]:
+    """Go through one pickle, given as bytes or a file. A broken one raises `ValueError`."""
+    claims = []
+    literals: list[Any] = []  # One for each opcode that makes a value; None unless it is a literal.
+    memo: dict[Any, Any] = {}
+    marks, group = [], 0
+    try:
+        for opcode, argument, _ in pickletools.genops(pickle):
+            name = opcode.name
+            if name.endswith("PUT") or name == "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = literals[-1]
+            elif name.endswith("GET"):
+                literals.append(memo[argument])
+            elif name == "STACK_GLOBAL":
+                literals[-2:] = [" ".join(literals[-2:])]
+            elif name == "MARK":
+                marks.append(len(literals))
+            elif name != "FRAME":
+                if pickletools.markobject in opcode.stack_before:
+                    group = marks.pop()
+                if name == "BINPERSID" and literals[group] == "storage":
+                    claims.append(_claim(*literals[group + 1 : group + 5]))
+                literals.append(argument)
+    except (LookupError, TypeError, OverflowError) as error:
+        raise ValueError("the pickle's opcodes don't fit together") from error
+    return claims
+
+
+def _claim(storage_class: str, key: str, location: str, numel: int) -> Claim:
+    if numel < 0:
+        raise ValueError(f"a storage on {location} has a negative size")
+    try:
+        dtype = _torch_compat.storage_type(str(storage_class).rpartition(" ")[2]).dtype
+    except KeyError:  # UntypedStorage
+        dtype = torch.uint8
+    return Claim(str(key), dtype, numel)

@@ -1,0 +1,103 @@
+"""Give an unpickler the storages that it asks for, each on the device that it belongs on."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from ckptio import _memory, _torch_compat, _zip
+from ckptio._errors import damaged
+from ckptio._index import Record
+from ckptio._reader import Reader
+from ckptio._scan import Claim
+
+MapLocation: TypeAlias = (
+    str | torch.device | dict[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
+)
+
+
+class Storages:
+    """The storages of one archive. Each is read when the pickle first names it."""
+
+    def __init__(self, reader: Reader, map_location: MapLocation) -> None:
+        self._reader = reader
+        self._restore = _torch_compat.restorer(map_location)
+        self._is_callback = callable(map_location)
+        self._devices: dict[str, torch.device] = {}
+        self._loaded: dict[str, torch.UntypedStorage] = {}
+        self._is_swapped = _byte_order(reader) != sys.byteorder
+
+    def persistent_load(self, storage_id: Any) -> object:
+        record, dtype, location = self._look_up(storage_id)
+        storage = self._loaded.get(record.name)
+        if storage is None:
+            # Filled now, not later: rebuilding a nested or quantized tensor reads its storages.
+            storage = self._loaded[record.name] = self._load(record, dtype, location)
+        return _torch_compat.typed(storage, dtype)
+
+    def _look_up(self, storage_id: Any) -> tuple[Record, torch.dtype, str]:
+        try:
+            _, storage_class, key, location, numel = storage_id
+            dtype = torch.uint8 if storage_class is torch.UntypedStorage else storage_class.dtype
+            return find_record(self._reader, Claim(key, dtype, numel)), dtype, location
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            fact = "names a storage wrongly"
+            raise damaged(self._reader.name, fact, _zip.PICKLE_RECORD) from error
+
+    def _load(self, record: Record, dtype: torch.dtype, location: str) -> torch.UntypedStorage:
+        device = None if self._is_callback else self._device_for(location)
+        if device is not None and device.type == "meta":
+            return torch.UntypedStorage(record.size, device=device)
+        if device is not None and _memory.is_staged(device) and not self._is_swapped:
+            return self._stream_to(device, record)
+        # The slice can't be resized, so a tensor that claims more than its record holds fails.
+        storage: torch.UntypedStorage = torch.UntypedStorage(record.size)[:]
+        self._reader.read_into(record, _memory.view_of(storage, record.size))
+        if self._is_swapped:
+            storage.byteswap(dtype)
+        return self._restore(storage, location)
+
+    def _device_for(self, location: str) -> torch.device:
+        """Ask torch where a storage would go, by sending an empty one there."""
+        if location not in self._devices:
+            self._devices[location] = self._restore(torch.UntypedStorage(0), location).device
+        return self._devices[location]
+
+    @functools.cached_property
+    def _staging(self) -> _memory.Staging:
+        return _memory.Staging()
+
+    def _stream_to(self, device: torch.device, record: Record) -> torch.UntypedStorage:
+        storage = torch.UntypedStorage(record.size, device=device)
+        target, done = _memory.as_tensor(storage), 0
+        for size in self._reader.stream(record, self._staging.view):
+            target[done : done + size].copy_(self._staging.tensor[:size])
+            done += size
+        return storage
+
+
+def find_record(reader: Reader, claim: Claim) -> Record:
+    """Return the record of a storage, provided that it is there and has the size claimed."""
+    name = f"{_zip.STORAGE_FOLDER}{claim.key}"
+    record = reader.records.get(name)
+    if record is None:
+        raise damaged(reader.name, "is missing", name)
+    # Rounded down, as torch.save keeps the odd bytes of a storage that ends in part of an element.
+    if record.size // _torch_compat.ELEMENT_SIZES[claim.dtype] != claim.numel:
+        fact = f"holds {record.size:,} bytes where the pickle claims {claim.nbytes:,}"
+        raise damaged(reader.name, fact, name)
+    return record
+
+
+def _byte_order(reader: Reader) -> str:
+    record = reader.records.get(_zip.BYTE_ORDER_RECORD)
+    if record is None:  # Files from before torch 2.1 don't say.
+        setting = torch.serialization.get_default_load_endianness()
+        assumed = "little" if setting is None else setting.name.lower()
+        return sys.byteorder if assumed == "native" else assumed
+    order = reader.read(record).decode(errors="replace")
+    if order not in ("little", "big"):
+        raise damaged(reader.name, "names no byte order", record.name)
+    return order

@@ -1,0 +1,31 @@
+"""Fixtures for ckptio's tests."""
+
+import os
+
+import pytest
+import torch
+
+from ckptio import _linux
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A checkpoint's path, alone in its folder."""
+    (tmp_path / "run").mkdir()
+    return tmp_path / "run" / "model.pt"
+
+
+@pytest.fixture
+def state(device):
+    return {"weight": torch.randn(40, 30, device=device), "bias": torch.arange(7), "step": 12}
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def system(request, monkeypatch):
+    """Run a test as on Linux, and again without the calls that macOS, Windows or NFS lack."""
+    if request.param == "portable":
+        for name in "O_TMPFILE", "writev", "preadv", "pread", "sched_getaffinity":
+            monkeypatch.delattr(os, name, raising=False)
+        monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)
+        monkeypatch.setattr(_linux, "libc", None)
+    return request.param
