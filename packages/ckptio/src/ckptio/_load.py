@@ -31,7 +31,7 @@ def load(
         path_or_url: A path, an fsspec or http(s) URL, or an open binary file.
         map_location: Where tensors go, in any form that `torch.load` takes.
         weights_only: Rebuild only tensors, plain values and what `torch.serialization.safe_globals`
-            allows; None means the same. False lets the file run any code.
+            allows. False lets the file run any code. None is torch's default.
         verify: Check every record's CRC while reading, unless this is False.
         storage_options: Arguments for a URL's fsspec file system.
 
@@ -41,7 +41,7 @@ def load(
     """
     if not (map_location is None or isinstance(map_location, (str, torch.device, dict))):
         _require_callable(map_location)
-    restricted = weights_only is None or bool(weights_only) or _is_restriction_forced()
+    restricted = is_restricted(weights_only)
     if restricted and is_path(path_or_url):
         _warn_of_weak_unpickler(locate(path_or_url))
     with open_source(path_or_url, storage_options) as source:
@@ -75,9 +75,17 @@ def _require_callable(map_location: object) -> None:
         )
 
 
-def _is_restriction_forced() -> bool:
-    """Honour the switch with which an administrator overrules `torch.load`'s callers."""
-    return os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+def is_restricted(weights_only: bool | None) -> bool:
+    """Decide as `torch.load` does, with the two switches that it reads from the environment."""
+
+    def is_set(name: str) -> bool:
+        return os.environ.get(name, "").lower() in ("1", "y", "yes", "true")
+
+    if is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
+        return True
+    if weights_only is None:
+        return not is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    return weights_only
 
 
 def _warn_of_weak_unpickler(location: str | Url) -> None:

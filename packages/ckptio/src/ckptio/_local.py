@@ -16,6 +16,7 @@ if sys.platform == "darwin":
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _IOV_MAX = 1024
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
+_open_descriptors: set[int] = set()
 
 
 class _UnnamedFilesUnsupportedError(Exception):
@@ -121,7 +122,7 @@ def _replace_by_named_file(target: str, fill: Callable[[int], None]) -> None:
             # Close before the rename: Windows demands it, and NFS reports write errors on close.
             with _opened(temporary, _WRITE | os.O_CREAT | os.O_EXCL) as fd:
                 if _tempfiles.lock(fd):
-                    stack.callback(os.close, os.dup(fd))  # The copy holds the lock to the end.
+                    stack.enter_context(_owning(os.dup(fd)))  # The copy holds the lock to the end.
                     if not os.path.exists(temporary):
                         continue  # Another save's sweep came between the open and the lock.
                 fill(fd)
@@ -151,11 +152,28 @@ def _temporary_path(folder: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _opened(path: str, flags: int) -> Iterator[int]:
-    fd = os.open(path, flags, 0o666)
+    with _owning(os.open(path, flags, 0o666)) as fd:
+        yield fd
+
+
+@contextlib.contextmanager
+def _owning(fd: int) -> Iterator[int]:
+    _open_descriptors.add(fd)
     try:
         yield fd
     finally:
+        _open_descriptors.discard(fd)
         os.close(fd)
+
+
+def _close_inherited_descriptors() -> None:
+    """A DataLoader worker forked during a save would hold the file's lock and its disk space."""
+    while _open_descriptors:
+        os.close(_open_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_descriptors)
 
 
 def _inherit_access(fd: int, old: os.stat_result) -> None:

@@ -45,11 +45,13 @@ class Url:
 def is_path(value: object) -> bool:
     """Tell a name from an open file; some of fsspec's files also pose as paths."""
     is_file = hasattr(value, "read") or hasattr(value, "write")
-    return isinstance(value, (str, bytes, os.PathLike)) and not is_file
+    return isinstance(value, (str, bytes, os.PathLike, Url)) and not is_file
 
 
 def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> str | Url:
     """Return `path` as a `Url`, or as a local path with `~` expanded."""
+    if isinstance(path, Url):
+        return path
     if not is_path(path):
         raise TypeError(f"Expected a path or a URL, got {type(path).__name__}.")
     # Cloud path classes give their URL through str(); their __fspath__ may download the file.
@@ -66,6 +68,13 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> str |
     if not text:
         raise ValueError("The path is empty.")
     return os.path.expanduser(text)
+
+
+def anchored(location: str | Url) -> str | Url:
+    """Make a local path absolute, so that a later `chdir` can't move it."""
+    if isinstance(location, Url) or os.path.isabs(location):
+        return location
+    return os.path.join(os.getcwd(), location)  # abspath would misread `link/..`.
 
 
 def get_filesystem(path: PathLike, **kwargs: Any) -> fsspec.AbstractFileSystem:

@@ -12,11 +12,11 @@ from ckptio import _torch_compat
 from ckptio._errors import printable
 from ckptio._memory import view_of
 
-_PROTOCOL = 2  # The only one that torch's restricted unpickler reads in full.
+PROTOCOL = 2  # The only one that torch's restricted unpickler reads in full.
 _NEVER_STORAGES = frozenset({int, str, bool, float, tuple, torch.Tensor, type(None)})
 _CPU = torch.device("cpu")
 _BYTE_CLASSES = {torch.UntypedStorage, _torch_compat.STORAGE_CLASSES[torch.uint8]}
-_PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
+PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 # How a pickle names a storage: "storage", its class, key, location and number of elements.
 _Fields: TypeAlias = tuple[str, type, str, str, int]
@@ -53,7 +53,7 @@ class _NoHooks:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, _PROTOCOL)
+        super().__init__(file, PROTOCOL)
         self.blobs: list[memoryview | DeviceBytes] = []
         # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
         self._ids: dict[int, _Fields] = {}
@@ -128,8 +128,8 @@ def capture(obj: object) -> Capture:
     """Pickle `obj`. No tensor is copied: the result points at live memory."""
     try:
         return _capture(obj)
-    except _PICKLING_ERRORS as error:
-        if type(error) not in _PICKLING_ERRORS:
+    except PICKLING_ERRORS as error:
+        if type(error) not in PICKLING_ERRORS:
             raise
         place = find_culprit(obj, _fails_to_pickle)
         message = f"{place} can't be pickled: {error}. Leave it out, or save plain values for it."
@@ -146,7 +146,7 @@ def _capture(obj: object) -> Capture:
 def _fails_to_pickle(obj: object) -> bool:
     try:
         _capture(obj)
-    except _PICKLING_ERRORS:
+    except PICKLING_ERRORS:
         return True
     return False
 

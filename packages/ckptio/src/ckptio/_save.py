@@ -1,14 +1,49 @@
 """`save` and its drop-in twin `atomic_save`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any, cast
 
-from ckptio import _local, _remote, _streams
+from ckptio import _local, _pending, _remote, _streams
 from ckptio._gc import collector_paused
-from ckptio._location import PathLike, Url, is_path, locate
-from ckptio._pickling import capture
+from ckptio._location import PathLike, Url, anchored, is_path, locate
+from ckptio._pickling import Capture, capture
 from ckptio._writer import Archive
+
+
+class Destination:
+    """Where and how a checkpoint is to be written; the arguments are checked at once.
+
+    Attributes:
+        location: The absolute path or the URL, or None for an open file.
+    """
+
+    def __init__(
+        self,
+        path: PathLike | IO[bytes] | Url,
+        *,
+        durable: bool,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._file = cast(IO[bytes], path)
+        self._durable = durable
+        self.location: str | Url | None = None
+        if is_path(path):
+            self.location = anchored(locate(path, storage_options))
+        else:
+            _streams.require_binary(path, "write")
+
+    def write(self, captured: Capture, extras: Mapping[str, bytes] | None = None) -> None:
+        archive = Archive(captured, extras or {})
+        if self.location is None:
+            archive.write_to(functools.partial(_streams.write_pieces, self._file))
+            self._file.flush()
+        elif isinstance(self.location, Url):
+            _remote.upload(self.location, archive.write_to)
+        else:
+            _local.replace_file(
+                self.location, archive.size, archive.write_to, durable=self._durable
+            )
 
 
 def save(
@@ -31,19 +66,26 @@ def save(
             it the save is still safe from the death of the process.
         storage_options: Arguments for a URL's fsspec file system.
     """
-    with collector_paused():
-        archive = Archive(capture(obj))
-    if not is_path(path):
-        _streams.require_binary(path, "write")
-        file = cast(IO[bytes], path)
-        archive.write_to(functools.partial(_streams.write_pieces, file))
-        file.flush()
-    elif isinstance(location := locate(path, storage_options), Url):
-        _remote.upload(location, archive.write_to)
-    else:
-        _local.replace_file(location, archive.size, archive.write_to, durable=durable)
+    destination = Destination(path, durable=durable, storage_options=storage_options)
+    write_now(obj, destination.write, destination.location)
 
 
 def atomic_save(checkpoint: object, filepath: PathLike | IO[bytes]) -> None:
     """`save`, under the name and arguments that Lightning's `cloud_io` gave it."""
     save(checkpoint, filepath)
+
+
+def write_now(
+    obj: object,
+    write: Callable[[Capture], None],
+    location: str | Url | None,
+    *,
+    owner: object = None,
+) -> None:
+    """Call `write` with `obj` as it is, after any background work on the same file."""
+    if location is not None:
+        _pending.wait_for(location)
+    with collector_paused():
+        captured = capture(obj)
+    write(captured)
+    _pending.raise_failure(owner)  # Last, so that an old failure doesn't cost this checkpoint too.

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, cast
 
-from ckptio import _remote
+from ckptio import _pending, _remote
 from ckptio._errors import damaged
 from ckptio._location import PathLike, Url, is_path, locate
 from ckptio._streams import require_binary
@@ -82,7 +82,7 @@ class Source:
 
 @contextlib.contextmanager
 def open_source(
-    path_or_url: PathLike | IO[bytes], storage_options: Mapping[str, Any] | None
+    path_or_url: PathLike | IO[bytes] | Url, storage_options: Mapping[str, Any] | None
 ) -> Iterator[Source]:
     with contextlib.ExitStack() as stack:
         file: IO[bytes]
@@ -91,7 +91,7 @@ def open_source(
             require_binary(path_or_url, "read")
             file = cast(IO[bytes], path_or_url)
             name = _name_of(file)
-        elif isinstance(location := locate(path_or_url, storage_options), Url):
+        elif isinstance(location := _when_written(locate(path_or_url, storage_options)), Url):
             file, name = stack.enter_context(tempfile.TemporaryFile()), str(location)
             _remote.download(location, file)
             file.seek(0)
@@ -107,6 +107,11 @@ def open_source(
             shutil.copyfileobj(stream, file, _COPY_BYTES)
             file.seek(0)
         yield Source(file, name, path)
+
+
+def _when_written(location: str | Url) -> str | Url:
+    _pending.wait_for(location)
+    return location
 
 
 def _name_of(file: IO[bytes]) -> str:

@@ -6,8 +6,9 @@ torch's file format is defined by these names, and has no public API below `save
 import contextlib
 import importlib
 import inspect
+import io
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import torch
 import torch._weights_only_unpickler
@@ -71,15 +72,11 @@ def restorer(map_location: object) -> Callable[[torch.UntypedStorage, str], torc
     return _torch.serialization._get_restore_location(map_location)  # type: ignore[no-any-return]
 
 
-def restricted_unpickler(file: IO[bytes]) -> Any:
+def restricted_unpickler(pickled: bytes) -> Any:
     """Return the unpickler behind `weights_only=True`, which honours `safe_globals`."""
-    return _torch._weights_only_unpickler.Unpickler(file, encoding="utf-8")
-
-
-def allow_jagged_tensors(pickled: bytes) -> None:
-    """Import the module that puts jagged nested tensors on torch's list, if the pickle has any."""
     if b"ctorch.nested._internal.nested_tensor\n" in pickled:
-        importlib.import_module("torch._dynamo")
+        importlib.import_module("torch._dynamo")  # This puts jagged tensors on torch's list.
+    return _torch._weights_only_unpickler.Unpickler(io.BytesIO(pickled), encoding="utf-8")
 
 
 @contextlib.contextmanager

@@ -30,8 +30,7 @@ class _TrustingUnpickler(pickle.Unpickler):
 def unpickle(reader: Reader, map_location: MapLocation, *, weights_only: bool) -> Any:
     pickled = reader.read(reader.records[_zip.PICKLE_RECORD])
     if weights_only:
-        _torch_compat.allow_jagged_tensors(pickled)
-        unpickler = _torch_compat.restricted_unpickler(io.BytesIO(pickled))
+        unpickler = _torch_compat.restricted_unpickler(pickled)
     else:
         unpickler = _TrustingUnpickler(io.BytesIO(pickled), encoding="utf-8")
     unpickler.persistent_load = Storages(reader, map_location).persistent_load

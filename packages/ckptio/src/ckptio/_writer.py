@@ -2,6 +2,7 @@
 
 import struct
 import sys
+from collections.abc import Mapping
 
 from ckptio import _crc, _zip
 from ckptio._batches import Batches, Write
@@ -22,17 +23,19 @@ class Archive:
     """A checkpoint file that has been laid out, but not yet written.
 
     There is no `.format_version` record. It would let torch compute offsets from its own writer's
-    layout; without it, every torch reads them from the headers.
+    layout; without it, every torch reads them from the headers. `extras` are further records,
+    which torch ignores.
 
     Attributes:
         size: The exact length of the file.
     """
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, extras: Mapping[str, bytes]) -> None:
         contents: list[tuple[str, memoryview | DeviceBytes]] = [
             (_zip.PICKLE_RECORD, memoryview(capture.pickled)),
             (_zip.BYTE_ORDER_RECORD, memoryview(sys.byteorder.encode())),
             *((f"{_zip.STORAGE_FOLDER}{key}", blob) for key, blob in enumerate(capture.blobs)),
+            *((name, memoryview(data)) for name, data in extras.items()),
             ("version", memoryview(b"3\n")),
         ]
         self._records = []

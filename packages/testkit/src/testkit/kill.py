@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import random
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -101,3 +103,47 @@ def run_python(*arguments: object) -> str:
         if (status := child.wait()) != 0:
             raise RuntimeError(f"The child ended with status {status}:\n{child.output}")
         return child.output
+
+
+Job = Callable[[Callable[[], None]], object]
+
+
+def run_through_kills(job: Job, *, kills: int, seed: int, most_ticks: int, within: float) -> None:
+    """Fork `job(tick)` and SIGKILL it, `kills` times over; then let it run to its end.
+
+    The job calls `tick` once a step. Each kill comes a seeded random time, up to `within` seconds,
+    after a seeded random tick, up to `most_ticks`. Forking saves importing torch for each attempt,
+    so call this from a fresh interpreter that has not yet used torch's threads or CUDA.
+    """
+    rng = random.Random(seed)
+    for _ in range(kills):
+        _run_and_kill(job, rng.randint(1, most_ticks), rng.uniform(0, within))
+    job(lambda: None)
+
+
+def _run_and_kill(job: Job, at_tick: int, delay: float) -> None:
+    reading, writing = os.pipe()
+    ticks = 0
+
+    def tick() -> None:
+        nonlocal ticks
+        ticks += 1
+        if ticks == at_tick:
+            os.write(writing, b".")
+        elif ticks > at_tick + 3:  # On a busy machine, don't run to the end before the kill.
+            time.sleep(60)
+
+    if (pid := os.fork()) == 0:
+        try:
+            job(tick)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    os.close(writing)
+    os.read(reading, 1)
+    time.sleep(delay)
+    os.kill(pid, signal.SIGKILL)
+    os.close(reading)
+    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL:
+        raise RuntimeError("The job ended before it could be killed.")

@@ -1,0 +1,65 @@
+"""Kill a training run twice, and show that it ends with the same bits as an undisturbed one."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import ckptio
+from testkit.bench import race
+from testkit.compare import differences
+from testkit.kill import Child, run_python
+
+TRAIN = Path(__file__).with_name("train_digits.py")
+
+
+def train_with_two_kills(folder):
+    with Child(TRAIN, folder) as run:
+        run.kill_when(lambda: "epoch 3 done" in run.output and not run.is_writing_in(folder))
+        tell(run.output, "SIGKILL during training")
+    with Child(TRAIN, folder) as run:
+        run.kill_when(lambda: "epoch 5 done" in run.output and run.is_writing_in(folder))
+        tell(run.output, "SIGKILL during a save")
+    tell(run_python(TRAIN, folder), "finished")
+
+
+def tell(output, ending):
+    lines = output.splitlines()
+    start = next(line for line in lines if line.startswith("starting"))
+    print(f"  {start} ... {lines[-1]}: {ending}")
+
+
+def final_weights(folder):
+    return torch.load(max(folder.glob("step-*.pt")))["model"]
+
+
+def show_speed(path):
+    state = {f"layer{index}": torch.randn(1000, 2000) for index in range(25)}
+    savers = {"ckptio": partial(ckptio.save, durable=False), "torch": torch.save}
+    saving = race(
+        {name: partial(save, state, path) for name, save in savers.items()},
+        before=partial(path.unlink, missing_ok=True),
+    )
+    loading = race({"ckptio": partial(ckptio.load, path), "torch": partial(torch.load, path)})
+    print("A checkpoint of 200 MB; neither side syncs, and only ckptio verifies:")
+    for verb, seconds in ("save", saving), ("load", loading):
+        ours, theirs = seconds["ckptio"], seconds["torch"]
+        print(f"  {verb}: ckptio {ours:.3f} s, torch {theirs:.3f} s ({theirs / ours:.1f}x)")
+
+
+def main(root):
+    print("An undisturbed run:")
+    tell(run_python(TRAIN, root / "calm"), "finished")
+    print("The same run, killed twice:")
+    train_with_two_kills(root / "killed")
+    if found := differences(final_weights(root / "killed"), final_weights(root / "calm")):
+        sys.exit("\n".join(["The final weights differ:", *found]))
+    print("The final weights are equal, bit for bit.")
+    show_speed(root / "timing.pt")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,0 +1,42 @@
+"""Turn signals into a flag that a training loop can ask for."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+
+class StopFlag:
+    """Is set by any of the given signals, from now until `close`."""
+
+    def __init__(self, numbers: int | Iterable[int]) -> None:
+        wanted = {
+            _catchable(n) for n in ([numbers] if isinstance(numbers, (int, str)) else numbers)
+        }
+        if wanted and threading.current_thread() is not threading.main_thread():
+            raise ValueError("stop_signals needs the main thread, where Python handles signals.")
+        self.is_set = False
+        self._pid = os.getpid()
+        self._replaced: dict[int, Any] = {n: signal.signal(n, self._handle) for n in wanted}
+
+    def close(self) -> None:
+        while self._replaced:
+            number, handler = self._replaced.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid and number == signal.SIGTERM:
+            # A forked child inherits the handler, yet must still die of `Process.terminate()`.
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        self.is_set = True
+
+
+def _catchable(number: Any) -> int:
+    if number not in signal.valid_signals() or getattr(signal, "SIGKILL", None) == number:
+        raise ValueError(
+            f"stop_signals takes signals that can be caught, as signal.SIGTERM; got {number!r}."
+        )
+    return int(number)

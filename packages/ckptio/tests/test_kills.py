@@ -1,0 +1,24 @@
+"""Runs that are killed at 20 seeded random moments end as if nothing had happened."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from testkit.compare import assert_identical
+from testkit.kill import run_python
+
+
+@pytest.mark.parametrize("kind", ["loop", "lightning"])
+def test_twenty_kills_change_no_bit_and_leave_no_stray_file(kind, device, tmp_path):
+    script = Path(__file__).with_name("killed_runs.py")
+    calm, killed = tmp_path / "calm", tmp_path / "killed"
+    run_python(script, kind, device, calm, 0)
+    output = run_python(script, kind, device, killed, 20)
+    assert_identical(torch.load(killed / "outcome.pt"), torch.load(calm / "outcome.pt"))
+    assert sorted(os.listdir(killed / "run")) == sorted(os.listdir(calm / "run"))
+    # A run that started from scratch each time would end the same, so check that it resumed.
+    assert len(re.findall(r"^step 1$", output, re.MULTILINE)) <= 5
+    assert "may not be bit-identical" not in output
