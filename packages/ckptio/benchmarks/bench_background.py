@@ -31,7 +31,7 @@ def empty(folder):
     os.sync()
 
 
-def pauses(report, title, state, folder, names):
+def pauses(report, title, state, folder, names, rounds=5):
     """Time how long the caller waits to save `state` under each of `names`, back to back."""
     ours, theirs, futures = (
         CheckpointIO(background=True),
@@ -61,7 +61,7 @@ def pauses(report, title, state, folder, names):
         empty(folder)
 
     contenders = {name: partial(save_each, save) for name, save in savers.items()}
-    seconds = race(contenders | {"one memory copy": copy}, before=settle)
+    seconds = race(contenders | {"one memory copy": copy}, before=settle, rounds=rounds)
     settle()
     ckptio.release_buffers()
     report.times(f"{title}: pause", seconds)
@@ -119,8 +119,9 @@ def fine_tune(report, folder, steps=9, every=3, rounds=3):
         "ckptio": through(CheckpointIO()),
         "ckptio, background": through(CheckpointIO(background=True)),
     }
+    contenders["no saves"]()  # The first steps allocate the optimizer's state.
     title = f"distilgpt2 with AdamW, {steps} steps of 128 tokens and {steps // every} saves"
-    seconds = race(contenders, rounds=rounds, before=partial(empty, folder))
+    seconds = race(contenders, rounds=rounds, before=partial(empty, folder), warm_up=False)
     report.times(f"{title}: wall time; only ckptio syncs", seconds)
 
 
@@ -132,7 +133,7 @@ def main(folder):
         report.at_least(
             "times shorter than the better peer", min(longer[DCP], longer[LIGHTNING]), 1
         )
-    longer = pauses(report, "20,000 tensors of 4 KB", many_tensors(), folder, ["a"])
+    longer = pauses(report, "20,000 tensors of 4 KB", many_tensors(), folder, ["a"], rounds=3)
     report.at_least("times shorter than async_save", longer[DCP], 3)
     endurance(report, weights, folder)
     del weights

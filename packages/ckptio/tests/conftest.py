@@ -62,3 +62,10 @@ def disk(monkeypatch):
     yield disk
     disk.is_free.set()
     ckptio.release_buffers()
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """Torch's home, so that no test fills the user's own cache."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    return tmp_path / "torch"

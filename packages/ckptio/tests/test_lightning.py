@@ -224,6 +224,7 @@ def test_lightning_alone_is_not_exact(fit, path):
     ("options", "reason"),
     [
         ({}, "has no state_dict. Use torchdata"),
+        ({"loader": STATEFUL | {"sampler": torch.utils.data.RandomSampler}}, "draws a new order"),
         ({"loader": STATEFUL | {"workers": 1}}, "random state of loader workers"),
         ({"loader": STATEFUL, "model": {"monitor": "mean_loss"}}, "average of mean_loss"),
     ],

@@ -9,6 +9,7 @@ from ckptio import _pending
 from ckptio._gc import collector_paused
 from ckptio._location import PathLike, Url
 from ckptio._pickling import Capture, capture
+from ckptio._progress import ProgressOption
 from ckptio._save import Destination
 from ckptio._snapshot import pool, take_snapshot
 
@@ -21,17 +22,24 @@ def save_async(
     *,
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    progress: ProgressOption = None,
 ) -> concurrent.futures.Future[None]:
     """`save` in the background. It returns once `obj` is copied; no later change reaches the file.
 
     Saves land in order. One that finds another in flight waits for it first, so the extra memory
     is one copy of the state, which is kept for the next save until `release_buffers`.
+    It shows no bar unless `progress` asks for one.
 
     Returns:
         A future that raises if the write fails. A failure that nobody asks for is raised by the
         next `save` or `save_async`, after that has done its own work, or else is logged at exit.
     """
-    destination = Destination(path, durable=durable, storage_options=storage_options)
+    destination = Destination(
+        path,
+        durable=durable,
+        storage_options=storage_options,
+        progress=False if progress is None else progress,
+    )
     return write_later(obj, destination.write, destination.location)
 
 

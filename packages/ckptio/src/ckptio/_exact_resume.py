@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from ckptio import _lightning_compat
-from ckptio._lightning_compat import BATCH_END, ELSEWHERE, MID_EPOCH, VALIDATION_END, Loops
+from ckptio._lightning_compat import (
+    BATCH_END,
+    ELSEWHERE,
+    MID_EPOCH,
+    VALIDATION_END,
+    Loops,
+    wrapped_sampler,
+)
 from ckptio._rng import RNGState
 
 _VERSION = 1
@@ -124,12 +131,32 @@ def _state_of(loader: Any) -> Any:
     return loader.state_dict() if hasattr(loader, "state_dict") else None
 
 
+def _samplers_of(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return [
+        getattr(loader, "sampler", None),
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+    ]
+
+
 def _generators_of(loaders: list[Any]) -> Iterator[torch.Generator]:
     for loader in loaders:
-        samplers = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-        for holder in loader, *samplers, *(getattr(s, "sampler", None) for s in samplers):
+        samplers = _samplers_of(loader)
+        for holder in loader, *samplers, *map(wrapped_sampler, samplers):
             if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
                 yield generator
+
+
+def _forgets_its_order(sampler: Any) -> bool:
+    """Tell whether a sampler would draw a new order for the rest of an interrupted epoch."""
+    if (inner := wrapped_sampler(sampler)) is not None:
+        return hasattr(inner, "generator")
+    # torchdata's own sampler keeps its state in its iterator.
+    is_stateful = hasattr(sampler, "state_dict") or type(sampler).__module__.startswith(
+        "torchdata."
+    )
+    return hasattr(sampler, "generator") and not is_stateful
 
 
 def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str]:
@@ -145,6 +172,11 @@ def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str
             yield (
                 "the checkpoint is from the middle of an epoch, and the training loader has no "
                 "state_dict. Use torchdata's StatefulDataLoader, or save at the ends of epochs"
+            )
+        elif any(_forgets_its_order(s) for loader in loops.loaders for s in _samplers_of(loader)):
+            yield (
+                "in the middle of an epoch, the loader's sampler draws a new order. Use a stateful "
+                "one, or under DDP give the loader a DistributedSampler yourself"
             )
         elif trainer.num_training_batches == float("inf"):
             yield "the loader has no length, so Lightning had fetched a batch ahead, which is lost"

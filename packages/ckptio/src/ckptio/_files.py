@@ -1,11 +1,14 @@
-"""List, rename and remove files, alike on a disk and behind a URL."""
+"""Write, list, rename and remove files, alike on a disk and behind a URL."""
 
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 
-from ckptio import _local
+from ckptio import _local, _remote, _tempfiles
+from ckptio._batches import Write
 from ckptio._location import Url
+from ckptio._progress import Progress
 
 
 def child(folder: str | Url, name: str) -> str | Url:
@@ -14,35 +17,62 @@ def child(folder: str | Url, name: str) -> str | Url:
     return os.path.join(folder, name)
 
 
+def put(
+    location: str | Url,
+    size: int,
+    produce: Callable[[Write], None],
+    *,
+    durable: bool = True,
+    progress: Progress | None = None,
+) -> None:
+    """Replace a file, whole or not at all, by the `size` bytes that `produce` writes."""
+    progress = progress or Progress(False, location)
+    progress.begin(size)
+    if isinstance(location, Url):
+        _remote.upload(location, size, produce, progress)
+    else:
+        _local.replace_file(location, size, progress.counting(produce), durable=durable)
+
+
+def kind(location: str | Url) -> str | None:
+    """Return "file" or "directory", or None if nothing is there."""
+    if isinstance(location, Url):
+        return _remote.kind(location)
+    return "directory" if os.path.isdir(location) else "file" if os.path.exists(location) else None
+
+
 def list_names(folder: str | Url) -> list[str]:
     """Return the names in a folder; one that does not exist yet has none."""
+    if isinstance(folder, Url):
+        return _remote.list_names(folder)
     try:
-        if not isinstance(folder, Url):
-            return os.listdir(folder)
-        filesystem, path = folder.resolve()
-        filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
-        return [name.rstrip("/").rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
+        return os.listdir(folder)
     except FileNotFoundError:
         return []
 
 
-def rename(folder: str | Url, old: str, new: str) -> None:
-    if isinstance(folder, Url):
-        filesystem, path = folder.resolve()
-        filesystem.cp_file(f"{path}/{old}", f"{path}/{new}")  # `mv` would glob the names.
-        filesystem.rm_file(f"{path}/{old}")
+def rename(old: str | Url, new: str | Url) -> None:
+    """Rename a file or a local folder, inside its folder."""
+    if isinstance(old, Url) and isinstance(new, Url):
+        _remote.move(old, new)
     else:
-        os.rename(os.path.join(folder, old), os.path.join(folder, new))
-        _local.sync_folder(folder)
+        os.rename(str(old), str(new))
+        _local.sync_folder(os.path.dirname(str(new)))
 
 
 def remove(location: str | Url) -> None:
     """Remove a file, a link or a local folder, if it is there."""
     with contextlib.suppress(FileNotFoundError):
         if isinstance(location, Url):
-            filesystem, path = location.resolve()
-            filesystem.rm_file(path)
+            _remote.remove(location)
         elif os.path.isdir(location) and not os.path.islink(location):
             shutil.rmtree(location)
         else:
             os.unlink(location)
+
+
+def remove_if_empty(folder: str | Url) -> None:
+    if not isinstance(folder, Url):  # In an object store, a folder goes with its last file.
+        _tempfiles.sweep(folder)
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

@@ -1,21 +1,24 @@
-"""A manager's folder. Each step is one file that carries its own metrics, so there is no index."""
+"""A manager's folder. Each step carries its own metrics, so there is no index."""
 
+import contextlib
 import itertools
 import json
 import math
+import os
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ckptio import _files
+from ckptio import _files, _shard_folder
 from ckptio._errors import CorruptCheckpointError, damaged
 from ckptio._formats import Format, identify
 from ckptio._location import Url
 from ckptio._reader import open_archive
-from ckptio._source import open_source
+from ckptio._step import Stored
 
 _FORMAT = 1
 _NOTE_RECORD = "ckptio/manager.json"
-_STEP_FILE = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})\.pt")
+_STEP = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})(\.pt)?")
 
 
 @dataclass(frozen=True)
@@ -36,49 +39,61 @@ class Folder:
     def __init__(self, location: str | Url) -> None:
         self.location = location
 
-    def steps(self) -> list[int]:
-        matches = map(_STEP_FILE.fullmatch, _files.list_names(self.location))
-        return sorted(int(match[1]) for match in matches if match)
+    def place(self, step: int, *, is_sharded: bool) -> Stored:
+        name = f"step-{step:06d}" if is_sharded else f"step-{step:06d}.pt"
+        return Stored(_files.child(self.location, name), is_sharded)
 
-    def file(self, step: int) -> str | Url:
-        return _files.child(self.location, _name(step))
+    def steps(self) -> dict[int, Stored]:
+        """Return the steps in order. A sharded one counts once it is committed."""
+        return {
+            step: stored
+            for step, stored in self._entries()
+            if not stored.is_sharded or _shard_folder.is_committed(stored.location)
+        }
 
-    def note(self, step: int) -> Note | None:
-        """Return a step's note, or None if something other than a manager wrote the file."""
-        with open_source(self.file(step), None) as source:
-            if identify(source) is not Format.ZIP:
-                return None
-            with open_archive(source, verify=True) as reader:
-                record = reader.records.get(_NOTE_RECORD)
-                return None if record is None else _parse(reader.read(record), source.name)
-
-    def notes(self, known: dict[int, Note]) -> dict[int, Note]:
+    def notes(self, known: Mapping[int, Note]) -> dict[int, Note]:
         """Return the notes of the manager's own whole steps, reading those that are not `known`."""
         notes = {}
-        for step in self.steps():
-            try:
-                note = known.get(step) or self.note(step)
-            except (CorruptCheckpointError, FileNotFoundError):
-                continue
-            if note is not None:
-                notes[step] = note
+        for step, stored in self.steps().items():
+            with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
+                if note := known.get(step) or read_note(stored):
+                    notes[step] = note
         return notes
 
-    def remove(self, step: int) -> None:
-        _files.remove(self.file(step))
+    def remove(self, steps: Collection[int]) -> None:
+        """Delete `steps`, and the shards of any save that was killed before its commit."""
+        for step, (location, is_sharded) in self._entries():
+            if not is_sharded:
+                if step in steps:
+                    _files.remove(location)
+            elif step in steps or not _shard_folder.is_committed(location):
+                with contextlib.suppress(NotADirectoryError):
+                    _shard_folder.remove(location)
 
-    def set_aside(self, step: int) -> str:
+    def set_aside(self, stored: Stored) -> str:
         """Rename a step so that it no longer counts, and return its new name."""
-        taken, name = set(_files.list_names(self.location)), _name(step)
+        taken, name = set(_files.list_names(self.location)), os.path.basename(str(stored.location))
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         candidates = (f"{name}.stale{suffix}" for suffix in suffixes)
         new = next(candidate for candidate in candidates if candidate not in taken)
-        _files.rename(self.location, name, new)
+        move = _shard_folder.move if stored.is_sharded else _files.rename
+        move(stored.location, _files.child(self.location, new))
         return new
 
+    def _entries(self) -> list[tuple[int, Stored]]:
+        matches = filter(None, map(_STEP.fullmatch, _files.list_names(self.location)))
+        found = sorted((int(match[1]), not match[2]) for match in matches)
+        return [(step, self.place(step, is_sharded=is_sharded)) for step, is_sharded in found]
 
-def _name(step: int) -> str:
-    return f"step-{step:06d}.pt"
+
+def read_note(stored: Stored) -> Note | None:
+    """Return a step's note, or None if something other than a manager wrote it."""
+    with stored.open() as (source, _):
+        if identify(source) is not Format.ZIP:
+            return None
+        with open_archive(source) as reader:
+            record = reader.records.get(_NOTE_RECORD)
+            return None if record is None else _parse(reader.read_alone(record), source.name)
 
 
 def _parse(data: bytes, name: str) -> Note:

@@ -13,6 +13,8 @@ from ckptio._source import Source
 # Deflate can reach 1000:1, so a small file could otherwise claim all memory.
 MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 256 << 20
+_END_BYTES = _zip.END64.size + _zip.LOCATOR.size + _zip.END.size
+_TRUSTED_INDEX_BYTES = 16 << 20  # A larger claim is looked at before it is read.
 
 
 class Record(NamedTuple):
@@ -71,9 +73,14 @@ def read_index(source: Source) -> dict[str, Record]:
 
 def _find_index(source: Source) -> tuple[int, int, int]:
     """Return the index's number of entries, offset and size."""
-    tail_size = min(source.size, _zip.END64.size + _zip.LOCATOR.size + _zip.END.size + _zip.MAX16)
-    tail = source.read(source.size - tail_size, tail_size)
-    end = tail.rfind(_zip.END_MAGIC, 0, max(0, tail_size - _zip.END.size + len(_zip.END_MAGIC)))
+    # The end records are the last bytes, unless a zip tool has added a comment.
+    for comment_size in 0, _zip.MAX16:
+        tail_size = min(source.size, _END_BYTES + comment_size)
+        tail = source.read(source.size - tail_size, tail_size)
+        last = max(0, tail_size - _zip.END.size + len(_zip.END_MAGIC))
+        end = tail.rfind(_zip.END_MAGIC, 0, last)
+        if end >= _END_BYTES - _zip.END.size:
+            break
     if end < 0:
         raise damaged(source.name, "it is cut off before its index, as by an unfinished write")
     _, _, count, size, offset, _ = _zip.END.unpack_from(tail, end)
@@ -86,7 +93,10 @@ def _find_index(source: Source) -> tuple[int, int, int]:
         raise damaged(source.name, "its index is not where it says, so bytes were lost or added")
     if count * _zip.ENTRY.size > size:
         raise damaged(source.name, f"it claims {count} records, more than its index can hold")
-    if count and source.read(offset, len(_zip.ENTRY_MAGIC)) != _zip.ENTRY_MAGIC:
+    if (
+        size > _TRUSTED_INDEX_BYTES
+        and source.read(offset, len(_zip.ENTRY_MAGIC)) != _zip.ENTRY_MAGIC
+    ):
         raise damaged(source.name, "its index can't be read")
     return count, offset, size
 

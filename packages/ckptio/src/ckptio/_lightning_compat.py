@@ -65,6 +65,11 @@ def overrides(module: object, hook: str) -> bool:
     )
 
 
+def wrapped_sampler(sampler: object) -> object:
+    """Return the user's sampler inside the wrapper that Lightning adds under DDP, or None."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", None)
+
+
 class Loops:
     """The loops of a Trainer that is fitting."""
 

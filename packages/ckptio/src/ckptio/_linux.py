@@ -19,7 +19,7 @@ libc = (
 def reserve(fd: int, size: int) -> None:
     """Allocate a file's blocks in one go; a disk that is too full fails here, at once."""
     # Not os.posix_fallocate: where the file system lacks the call, glibc writes every block.
-    if libc and libc.fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) != 0:
+    if libc and size and libc.fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) != 0:
         code = ctypes.get_errno()
         if code in _OUT_OF_SPACE:
             raise OSError(code, os.strerror(code))

@@ -2,17 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import IO, Any
 
 import torch
 
 from ckptio import _legacy, _safetensors
+from ckptio._downloads import CacheOption
 from ckptio._formats import Format, identify
 from ckptio._gc import collector_paused
+from ckptio._keys import KeyPath, key_paths, prune
 from ckptio._location import PathLike, Url, is_path, locate
+from ckptio._network import ReplacedError, retrying
+from ckptio._opening import name_of, open_source
+from ckptio._progress import Progress, ProgressOption
 from ckptio._reader import open_archive
-from ckptio._source import Source, open_source
+from ckptio._source import Source
 from ckptio._storages import MapLocation
 from ckptio._unpickling import unpickle
 
@@ -23,7 +28,11 @@ def load(
     *,
     weights_only: bool | None = True,
     verify: bool | None = None,
+    mmap: bool = False,
+    keys: Iterable[Hashable] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_dir: CacheOption = None,
+    progress: ProgressOption = None,
 ) -> Any:
     """Read a file that `save` or `torch.save` wrote, or a safetensors file.
 
@@ -32,8 +41,14 @@ def load(
         map_location: Where tensors go, in any form that `torch.load` takes.
         weights_only: Rebuild only tensors, plain values and what `torch.serialization.safe_globals`
             allows. False lets the file run any code. None is torch's default.
-        verify: Check every record's CRC while reading, unless this is False.
+        verify: Check each record's CRC while reading. By default it is on, but for mapped tensors.
+        mmap: Map a local file, so that a tensor's bytes are read only when they are used.
+        keys: Load only these parts, such as `["state_dict", ("optimizer", "state", 0)]`; a tuple is
+            a nested path. No other tensor is read.
         storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: Where http(s) downloads are kept: under torch's hub folder, unless this is
+            another folder or False.
+        progress: As for `save`.
 
     Raises:
         CorruptCheckpointError: The file is damaged, or is no checkpoint.
@@ -44,27 +59,67 @@ def load(
     restricted = is_restricted(weights_only)
     if restricted and is_path(path_or_url):
         _warn_of_weak_unpickler(locate(path_or_url))
-    with open_source(path_or_url, storage_options) as source:
-        match identify(source):
-            case Format.ZIP:
-                checked = verify is None or verify
-                return _load_archive(source, map_location, weights_only=restricted, verify=checked)
-            case Format.LEGACY:
-                return _legacy.load(source, map_location, weights_only=restricted)
-            case Format.LEGACY_TAR:
-                return _legacy.load_tar(source, map_location, weights_only=restricted)
-            case Format.SAFETENSORS:
-                return _safetensors.load(source, map_location)
+    paths = None if keys is None else key_paths(keys)
+    if mmap and not (is_path(path_or_url) and isinstance(locate(path_or_url), str)):
+        raise ValueError("mmap=True needs the path of a local file, not a URL or an open file.")
+
+    def attempt() -> Any:
+        with (
+            Progress(progress, name_of(path_or_url)) as counter,
+            open_source(
+                path_or_url,
+                storage_options,
+                cache_dir=cache_dir,
+                progress=counter,
+                partly=bool(paths),
+            ) as source,
+        ):
+            return load_source(
+                source,
+                map_location,
+                weights_only=restricted,
+                verify=verify,
+                mmap=mmap,
+                keys=paths,
+                progress=counter,
+            )
+
+    return retrying(attempt, on=ReplacedError)
 
 
-def _load_archive(
-    source: Source, map_location: MapLocation, *, weights_only: bool, verify: bool
+def load_source(
+    source: Source,
+    map_location: MapLocation,
+    *,
+    weights_only: bool = True,
+    verify: bool | None = None,
+    mmap: bool = False,
+    keys: list[KeyPath] | None = None,
+    progress: Progress | None = None,
 ) -> Any:
-    with collector_paused(), open_archive(source, verify=verify) as reader:
-        obj = unpickle(reader, map_location, weights_only=weights_only)
-        if verify:
-            reader.check_unread()
+    if (kind := identify(source)) is not Format.ZIP:
+        return _load_other(source, kind, map_location, keys, weights_only=weights_only)
+    checking = verify is None or verify
+    with collector_paused(), open_archive(source, verify=checking, progress=progress) as reader:
+        obj = unpickle(reader, map_location, weights_only=weights_only, keys=keys, mapped=mmap)
+        if verify if mmap else checking:
+            reader.check_expected()
         return obj
+
+
+def _load_other(
+    source: Source,
+    kind: Format,
+    map_location: MapLocation,
+    keys: list[KeyPath] | None,
+    *,
+    weights_only: bool,
+) -> Any:
+    if kind is Format.SAFETENSORS:
+        return _safetensors.load(source, map_location, keys)
+    load_whole = _legacy.load if kind is Format.LEGACY else _legacy.load_tar
+    obj = load_whole(source, map_location, weights_only=weights_only)
+    return obj if keys is None else prune(obj, keys, source.name)
 
 
 def _require_callable(map_location: object) -> None:

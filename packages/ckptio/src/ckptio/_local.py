@@ -24,7 +24,7 @@ class _UnnamedFilesUnsupportedError(Exception):
 
 
 def replace_file(path: str, size: int, produce: Callable[[Write], None], *, durable: bool) -> None:
-    """Put the `size` bytes that `produce` writes at `path`."""
+    """Put the `size` bytes that `produce` writes at `path`; 0 stands for an unknown size."""
     try:
         old = _inspect(path)
         if old is not None and not stat.S_ISREG(old.st_mode):
@@ -50,7 +50,7 @@ def replace_file(path: str, size: int, produce: Callable[[Write], None], *, dura
         if durable:
             sync_folder(folder)
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None:  # Not the system's, so it has a message of its own.
             raise
         # Name the checkpoint: the system names nothing, or a temporary file that is gone.
         raise OSError(error.errno, f"{error.strerror} while saving", path) from error

@@ -5,18 +5,20 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsFloat
 
-from ckptio import _pending, _state
+import torch
+
+from ckptio import _pending
 from ckptio._background import write_later
 from ckptio._errors import CorruptCheckpointError, unreadable
-from ckptio._folder import Folder, Note
-from ckptio._load import is_restricted, load
+from ckptio._folder import Folder, Note, read_note
 from ckptio._location import PathLike, Url, anchored, locate
 from ckptio._pickling import Capture
+from ckptio._ranks import Ranks
 from ckptio._retention import Retention, require_count
 from ckptio._save import Destination, write_now
 from ckptio._signals import StopFlag
 from ckptio._snapshot import pool
-from ckptio._trial import require_loadable
+from ckptio._step import Prepared, Stored, Team
 
 _logger = logging.getLogger("ckptio")
 
@@ -36,6 +38,9 @@ class CheckpointManager:
         background: Whether `save` returns as soon as the state is copied.
         weights_only: As for `load`. If set, `save` refuses what `restore` would.
         stop_signals: Signals that make `should_stop` true, rather than end the process.
+        process_group: The ranks that call `save`, `restore`, `should_stop`, `wait` and `close`
+            together. Without it the manager knows nothing of other ranks.
+        per_rank: The entries that differ between ranks. An `RNGState` always counts as one.
         storage_options: Arguments for a URL's fsspec file system.
 
     Example:
@@ -58,6 +63,8 @@ class CheckpointManager:
         background: bool = True,
         weights_only: bool = True,
         stop_signals: int | Iterable[int] = (),
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        per_rank: Iterable[str] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._folder = Folder(anchored(locate(directory, storage_options)))
@@ -65,7 +72,8 @@ class CheckpointManager:
             keep_last=keep_last, keep_best=keep_best, monitor=monitor, mode=mode
         )
         self._background = background
-        self._weights_only = weights_only
+        self._team = Team(process_group, per_rank, weights_only=weights_only)
+        self._ranks = self._team.ranks
         self._notes: dict[int, Note] = {}  # Spares reading each file again after every save.
         self._position: int | None = None  # The step that was last saved or restored.
         self._metrics: dict[str, float] = {}  # Those of that step.
@@ -76,7 +84,9 @@ class CheckpointManager:
     def __enter__(self) -> "CheckpointManager":
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, error_type: object, *details: object) -> None:
+        if error_type is not None:
+            self._ranks = Ranks(None)  # The other ranks may never come to meet this one.
         self.close()
 
     def save(
@@ -90,24 +100,20 @@ class CheckpointManager:
         Steps must not go down. Saving the latest one again replaces it, and adds to its metrics.
         If an earlier background save has failed, this raises that after doing its own work.
         """
-        if self._closed:
-            raise ValueError("The manager is closed.")
-        step = require_count("step", step, least=0)
-        note = self._note_for(step, metrics or {})
-        contents = _state.collect(state)
-        if is_restricted(self._weights_only):
-            require_loadable(contents)
-        self._clear_the_way(step)
-        destination = Destination(self._folder.file(step), durable=True)
-
-        def write(captured: Capture) -> None:
-            destination.write(captured, note.as_records())
-            self._notes[step] = note
-            self._delete_surplus()
-
+        if len(set(steps := self._ranks.each(lambda: self._check_step(step)))) > 1:
+            raise ValueError(f"The ranks are saving different steps: {steps}.")
+        step = int(step)
+        note = self._ranks.first(lambda: self._note_for(step, metrics or {}))
+        prepared = self._team.prepare(state)
+        stored = self._folder.place(step, is_sharded=prepared.shared is not None)
+        self._ranks.first(lambda: self._clear_the_way(step))
         self._position, self._metrics = step, note.metrics
-        run = write_later if self._background else write_now
-        run(contents, write, destination.location, owner=self)
+        if stored.is_sharded:
+            self.wait()
+            self._team.write_sharded(stored.location, prepared, note.as_records())
+            self._ranks.first(lambda: self._delete_surplus(step, note))
+        else:
+            self._ranks.first(lambda: self._write_file(step, stored, prepared, note))
 
     def restore(self, state: Mapping[str, Any], step: int | None = None) -> int | None:
         """Load the newest whole checkpoint, or exactly `step`, into `state`.
@@ -118,24 +124,18 @@ class CheckpointManager:
         Returns:
             The step restored, or None if the folder has none.
         """
-        steps = self.steps()[::-1] if step is None else [self._require_step(step)]
+        steps = self._ranks.first(lambda: self.steps()[::-1] if step is None else [step])
         first_damage = None
         for candidate in steps:
-            file, placement = self._folder.file(candidate), _state.Placement()
             try:
-                note = self._folder.note(candidate)
-                saved = load(_as_argument(file), placement, **self._load_options())
+                self._restore_step(state, candidate)
             except CorruptCheckpointError as error:
                 if step is not None:
                     raise
                 warnings.warn(f"Skipping step {candidate}: {error}", stacklevel=2)
                 first_damage = first_damage or error
-                continue
-            _state.check_fit(state, saved, file)
-            _state.restore(state, saved, placement)
-            self._position, self._metrics = candidate, note.metrics if note else {}
-            self._folder_is_clear = False
-            return candidate
+            else:
+                return self._position
         if first_damage is not None:
             problem = f"has steps {steps[::-1]}, and all are damaged. To start afresh, move them."
             raise unreadable(str(self._folder.location), problem) from first_damage
@@ -143,8 +143,7 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """Return the steps in the folder, in order, once those in flight have landed."""
-        _pending.wait_for_all()
-        return self._folder.steps()
+        return list(self._stored())
 
     def best_step(self) -> int | None:
         """Return the step with the best value of `monitor`, or None if no step has one."""
@@ -154,27 +153,28 @@ class CheckpointManager:
         return next(iter(self._retention.ranked(self._folder.notes({}))), None)
 
     def path(self, step: int) -> str:
-        """Return the path or URL of a step's file, once any write to it has landed."""
-        file = self._folder.file(require_count("step", step, least=0))
-        _pending.wait_for(file)
-        return _as_argument(file)
+        """Return the path or URL of a step that is in the folder, once it has landed."""
+        location = self._find(step).location
+        return location.text if isinstance(location, Url) else location
 
     def metrics(self, step: int) -> dict[str, float]:
         """Return the metrics that were saved with `step`."""
-        note = self._folder.note(self._require_step(step))
+        note = read_note(self._find(step))
         return note.metrics if note else {}
 
     def should_stop(self) -> bool:
-        """Tell whether one of `stop_signals` has come, so that the loop should save and leave."""
-        return self._stop.is_set
+        """Tell whether one of `stop_signals` has come to any rank: time to save and leave."""
+        return any(self._ranks.each(lambda: self._stop.is_set))
 
     def wait(self) -> None:
         """Wait for the background saves, and raise if one of them has failed."""
         _pending.wait_for_all()
-        _pending.raise_failure(self)
+        self._ranks.each(lambda: _pending.raise_failure(self))
 
     def close(self) -> None:
         """Wait, free the snapshot's memory, and give the signals their old handlers back."""
+        if self._closed:
+            return
         self._closed = True
         try:
             self.wait()
@@ -182,14 +182,34 @@ class CheckpointManager:
             pool.clear()
             self._stop.close()
 
-    def _load_options(self) -> dict[str, Any]:
-        location = self._folder.location
-        options = location.options if isinstance(location, Url) else None
-        return {"weights_only": self._weights_only, "storage_options": options}
+    def _stored(self) -> dict[int, Stored]:
+        _pending.wait_for_all()
+        return self._folder.steps()
 
-    def _require_step(self, step: int) -> int:
-        if require_count("step", step, least=0) not in (steps := self.steps()):
-            raise FileNotFoundError(f"{self._folder.location} has no step {step}; it has {steps}.")
+    def _find(self, step: int) -> Stored:
+        if require_count("step", step, least=0) not in (steps := self._stored()):
+            where = self._folder.location
+            raise FileNotFoundError(f"{where} has no step {step}; it has {list(steps)}.")
+        return steps[step]
+
+    def _restore_step(self, state: Mapping[str, Any], step: int) -> None:
+        def describe() -> tuple[bool, Note | None]:
+            stored = self._find(step)
+            return stored.is_sharded, read_note(stored)
+
+        is_sharded, note = self._ranks.first(describe)
+        self._team.restore(self._folder.place(step, is_sharded=is_sharded), state)
+        self._position, self._metrics = int(step), note.metrics if note else {}
+        self._folder_is_clear = False
+
+    def _check_step(self, step: int) -> int:
+        if self._closed:
+            raise ValueError("The manager is closed.")
+        if require_count("step", step, least=0) < (self._position or 0):
+            raise ValueError(
+                f"Step {step} is before step {self._position}, where this run is. To go back, "
+                "call restore(state, step=...) first."
+            )
         return int(step)
 
     def _note_for(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Note:
@@ -199,43 +219,40 @@ class CheckpointManager:
         monitor = self._retention.monitor
         if metrics and monitor is not None and monitor not in values:
             message = f"The metrics {list(values)} lack {monitor!r}, so the step is not ranked."
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=6)
         return Note(values)
 
     def _clear_the_way(self, step: int) -> None:
         """Make sure that no later step is in the folder, where it would shadow this one."""
-        if self._position is not None and step < self._position:
-            raise ValueError(
-                f"Step {step} is before step {self._position}, where this run is. To go back, "
-                "call restore(state, step=...) first."
-            )
         if self._folder_is_clear:
             return
-        steps = self.steps()
-        if self._position is None and steps and steps[-1] >= step:
+        steps = self._stored()
+        if self._position is None and steps and max(steps) >= step:
             raise FileExistsError(
-                f"{self._folder.location} already holds step {steps[-1]}. Call restore to go on "
+                f"{self._folder.location} already holds step {max(steps)}. Call restore to go on "
                 "from it, or give a new run a new folder."
             )
         # Before the write, so that a kill can't leave the two histories mixed.
         for stale in reversed(steps):
             if self._position is not None and stale > self._position:
-                new_name = self._folder.set_aside(stale)
+                new_name = self._folder.set_aside(steps[stale])
                 self._notes.pop(stale, None)
                 _logger.warning("Step %d is from an abandoned run; it is now %s.", stale, new_name)
         self._folder_is_clear = True
 
-    def _delete_surplus(self) -> None:
-        if self._retention.keep_last is None:
-            self._notes.clear()
-            return
-        self._notes = self._folder.notes(self._notes)
-        for step in self._retention.surplus(self._notes):
-            self._folder.remove(step)
+    def _write_file(self, step: int, stored: Stored, prepared: Prepared, note: Note) -> None:
+        def write(captured: Capture) -> None:
+            destination = Destination(stored.location, durable=True)
+            destination.write(captured, prepared.records | note.as_records())
+            self._delete_surplus(step, note)
 
+        run = write_later if self._background else write_now
+        run(prepared.contents, write, stored.location, owner=self)
 
-def _as_argument(file: str | Url) -> str:
-    return file.text if isinstance(file, Url) else file
+    def _delete_surplus(self, new_step: int, note: Note) -> None:
+        if self._retention.keep_last is not None:
+            self._notes = self._folder.notes(self._notes | {new_step: note})
+        self._folder.remove(self._retention.surplus(self._notes))
 
 
 def _as_number(name: object, value: Any) -> float:

@@ -2,11 +2,12 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ckptio import _crc, _linux, _zip
 from ckptio._errors import damaged, unreadable
 from ckptio._index import Record, read_index
+from ckptio._progress import Progress
 from ckptio._source import Source
 from ckptio._threads import Helpers, usable_cores
 
@@ -18,28 +19,50 @@ _MAX_THREADS = 8
 
 
 @contextlib.contextmanager
-def open_archive(source: Source, *, verify: bool) -> Iterator["Reader"]:
+def open_archive(
+    source: Source, *, verify: bool = True, progress: Progress | None = None
+) -> Iterator["Reader"]:
     threads = min(usable_cores(), _MAX_THREADS) if source.is_parallel else 1
     with Helpers(threads - 1) as helpers:
-        yield Reader(source, helpers, threads, verify=verify)
+        yield Reader(
+            source, helpers, threads, progress or Progress(False, source.name), verify=verify
+        )
 
 
 class Reader:
     """An open checkpoint archive.
 
     Attributes:
-        name: What messages call the file.
+        source: The file.
+        name: What messages call it.
         records: The records by name, in file order.
     """
 
-    def __init__(self, source: Source, helpers: Helpers, threads: int, *, verify: bool) -> None:
+    def __init__(
+        self, source: Source, helpers: Helpers, threads: int, progress: Progress, *, verify: bool
+    ) -> None:
         self.name = source.name
         self.records = read_index(source)
-        self._source = source
+        self.source = source
         self._helpers = helpers
         self._threads = threads
         self._verify = verify
+        self._progress = progress
+        self._advance: Callable[[int], None] | None = None
+        self._expected: list[Record] = []
         self._unread = dict(self.records)
+
+    def expect(self, records: Iterable[Record], *, counted: bool = True) -> None:
+        """Announce the records that are read next, in order, so that they are fetched ahead."""
+        self._expected = records = list(records)
+        self.source.expect((record.offset, record.limit) for record in records)
+        self._advance = self._progress.advance if counted else None
+        self._progress.begin(sum(record.size for record in records))
+
+    def read_alone(self, record: Record) -> bytes:
+        """Read one record outside any announcement, in one request and uncounted."""
+        self.expect([record], counted=False)
+        return self.read(record)
 
     def read(self, record: Record) -> bytes:
         buffer = bytearray(record.size)
@@ -54,12 +77,14 @@ class Reader:
     def stream(self, record: Record, buffer: memoryview) -> Iterator[int]:
         """Fill `buffer` with one piece of a record after another, and yield each one's length."""
         start = self.data_offset(record)
-        inflate = _Inflater(self._source, record, start).fill if record.is_deflated else None
+        inflate = _Inflater(self.source, record, start).fill if record.is_deflated else None
         crc = done = 0
         while done < record.size:
             piece = buffer[: record.size - done]
             if inflate:
                 crc = _crc.crc32(inflate(piece), crc)
+                if self._advance:
+                    self._advance(len(piece))
             else:
                 crc = self._read_in_parallel(piece, start + done, crc)
             done += len(piece)
@@ -72,9 +97,22 @@ class Reader:
             raise unreadable(self.name, problem, record.name)
         self._unread.pop(record.name, None)
 
-    def check_unread(self) -> None:
-        """Check the records that nobody has asked for, in bounded memory."""
-        records = list(self._unread.values())
+    @property
+    def unread(self) -> list[Record]:
+        """The records not yet read, with storages in the order in which pickles name them."""
+
+        def rank(record: Record) -> tuple[bool, int, str]:
+            # Keys count up from "0", but torch 2.6 writes them in alphabetical order.
+            is_storage = record.name.startswith(_zip.STORAGE_FOLDER)
+            return (
+                (False, len(record.name), record.name) if is_storage else (True, record.offset, "")
+            )
+
+        return sorted(self._unread.values(), key=rank)
+
+    def check_expected(self) -> None:
+        """Check the announced records that nobody has asked for, in bounded memory."""
+        records = [record for record in self._expected if record.name in self._unread]
         largest = max((record.size for record in records), default=0)
         scratch = memoryview(bytearray(min(largest, _SCRATCH_BYTES)))
         for record in records:
@@ -88,7 +126,7 @@ class Reader:
 
     def data_offset(self, record: Record) -> int:
         """Return where a record's bytes start, which only its own header tells."""
-        header = self._source.read(record.offset, _zip.LOCAL.size + len(record.zip_name))
+        header = self.source.read(record.offset, _zip.LOCAL.size + len(record.zip_name))
         magic, _, _, name_size, extra_size = _zip.LOCAL.unpack_from(header)
         start: int = record.offset + _zip.LOCAL.size + name_size + extra_size
         if (
@@ -119,9 +157,11 @@ class Reader:
             chunk = view[start : start + _CHUNK_BYTES]
             if len(chunk) >= _PREFAULT_BYTES:
                 _linux.prefault(chunk)
-            self._source.read_into(chunk, offset + start)
+            self.source.read_into(chunk, offset + start)
             if self._verify:
                 crc = _crc.crc32(chunk, crc)
+            if self._advance:
+                self._advance(len(chunk))
         return crc
 
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import IO, Any, cast
 
-from ckptio import _local, _pending, _remote, _streams
+from ckptio import _files, _pending, _streams
 from ckptio._gc import collector_paused
 from ckptio._location import PathLike, Url, anchored, is_path, locate
 from ckptio._pickling import Capture, capture
+from ckptio._progress import Progress, ProgressOption
 from ckptio._writer import Archive
 
 
@@ -24,6 +25,7 @@ class Destination:
         *,
         durable: bool,
         storage_options: Mapping[str, Any] | None = None,
+        progress: ProgressOption = False,
     ) -> None:
         self._file = cast(IO[bytes], path)
         self._durable = durable
@@ -32,18 +34,25 @@ class Destination:
             self.location = anchored(locate(path, storage_options))
         else:
             _streams.require_binary(path, "write")
+        self._progress = Progress(progress, self.location or "checkpoint")
 
     def write(self, captured: Capture, extras: Mapping[str, bytes] | None = None) -> None:
         archive = Archive(captured, extras or {})
-        if self.location is None:
-            archive.write_to(functools.partial(_streams.write_pieces, self._file))
-            self._file.flush()
-        elif isinstance(self.location, Url):
-            _remote.upload(self.location, archive.write_to)
-        else:
-            _local.replace_file(
-                self.location, archive.size, archive.write_to, durable=self._durable
+        with self._progress as progress:
+            if self.location is not None:
+                _files.put(
+                    self.location,
+                    archive.size,
+                    archive.write_to,
+                    durable=self._durable,
+                    progress=progress,
+                )
+                return
+            progress.begin(archive.size)
+            progress.counting(archive.write_to)(
+                functools.partial(_streams.write_pieces, self._file)
             )
+            self._file.flush()
 
 
 def save(
@@ -52,6 +61,7 @@ def save(
     *,
     durable: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    progress: ProgressOption = None,
 ) -> None:
     """Write `obj` so that `path` holds the old checkpoint or the new one, never a part.
 
@@ -65,8 +75,12 @@ def save(
         durable: Sync a local file and its folder, so that it also survives a power cut. Without
             it the save is still safe from the death of the process.
         storage_options: Arguments for a URL's fsspec file system.
+        progress: None shows a bar for long work on a terminal, True always and False never. A
+            function is called with the bytes done and their total.
     """
-    destination = Destination(path, durable=durable, storage_options=storage_options)
+    destination = Destination(
+        path, durable=durable, storage_options=storage_options, progress=progress
+    )
     write_now(obj, destination.write, destination.location)
 
 

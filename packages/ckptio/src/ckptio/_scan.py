@@ -27,10 +27,13 @@ def scan(pickle: Any) -> list[Claim]:
     memo: dict[Any, Any] = {}
     marks, group = [], 0
     try:
-        for opcode, argument, _ in pickletools.genops(pickle):
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(pickle)):
             name = opcode.name
             if name.endswith("PUT") or name == "MEMOIZE":
-                memo[len(memo) if argument is None else argument] = literals[-1]
+                slot = len(memo) if argument is None else argument
+                if slot > count:  # Python's unpickler would allocate a memo of that length.
+                    raise ValueError("the pickle uses a memo slot out of turn")
+                memo[slot] = literals[-1]
             elif name.endswith("GET"):
                 literals.append(memo[argument])
             elif name == "STACK_GLOBAL":
@@ -41,16 +44,18 @@ def scan(pickle: Any) -> list[Claim]:
                 if pickletools.markobject in opcode.stack_before:
                     group = marks.pop()
                 if name == "BINPERSID" and literals[group] == "storage":
-                    claims.append(_claim(*literals[group + 1 : group + 5]))
+                    storage_class, key, _, numel = literals[group + 1 : group + 5]
+                    claims.append(claim_of(storage_class, key, numel))
                 literals.append(argument)
     except (LookupError, TypeError, OverflowError) as error:
         raise ValueError("the pickle's opcodes don't fit together") from error
     return claims
 
 
-def _claim(storage_class: str, key: str, location: str, numel: int) -> Claim:
-    if numel < 0:
-        raise ValueError(f"a storage on {location} has a negative size")
+def claim_of(storage_class: str, key: str, numel: int) -> Claim:
+    """Read the fields of a storage's id, with its class given by name."""
+    if not isinstance(numel, int) or numel < 0:
+        raise ValueError("a storage's size is no count")
     try:
         dtype = _torch_compat.storage_type(str(storage_class).rpartition(" ")[2]).dtype
     except KeyError:  # UntypedStorage

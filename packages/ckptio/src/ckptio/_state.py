@@ -1,7 +1,7 @@
 """Read the state out of a mapping of live objects, and put it back into them."""
 
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Placement:
 
     def home(self, value: Any) -> Any:
         """Move the tensors in `value` to the kind of device that they were saved from."""
-        for tensor in _tensors_in(value) if self._homes else ():
+        for tensor in tensors_in(value) if self._homes else ():
             self._move(tensor)
         return value
 
@@ -67,9 +67,11 @@ def check_fit(state: Mapping[str, Any], saved: object, file: object) -> None:
             raise TypeError(f"state[{name!r}] is a plain value, so the state must be a dict.")
 
 
-def restore(state: Any, saved: dict[str, Any], placement: Placement) -> None:
-    """Put `saved` into the objects of `state`, or into the mapping itself for plain values."""
-    for name in _random_state_last(state):
+def restore(
+    state: Any, names: Collection[str], saved: dict[str, Any], placement: Placement
+) -> None:
+    """Put the `names` of `saved` into the objects of `state`, or into the mapping itself."""
+    for name in filter(names.__contains__, _random_state_last(state)):
         target, value = state[name], saved[name]
         if isinstance(target, torch.Tensor):
             with torch.no_grad():
@@ -148,7 +150,7 @@ def _storage_of(tensor: torch.Tensor) -> Any:
     return None
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Yield each tensor in nested dicts, lists and tuples once."""
     stack, seen = [value], set()
     while stack:
@@ -161,4 +163,4 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _storages_in(value: Any) -> set[object]:
-    return set(map(_storage_of, _tensors_in(value))) - {None}
+    return set(map(_storage_of, tensors_in(value))) - {None}

@@ -1,6 +1,7 @@
 """Give an unpickler the storages that it asks for, each on the device that it belongs on."""
 
 import functools
+import mmap
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -12,6 +13,9 @@ from ckptio._errors import damaged
 from ckptio._index import Record
 from ckptio._reader import Reader
 from ckptio._scan import Claim
+from ckptio._source import Source
+
+_LARGEST_ELEMENT = 16
 
 MapLocation: TypeAlias = (
     str | torch.device | dict[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
@@ -21,13 +25,14 @@ MapLocation: TypeAlias = (
 class Storages:
     """The storages of one archive. Each is read when the pickle first names it."""
 
-    def __init__(self, reader: Reader, map_location: MapLocation) -> None:
+    def __init__(self, reader: Reader, map_location: MapLocation, *, mapped: bool = False) -> None:
         self._reader = reader
         self._restore = _torch_compat.restorer(map_location)
         self._is_callback = callable(map_location)
         self._devices: dict[str, torch.device] = {}
         self._loaded: dict[str, torch.UntypedStorage] = {}
-        self._is_swapped = _byte_order(reader) != sys.byteorder
+        self._is_swapped = is_swapped(reader)
+        self._mapping = _map_file(reader.source) if mapped else None
 
     def persistent_load(self, storage_id: Any) -> object:
         record, dtype, location = self._look_up(storage_id)
@@ -52,12 +57,21 @@ class Storages:
             return torch.UntypedStorage(record.size, device=device)
         if device is not None and _memory.is_staged(device) and not self._is_swapped:
             return self._stream_to(device, record)
-        # The slice can't be resized, so a tensor that claims more than its record holds fails.
-        storage: torch.UntypedStorage = torch.UntypedStorage(record.size)[:]
-        self._reader.read_into(record, _memory.view_of(storage, record.size))
+        storage = self._map(record)
+        if storage is None:
+            storage = read_storage(self._reader, record)
         if self._is_swapped:
             storage.byteswap(dtype)
         return self._restore(storage, location)
+
+    def _map(self, record: Record) -> torch.UntypedStorage | None:
+        if self._mapping is None or record.is_deflated or not record.size:
+            return None
+        start = self._reader.data_offset(record)
+        if start % _LARGEST_ELEMENT:  # Zip tools don't align what they store.
+            return None
+        window = torch.frombuffer(self._mapping, dtype=torch.uint8, count=record.size, offset=start)
+        return window.untyped_storage()
 
     def _device_for(self, location: str) -> torch.device:
         """Ask torch where a storage would go, by sending an empty one there."""
@@ -78,6 +92,19 @@ class Storages:
         return storage
 
 
+def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
+    # The slice can't be resized, so a tensor that claims more than its record holds fails.
+    storage: torch.UntypedStorage = torch.UntypedStorage(record.size)[:]
+    reader.read_into(record, _memory.view_of(storage, record.size))
+    return storage
+
+
+def _map_file(source: Source) -> mmap.mmap:
+    if source.fd is None:
+        raise ValueError(f"{source.name} is no local file, so it can't be mapped. Drop mmap=True.")
+    return mmap.mmap(source.fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
+
+
 def find_record(reader: Reader, claim: Claim) -> Record:
     """Return the record of a storage, provided that it is there and has the size claimed."""
     name = f"{_zip.STORAGE_FOLDER}{claim.key}"
@@ -91,13 +118,18 @@ def find_record(reader: Reader, claim: Claim) -> Record:
     return record
 
 
+def is_swapped(reader: Reader) -> bool:
+    """Tell whether the file's byte order is not this machine's."""
+    return _byte_order(reader) != sys.byteorder
+
+
 def _byte_order(reader: Reader) -> str:
     record = reader.records.get(_zip.BYTE_ORDER_RECORD)
     if record is None:  # Files from before torch 2.1 don't say.
         setting = torch.serialization.get_default_load_endianness()
         assumed = "little" if setting is None else setting.name.lower()
         return sys.byteorder if assumed == "native" else assumed
-    order = reader.read(record).decode(errors="replace")
+    order = reader.read_alone(record).decode(errors="replace")
     if order not in ("little", "big"):
         raise damaged(reader.name, "names no byte order", record.name)
     return order

@@ -1,5 +1,6 @@
 """Helper threads that last for one call, so that none is left to go stale in a fork."""
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,4 +34,4 @@ class Helpers:
             return self._pool.submit(job, *args, **kwargs).result
         except RuntimeError:
             # Python refuses new work once it is exiting, and a last save often runs just then.
-            return lambda: job(*args, **kwargs)
+            return functools.cache(lambda: job(*args, **kwargs))

@@ -6,11 +6,12 @@ import pickle
 import re
 from typing import Any
 
-from ckptio import _torch_compat, _zip
+from ckptio import _inert, _torch_compat, _zip
 from ckptio._errors import CorruptCheckpointError, damaged, printable
+from ckptio._keys import KeyPath, prune
 from ckptio._reader import Reader
 from ckptio._scan import Claim, scan
-from ckptio._storages import MapLocation, Storages
+from ckptio._storages import MapLocation, Storages, find_record
 
 _TRUST_ADVICE = "pass weights_only=False, which lets the file run any code"
 
@@ -27,20 +28,34 @@ class _TrustingUnpickler(pickle.Unpickler):
         return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)
 
 
-def unpickle(reader: Reader, map_location: MapLocation, *, weights_only: bool) -> Any:
-    pickled = reader.read(reader.records[_zip.PICKLE_RECORD])
+def unpickle(
+    reader: Reader,
+    map_location: MapLocation = None,
+    *,
+    weights_only: bool = True,
+    keys: list[KeyPath] | None = None,
+    mapped: bool = False,
+) -> Any:
+    """Rebuild the object, or with `keys` only those parts of it, reading no other storage."""
+    pickled = read_pickle(reader)
+    storages = Storages(reader, map_location, mapped=mapped)
+    if keys is None:
+        reader.expect(reader.unread, counted=not mapped)
+    else:
+        pickled, refs = pruned_pickle(reader.name, pickled, keys)
+        reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not mapped)
     if weights_only:
         unpickler = _torch_compat.restricted_unpickler(pickled)
     else:
         unpickler = _TrustingUnpickler(io.BytesIO(pickled), encoding="utf-8")
-    unpickler.persistent_load = Storages(reader, map_location).persistent_load
+    unpickler.persistent_load = storages.persistent_load
     try:
         with _torch_compat.rebuilding_tensors(map_location, weights_only=weights_only):
             return unpickler.load()
     except CorruptCheckpointError:
         raise
     except Exception as error:
-        scan_archive(reader)  # Without a checksum, this is the first sign of a damaged pickle.
+        scan_pickle(reader.name, pickled)  # With no checksum, this is the first sign of damage.
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(reader.name, error) from None
         raise
@@ -67,9 +82,36 @@ def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
     return pickle.UnpicklingError(printable(f"{name} {problem}"))
 
 
-def scan_archive(reader: Reader) -> list[Claim]:
-    """Return the storages that an archive's pickle names, without unpickling it."""
+def read_pickle(reader: Reader) -> bytes:
+    return reader.read_alone(reader.records[_zip.PICKLE_RECORD])
+
+
+def scan_pickle(name: str, pickled: bytes) -> list[Claim]:
+    """Return the storages that a file's pickle names, without unpickling it."""
     try:
-        return scan(reader.read(reader.records[_zip.PICKLE_RECORD]))
+        return scan(pickled)
     except ValueError as error:
-        raise damaged(reader.name, "is not a whole pickle", _zip.PICKLE_RECORD) from error
+        raise damaged(name, "is not a whole pickle", _zip.PICKLE_RECORD) from error
+
+
+def stand_ins(name: str, pickled: bytes) -> Any:
+    """Return a file's object with an inert stand-in for all that is not plain data."""
+    scan_pickle(name, pickled)
+    try:
+        return _inert.take_apart(pickled)
+    except ValueError as error:
+        raise damaged(name, "is not a pickle that torch wrote", _zip.PICKLE_RECORD) from error
+
+
+def pruned_pickle(
+    name: str, pickled: bytes, keys: list[KeyPath]
+) -> tuple[bytes, list[_inert.StorageRef]]:
+    """Return a pickle of only the chosen parts, and the storages that it names."""
+    refs: dict[str, _inert.StorageRef] = {}
+
+    def note(ref: _inert.StorageRef) -> tuple[Any, ...]:
+        refs.setdefault(ref.claim.key, ref)
+        return ref.fields
+
+    tree = prune(stand_ins(name, pickled), keys, name)
+    return _inert.put_together(tree, _inert.protocol_of(pickled), note), list(refs.values())

@@ -1,19 +1,20 @@
 """`verify`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 from ckptio import _legacy, _safetensors
 from ckptio._formats import Format, identify
-from ckptio._location import PathLike
+from ckptio._network import ReplacedError, retrying
+from ckptio._opening import Readable, open_source
 from ckptio._reader import open_archive
-from ckptio._source import open_source
+from ckptio._source import Source
 from ckptio._storages import find_record
-from ckptio._unpickling import scan_archive
+from ckptio._unpickling import read_pickle, scan_pickle
 
-_COUNT_UNCHECKED = {
-    Format.LEGACY: _legacy.count_storages,
+_COUNT_UNCHECKED: dict[Format, Callable[[Source], int]] = {
+    Format.LEGACY: lambda source: len(_legacy.measure(source)[1]),
     Format.LEGACY_TAR: _legacy.count_tar_members,
     Format.SAFETENSORS: _safetensors.count_tensors,
 }
@@ -33,20 +34,29 @@ class Verification:
 
 
 def verify(
-    path_or_url: PathLike | IO[bytes], *, storage_options: Mapping[str, Any] | None = None
+    path_or_url: Readable, *, storage_options: Mapping[str, Any] | None = None
 ) -> Verification:
     """Check a file's structure and every CRC, in bounded memory and without unpickling it.
 
     Raises:
         CorruptCheckpointError: The file is damaged, or is no checkpoint.
     """
-    with open_source(path_or_url, storage_options) as source:
-        if (kind := identify(source)) is not Format.ZIP:
-            count = _COUNT_UNCHECKED[kind](source)
-            return Verification(records=count, unchecked=count)
-        with open_archive(source, verify=True) as reader:
-            for claim in scan_archive(reader):
-                find_record(reader, claim)
-            reader.check_unread()
-            unchecked = sum(not reader.has_checksum(record) for record in reader.records.values())
-            return Verification(records=len(reader.records), unchecked=unchecked)
+
+    def attempt() -> Verification:
+        with open_source(path_or_url, storage_options) as source:
+            return verify_source(source)
+
+    return retrying(attempt, on=ReplacedError)
+
+
+def verify_source(source: Source) -> Verification:
+    if (kind := identify(source)) is not Format.ZIP:
+        count = _COUNT_UNCHECKED[kind](source)
+        return Verification(records=count, unchecked=count)
+    with open_archive(source) as reader:
+        for claim in scan_pickle(reader.name, read_pickle(reader)):
+            find_record(reader, claim)
+        reader.expect(reader.unread)
+        reader.check_expected()
+        unchecked = sum(not reader.has_checksum(record) for record in reader.records.values())
+        return Verification(records=len(reader.records), unchecked=unchecked)

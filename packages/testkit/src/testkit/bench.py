@@ -18,20 +18,26 @@ Job = Callable[[], object]
 
 
 def race(
-    contenders: Mapping[str, Job], *, rounds: int = 5, before: Job = lambda: None
+    contenders: Mapping[str, Job],
+    *,
+    rounds: int = 5,
+    before: Job = lambda: None,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """Return each contender's median time in seconds.
 
     The contenders take turns, and each round starts with another one. A timed run directly follows
     an untimed run of the same contender, so that none pays for the state of the caches that its
-    neighbour left. `before` runs ahead of every run, and is not timed; nor is freeing the result.
+    neighbour left; `warm_up=False` drops that for long runs. `before` runs ahead of every run, and
+    is not timed; nor is freeing the result.
     """
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for round_number in range(rounds):
         first = round_number % len(names)
         for name in names[first:] + names[:first]:
-            _time(contenders[name], before)
+            if warm_up:
+                _time(contenders[name], before)
             times[name].append(_time(contenders[name], before))
     return {name: statistics.median(samples) for name, samples in times.items()}
 

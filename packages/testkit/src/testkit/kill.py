@@ -1,6 +1,7 @@
 """Run Python in a child process, and SIGKILL it at a chosen moment."""
 
 import contextlib
+import datetime
 import os
 import random
 import signal
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -147,3 +148,34 @@ def _run_and_kill(job: Job, at_tick: int, delay: float) -> None:
     os.close(reading)
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) != -signal.SIGKILL:
         raise RuntimeError("The job ended before it could be killed.")
+
+
+@contextlib.contextmanager
+def start_ranks(count: int, *arguments: object) -> Iterator[list[Child]]:
+    """Start `count` children, each of which calls `join_ranks` to form a gloo group."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Child(*arguments, f"{rank},{count},{folder}/store"))
+            for rank in range(count)
+        ]
+
+
+def run_ranks(count: int, *arguments: object) -> list[str]:
+    """Run `count` ranks to their end, and return each one's output; raise if one fails."""
+    with start_ranks(count, *arguments) as children:
+        if any([child.wait() for child in children]):  # noqa: C419 (all must have ended)
+            raise RuntimeError("\n".join(["A rank failed:", *(each.output for each in children)]))
+        return [child.output for child in children]
+
+
+def join_ranks() -> None:
+    """In a child of `start_ranks`: take the last argument, and join the group over loopback."""
+    import torch.distributed as dist
+
+    rank, count, store = sys.argv.pop().split(",", 2)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    # With these, Lightning sees a group that is already running, and opens no port of its own.
+    os.environ |= {"LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    dist.init_process_group(
+        "gloo", f"file://{store}", datetime.timedelta(seconds=90), int(count), int(rank)
+    )

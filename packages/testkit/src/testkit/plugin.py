@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from testkit.s3 import MISSING_SERVER, S3Server
 from testkit.web import WebServer
 
 
@@ -62,6 +63,15 @@ def device(request: pytest.FixtureRequest) -> str:
 def web(tmp_path: Path) -> Iterator[WebServer]:
     """An HTTP server on loopback that serves a folder of its own."""
     with WebServer(tmp_path / "www") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
+    """A real S3 server on loopback."""
+    if not S3Server.is_installed():
+        (pytest.fail if os.environ.get("TESTKIT_REQUIRE_S3") else pytest.skip)(MISSING_SERVER)
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
 

@@ -61,9 +61,14 @@ def make_model(
 
 
 def make_loader(
-    *, shuffle: bool = True, stateful: bool = False, generator: bool = False, workers: int = 0
+    *,
+    shuffle: bool = True,
+    stateful: bool = False,
+    generator: bool = False,
+    workers: int = 0,
+    sampler: Any = None,
 ) -> Any:
-    """Build a loader of four batches, the last one short."""
+    """Build a loader of four batches, the last one short. `sampler` is called with the data."""
     kind: Any = DataLoader
     if stateful:
         from torchdata.stateful_dataloader import StatefulDataLoader
@@ -71,7 +76,8 @@ def make_loader(
         kind = StatefulDataLoader
     own = torch.Generator().manual_seed(torch.initial_seed()) if generator else None
     data = torch.arange(56.0).view(14, 4).sin()
-    return kind(data, batch_size=4, shuffle=shuffle, generator=own, num_workers=workers)
+    order = {"shuffle": shuffle} if sampler is None else {"sampler": sampler(data)}
+    return kind(data, batch_size=4, **order, generator=own, num_workers=workers)
 
 
 def make_trainer(

@@ -1,0 +1,94 @@
+"""GPT-2 to and from MinIO, beside Lightning's cloud_io and torch on `fs.open`."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import fsspec
+import torch
+from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
+from lightning.fabric.utilities.cloud_io import _load as lightning_load
+
+import ckptio
+from testkit.bench import Report, extra_memory, race
+from testkit.kill import Child
+from testkit.proxy import Proxy
+from testkit.s3 import MISSING_SERVER, S3Server
+from testkit.workloads import gpt2_weights, with_adamw_state
+
+DELAY, RATE = 0.02, 10e6
+
+
+def torch_save(state, url):
+    with fsspec.open(url, "wb") as file:
+        torch.save(state, file)
+
+
+def torch_load(url):
+    with fsspec.open(url) as file:
+        return torch.load(file)
+
+
+@contextlib.contextmanager
+def slow_link(server):
+    """Send new S3 clients through a proxy, which has a process of its own."""
+    with Child("-m", "testkit.proxy", server.port, DELAY, RATE, timeout=3600) as proxy:
+        proxy.wait_for("\n")
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=proxy.output.strip()):
+            yield
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+def compare(report, title, state, url, target, **options):
+    savers = {"ckptio": ckptio.save, "Lightning": lightning_save, "torch on fs.open": torch_save}
+    loaders = {"ckptio": ckptio.load, "Lightning": lightning_load, "torch on fs.open": torch_load}
+    saves = {name: partial(save, state, url) for name, save in savers.items()}
+    loads = {name: partial(load, url) for name, load in loaders.items()}
+    forget = ckptio.get_filesystem(url).invalidate_cache
+    for verb, contenders in ("save", saves), ("load", loads):
+        seconds = race(contenders, before=forget, **options)
+        report.times(f"GPT-2, {title}: {verb}", seconds)
+        ours = seconds.pop("ckptio")
+        report.at_least("times faster than the better peer", min(seconds.values()) / ours, target)
+
+
+def memory(report, title, state, url):
+    jobs = {"save": partial(ckptio.save, state, url), "load": partial(ckptio.load, url)}
+    sizes = {name: extra_memory(job) / 1e6 for name, job in jobs.items()}
+    report.figures(f"{title}: extra memory", {name: f"{mb:.0f} MB" for name, mb in sizes.items()})
+    report.at_most("in MB", max(sizes.values()), 512)
+
+
+def partial_load(report, server, state, url):
+    with Proxy(server.port) as counter:
+        ckptio.load(url, keys=["state_dict"], storage_options={"endpoint_url": counter.url})
+    size = sum(weight.nbytes for weight in state["state_dict"].values())
+    figures = {"downloaded": f"{counter.downloaded:,} B", "their size": f"{size:,} B"}
+    report.figures("The weights out of GPT-2 with AdamW state", figures)
+    report.at_most("times their size", counter.downloaded / size, 1.1)
+
+
+def main(server):
+    report, state, url = Report(), gpt2_weights(), f"{server.new_bucket()}/gpt2.pt"
+    compare(report, "loopback", state, url, 1)
+    with slow_link(server):
+        # One round: the peers that use one connection take a minute each.
+        title = f"{DELAY * 1000:.0f} ms and {RATE / 1e6:.0f} MB/s a connection"
+        compare(report, title, state, url, 2, rounds=1, warm_up=False)
+        state = with_adamw_state(state)
+        if sys.platform == "linux":
+            memory(report, "GPT-2 with AdamW state, on that link", state, url)
+    ckptio.save(state, url)
+    partial_load(report, server, state, url)
+
+
+if __name__ == "__main__":
+    if not S3Server.is_installed():
+        sys.exit(f"This benchmark {MISSING_SERVER}.")
+    with tempfile.TemporaryDirectory() as folder, S3Server(Path(folder, "s3")) as server:
+        main(server)

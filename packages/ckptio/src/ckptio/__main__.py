@@ -1,0 +1,7 @@
+"""`python -m ckptio`."""
+
+import sys
+
+from ckptio._cli import main
+
+sys.exit(main())

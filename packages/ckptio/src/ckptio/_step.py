@@ -1,0 +1,171 @@
+"""One saved state, by one rank or many: what goes into it, and how it comes back."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ckptio import _shard_folder, _state
+from ckptio._formats import Format, identify
+from ckptio._load import is_restricted, load_source
+from ckptio._location import Url
+from ckptio._network import ReplacedError, retrying
+from ckptio._opening import open_source
+from ckptio._pickling import capture
+from ckptio._ranks import Ranks
+from ckptio._reader import open_archive
+from ckptio._rng import RNGState
+from ckptio._save import Destination
+from ckptio._source import FileSource, Source
+from ckptio._trial import require_loadable
+
+
+class Stored(NamedTuple):
+    """Where a state is kept: in one file, or in a folder of shards."""
+
+    location: str | Url
+    is_sharded: bool
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple[Source, list[_shard_folder.Item]]]:
+        """Open the archive that holds the state or its skeleton, and list any shards' items."""
+        if self.is_sharded:
+            with _shard_folder.open_commit(self.location) as opened:
+                yield opened
+        else:
+            with open_source(self.location, partly=True) as source:
+                yield source, []
+
+
+class Prepared(NamedTuple):
+    """A state that is ready to be written.
+
+    Attributes:
+        contents: This rank's entries, or their skeleton if the state is sharded.
+        records: The other ranks' own entries, as extra records of the archive.
+        shared: For a sharded state, the entries that the ranks write together.
+    """
+
+    contents: dict[str, Any]
+    records: dict[str, bytes]
+    shared: dict[str, Any] | None
+
+
+class Team:
+    """The ranks that save and restore a state together, and the entries that are each one's own."""
+
+    def __init__(self, process_group: Any, per_rank: Iterable[str], *, weights_only: bool) -> None:
+        if isinstance(per_rank, str):
+            raise TypeError(f"per_rank must be a list of names, such as [{per_rank!r}].")
+        self.ranks = Ranks(process_group)
+        self._per_rank = set(per_rank)
+        self._weights_only = weights_only
+
+    def prepare(self, state: Mapping[str, Any], *, always_sharded: bool = False) -> Prepared:
+        """Collect and check the state on every rank; a fault on one raises on all."""
+        prepared = Prepared({}, {}, None)
+
+        def collect() -> tuple[list[str], bytes]:
+            nonlocal prepared
+            contents = _state.collect(state)
+            if unknown := sorted(self._per_rank - set(state)):
+                raise ValueError(f"per_rank names {unknown}, but the state has {list(state)}.")
+            own = {name: contents[name] for name in self._own_names(state)}
+            shared, names = None, []
+            if always_sharded or self._is_sharded(contents):
+                from ckptio import _sharded  # Importing torch's part takes about a second.
+
+                shared = {name: value for name, value in contents.items() if name not in own}
+                contents, names = _sharded.skeleton_of(contents, own), _sharded.names_in(shared)
+            if is_restricted(self._weights_only):
+                require_loadable(contents)
+            prepared = Prepared(contents, {}, shared)
+            return names, _packed(own) if own and self.ranks.rank else b""
+
+        names, packs = zip(*self.ranks.each(collect), strict=True)
+        if uneven := sorted({name for each in names for name in set(each) ^ set(names[0])}):
+            raise ValueError(f"Only some ranks have {uneven[:5]}. List such entries in per_rank.")
+        return prepared._replace(records={_record(n): pack for n, pack in enumerate(packs) if pack})
+
+    def write_sharded(
+        self, folder: str | Url, prepared: Prepared, extras: Mapping[str, bytes]
+    ) -> None:
+        from ckptio import _sharded
+
+        records = {**prepared.records, **extras}
+        _sharded.write(folder, prepared.shared or {}, prepared.contents, records, self.ranks)
+
+    def restore(self, stored: Stored, state: Mapping[str, Any]) -> None:
+        """Read on every rank, and change `state` only once all have read and found it to fit."""
+        placement, saved, wanted = _state.Placement(), dict[str, Any](), list[str]()
+
+        def read() -> None:
+            contents, rank_count = retrying(
+                lambda: self._read(stored, state, placement), ReplacedError
+            )
+            _state.check_fit(state, contents, stored.location)
+            own = self._own_names(state)
+            if own and rank_count != self.ranks.size:
+                warnings.warn(
+                    f"{stored.location} has {own} for {rank_count} ranks, and there are "
+                    f"{self.ranks.size}. Further ranks keep theirs, and the run won't continue bit "
+                    "for bit.",
+                    stacklevel=5,
+                )
+            saved.update(contents)
+            wanted.extend(name for name in state if name not in own or self.ranks.rank < rank_count)
+
+        self.ranks.each(read)
+        self.ranks.each(lambda: _state.restore(state, wanted, saved, placement))
+
+    def _read(
+        self, stored: Stored, state: Mapping[str, Any], placement: _state.Placement
+    ) -> tuple[Any, int]:
+        """Return this rank's entries, and the number of ranks that saved entries of their own."""
+        weights_only = is_restricted(self._weights_only)
+        with stored.open() as (source, items):
+            contents = load_source(source, placement, weights_only=weights_only)
+            rank_count, own = 1, b""
+            if identify(source) is Format.ZIP:
+                with open_archive(source) as reader:
+                    while _record(rank_count) in reader.records:
+                        rank_count += 1
+                    if record := reader.records.get(_record(self.ranks.rank)):
+                        own = reader.read_alone(record)
+        if stored.is_sharded:
+            from ckptio import _sharded
+
+            contents = _sharded.fill(stored.location, contents, items, state)
+        if own:
+            nested = FileSource(io.BytesIO(own), source.name)
+            contents |= load_source(nested, placement, weights_only=weights_only)
+        return contents, rank_count
+
+    def _own_names(self, state: Mapping[str, Any]) -> list[str]:
+        return [
+            name for name in state if name in self._per_rank or isinstance(state[name], RNGState)
+        ]
+
+    def _is_sharded(self, contents: dict[str, Any]) -> bool:
+        module = sys.modules.get("torch.distributed.tensor")
+        if module is None or not any(
+            isinstance(t, module.DTensor) for t in _state.tensors_in(contents)
+        ):
+            return False
+        if self.ranks.group is None:
+            raise ValueError(
+                "The state is sharded, so one rank has only a part of it. Pass process_group=, and "
+                "call the manager on every rank."
+            )
+        return True
+
+
+def _record(rank: int) -> str:
+    return f"ckptio/rank-{rank}.pt"
+
+
+def _packed(entries: dict[str, Any]) -> bytes:
+    Destination(file := io.BytesIO(), durable=False).write(capture(entries))
+    return file.getvalue()

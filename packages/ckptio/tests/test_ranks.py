@@ -1,0 +1,85 @@
+"""Many ranks, as real gloo processes on the CPU. The scenarios are in ranked_runs.py."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import ckptio
+import ckptio.distributed
+from testkit.archives import flip_bit
+from testkit.compare import assert_identical
+from testkit.kill import run_ranks, start_ranks
+
+SCRIPT = Path(__file__).with_name("ranked_runs.py")
+
+
+def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
+    run_ranks(2, SCRIPT, "replicated", tmp_path)
+    assert torch.load(tmp_path / "run" / "step-000001.pt")["seen"] == [0]
+    state = {"seen": None, "rng": ckptio.RNGState()}
+    with pytest.warns(UserWarning, match="for 2 ranks, and there are 1"):
+        assert ckptio.CheckpointManager(tmp_path / "run").restore(state) == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
+    run_ranks(2, SCRIPT, "sharded", tmp_path)
+    steps = ["step-000002", "step-000003.stale", "step-000004"]
+    assert sorted(os.listdir(tmp_path)) == ["expected.pt", *steps]
+    for count in 1, 3:
+        run_ranks(count, SCRIPT, "reshard", tmp_path)
+    plain = {"model": {"0.weight": torch.empty(7, 4)}, "scheduler": {"last_epoch": 0}}
+    dcp.load(plain, checkpoint_id=tmp_path / "step-000004")
+    assert_identical(plain["model"]["0.weight"], torch.load(tmp_path / "expected.pt")["0.weight"])
+    assert plain["scheduler"] == {"last_epoch": 4}
+
+
+def test_fsdp_on_s3(s3):
+    folder = f"{s3.new_bucket()}/run"
+    run_ranks(2, SCRIPT, "sharded", folder)
+    assert ckptio.CheckpointManager(folder).steps() == [2, 4]
+
+
+def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_path):
+    with start_ranks(2, SCRIPT, "killed", tmp_path) as (first, second):
+        second.kill_when(lambda: "in the save" in second.output)
+        assert first.wait() == 1
+    run_ranks(2, SCRIPT, "after_the_kill", tmp_path)
+    assert len(os.listdir(tmp_path / "a")) == 3
+
+
+def test_exact_resume_holds_under_ddp(tmp_path):
+    assert all("done" in output for output in run_ranks(2, SCRIPT, "lightning", tmp_path))
+
+
+def test_any_damage_to_a_sharded_folder_leaves_the_state_right_or_untouched(device, path):
+    saved = {"w": torch.arange(30.0, device=device), "more": {"n": 5, "t": [torch.ones(2)]}}
+    ckptio.distributed.save(saved, path)
+    refusals = 0
+    for file in path.iterdir():
+        for offset in range(0, file.stat().st_size, 23):
+            flip_bit(file, offset)
+            state = {"w": torch.zeros(30, device=device), "more": None}
+            try:
+                ckptio.distributed.restore(state, path)
+                assert_identical(state, saved)
+            except ckptio.CorruptCheckpointError:
+                assert not state["w"].any()
+                refusals += 1
+            flip_bit(file, offset)
+    assert refusals > 50
+
+
+def test_an_uncommitted_step_does_not_count_and_only_its_shards_are_cleared(path):
+    for step in 5, 6:
+        ckptio.distributed.save({"w": torch.ones(1)}, folder := path.with_name(f"step-00000{step}"))
+        (folder / ".metadata").unlink()
+    (folder / "notes.json").write_text("mine")
+    with ckptio.CheckpointManager(path.parent) as manager:
+        assert manager.restore({}) is None
+        manager.save(1, {})
+    left = sorted(str(file.relative_to(path.parent)) for file in path.parent.rglob("*"))
+    assert left == ["step-000001.pt", "step-000006", "step-000006/notes.json"]
