@@ -70,13 +70,11 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(name="tests-cuda", default=False)
-@nox.parametrize("torch", CUDA_TORCHES)
+@nox.parametrize("torch", ["installed"] if "--no-venv" in sys.argv else CUDA_TORCHES)
 def tests_cuda(session: nox.Session, torch: str) -> None:
     """Run every suite on the GPU, with the tests that only a GPU can run."""
     if not has_gpu():
         session.error(NO_GPU)
-    if session.venv_backend == "none" and torch != TORCH:
-        session.skip("--no-venv has one torch, which the default version's session tests.")
     install(session, "test", f"torch==={torch}")  # `==` would also accept a `+cpu` build.
     session.run("python", "-m", "pytest", "--device=cuda", *session.posargs)
 

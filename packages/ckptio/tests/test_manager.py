@@ -86,6 +86,22 @@ def test_objects_and_tensors_are_restored_in_place_and_values_written_back(
     assert_identical([ema, fresh["history"]], [saved["ema"], saved["history"]])
 
 
+def test_what_was_saved_on_a_device_that_is_not_here_is_restored_all_the_same(folder):
+    def build(seed):
+        state = make_state("cpu", seed)
+        state["optimizer"].param_groups[0]["lr"] = torch.tensor(0.5 + seed)
+        return state | {"views": [(base := torch.randn(4)), base[1:]]}
+
+    def retag(records):
+        records["data.pkl"] = records["data.pkl"].replace(b"\3\0\0\0cpu", b"\3\0\0\0xpu")
+
+    with CheckpointManager(folder) as manager:
+        manager.save(1, saved := build(0))
+        rezip(Path(manager.path(1)), retag)
+        manager.restore(fresh := build(1))
+    assert_identical([outcome(fresh), fresh["views"]], [outcome(saved), saved["views"]])
+
+
 def test_the_folder_has_the_documented_format(folder):
     manager = fill(folder, [0, 400, 1_000_000], [0.5, math.nan, np.float32(2)])
     assert sorted(os.listdir(folder)) == ["step-000000.pt", "step-000400.pt", "step-1000000.pt"]

@@ -147,8 +147,11 @@ def test_parts_are_equal_and_never_too_many(s3, bucket, monkeypatch):
     monkeypatch.setattr(_s3, "_IN_FLIGHT_BYTES", 1)
     ckptio.save(state := large() + large(), url := f"{bucket}/a.pt")
     where = {"Bucket": bucket.removeprefix("s3://"), "Key": "a.pt"}
+    size = s3.client().size(url)
     heads = [s3.client().call_s3("head_object", PartNumber=n, **where) for n in (1, 2)]
-    assert [(head["PartsCount"], head["ContentLength"]) for head in heads] == [(3, 24 << 20)] * 2
+    assert [(head["PartsCount"], head["ContentLength"]) for head in heads] == [
+        (3, -(-size // 3))
+    ] * 2
     assert_identical(plain_load(url), state)
 
 

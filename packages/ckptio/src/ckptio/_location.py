@@ -18,6 +18,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _URL = re.compile(r"(?:[a-z][\w+.-]+::)*([a-z][\w+.-]+)://", re.IGNORECASE)
 _COLLAPSED_URL = re.compile(r"([a-z][\w+.-]+):[/\\]")
 _LOCAL_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?(?:/(?=[a-z]:))?", re.IGNORECASE)
+_QUERY = re.compile(r"\?[\w-]+=.*")
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 
 
@@ -30,7 +31,7 @@ class Url:
 
     def __repr__(self) -> str:
         shown = _CREDENTIALS.sub("", self.text)
-        return shown.partition("?")[0] if self.is_http else shown
+        return shown.partition("?")[0] if self.is_http else _QUERY.sub("", shown)
 
     @property
     def is_http(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import fsspec.asyn
 
-from ckptio._batches import BATCH_BYTES, Piece, Write
+from ckptio._batches import Piece, Write
 from ckptio._location import Url
 from ckptio._network import ReplacedError, reporting, retrying
 from ckptio._progress import Progress
@@ -15,7 +15,9 @@ from ckptio._ranged import CONNECTIONS
 from ckptio._threads import Helpers
 
 _MAX_PARTS = 10_000
-_IN_FLIGHT_BYTES = CONNECTIONS * BATCH_BYTES
+_SMALLEST_PART = 5 << 20
+# The client copies each body once more, so the memory used is over twice this.
+_IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
 
 
 def is_s3(filesystem: Any) -> bool:
@@ -24,7 +26,7 @@ def is_s3(filesystem: Any) -> bool:
 
 def part_size(size: int) -> int:
     """Return the size of all parts but the last; Cloudflare's R2 wants them equal."""
-    return BATCH_BYTES * max(1, -(-size // (_MAX_PARTS * BATCH_BYTES)))
+    return max(_SMALLEST_PART, -(-size // _MAX_PARTS))
 
 
 class S3Object:
@@ -66,7 +68,7 @@ class S3Object:
 
     def upload(self, size: int, produce: Callable[[Write], None], progress: Progress) -> None:
         try:
-            if size <= BATCH_BYTES:
+            if size <= _SMALLEST_PART:
                 body = bytearray()
                 produce(lambda pieces: body.extend(b"".join(pieces)))
                 self._call("put_object", Key=self._key, Body=bytes(body))
@@ -130,20 +132,21 @@ class _Parts:
 
     def __init__(self, size: int, send: Callable[[int, bytes], Any], helpers: Helpers) -> None:
         self._size, self._send, self._helpers = size, send, helpers
-        self._waiting: list[bytes] = []
+        self._waiting = bytearray()
         self._under_way: collections.deque[Callable[[], Any]] = collections.deque()
         self._sent: list[Any] = []
 
     def write(self, pieces: list[Piece]) -> None:
-        self._waiting.append(b"".join(pieces))
-        while sum(map(len, self._waiting)) >= self._size:
-            data = b"".join(self._waiting)
-            self._waiting = [data[self._size :]] if len(data) > self._size else []
-            self._start(data[: self._size])
+        for piece in pieces:
+            while len(piece) >= (room := self._size - len(self._waiting)):
+                self._start(b"".join([self._waiting, piece[:room]]))
+                self._waiting.clear()
+                piece = piece[room:]
+            self._waiting += piece
 
     def finish(self) -> list[Any]:
-        if any(self._waiting):
-            self._start(b"".join(self._waiting))
+        if self._waiting:
+            self._start(bytes(self._waiting))
         return self._sent + [result() for result in self._under_way]
 
     def _start(self, body: bytes) -> None:

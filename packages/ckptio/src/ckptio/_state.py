@@ -7,51 +7,60 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ckptio import _torch_compat
+from ckptio._keys import KeyPath, children
 from ckptio._rng import RNGState
+
+_SELF_PLACING = (torch.Tensor, torch.nn.Module, RNGState, DataLoader)
 
 
 def collect(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return what is saved for each entry. Nothing is copied."""
-    _check_entries(state)
+    _check_state(state)
     saved = {name: _state_of(state[name]) for name in _random_state_last(state)}
     return {name: saved[name] for name in state}
 
 
-class Placement:
-    """A `map_location` that loads to the CPU, and remembers where each storage came from.
+class ToHost:
+    """A `map_location` that loads to the CPU, and notes whether anything was saved elsewhere."""
 
-    Modules and optimizers copy their state to their own devices, so loading it to the GPU first
-    would only hold it there twice. The rest is sent `home`.
-    """
-
-    def __init__(self) -> None:
-        self._homes: dict[torch.UntypedStorage, str] = {}
+    has_moved = False
 
     def __call__(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        if location != "cpu":
-            self._homes[storage] = location
+        self.has_moved |= location != "cpu"
         return storage
 
-    def home(self, value: Any) -> Any:
-        """Move the tensors in `value` to the kind of device that they were saved from."""
-        for tensor in tensors_in(value) if self._homes else ():
-            self._move(tensor)
-        return value
 
-    def _move(self, tensor: torch.Tensor) -> None:
-        device = torch.device(self._homes.get(_storage_of(tensor), "cpu"))
-        backend = getattr(torch, device.type, None)
-        if device.type == "cpu" or backend is None or not backend.is_available():
-            return
-        # With several processes, the saved index is the writer's, and each has a GPU of its own.
-        shared = torch.distributed.is_available() and torch.distributed.is_initialized()
-        is_there = not shared and (device.index or 0) < backend.device_count()
-        tensor.data = tensor.data.to(device if is_there else device.type)
+def to_saved_device(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    """A `map_location` to the kind of device that a storage was saved from, if there is one."""
+    device = torch.device(location)
+    backend = getattr(torch, device.type, None)
+    if device.type == "cpu" or backend is None or not backend.is_available():
+        return storage
+    # With several processes, the saved index is the writer's, and each has a GPU of its own.
+    is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_there = not is_shared and (device.index or 0) < backend.device_count()
+    return _torch_compat.restorer(location if is_there else device.type)(storage, location)
 
 
-def check_fit(state: Mapping[str, Any], saved: object, file: object) -> None:
-    """Raise for a mismatch that shows without changing anything."""
-    _check_entries(state)
+def adopted_parts(state: Mapping[str, Any], saved: dict[str, Any]) -> list[KeyPath]:
+    """Return the saved parts whose tensors stay on the device that they are loaded to.
+
+    The rest is copied to its owner's device, so loading it to a GPU would hold it there twice.
+    """
+    parts: list[KeyPath] = []
+    for name, target in state.items():
+        if isinstance(target, torch.optim.Optimizer):
+            if _has_tensors(children(saved[name]).get("param_groups")):  # As a rate may be.
+                parts.append((name, "param_groups"))
+        elif not isinstance(target, _SELF_PLACING) and _has_tensors(saved[name]):
+            parts.append((name,))
+    return parts
+
+
+def check_entries(state: Mapping[str, Any], saved: object, file: object) -> None:
+    """Raise unless `saved` has an entry for each of `state`'s, and each can be put back."""
+    _check_state(state)
     if not isinstance(saved, dict):
         raise ValueError(f"{file} holds a {type(saved).__name__}, not a manager's state.")
     if missing := [name for name in state if name not in saved]:
@@ -60,16 +69,21 @@ def check_fit(state: Mapping[str, Any], saved: object, file: object) -> None:
             "add them to the state afterwards."
         )
     for name, target in state.items():
-        if isinstance(target, torch.Tensor):
-            if (found := _describe(saved[name])) != _describe(target):
-                raise ValueError(f"state[{name!r}] is {_describe(target)}, but {file} has {found}.")
-        elif not _is_stateful(target) and not isinstance(state, MutableMapping):
+        is_plain = not (isinstance(target, torch.Tensor) or _is_stateful(target))
+        if is_plain and not isinstance(state, MutableMapping):
             raise TypeError(f"state[{name!r}] is a plain value, so the state must be a dict.")
 
 
-def restore(
-    state: Any, names: Collection[str], saved: dict[str, Any], placement: Placement
-) -> None:
+def check_tensors(state: Mapping[str, Any], saved: dict[str, Any], file: object) -> None:
+    """Raise for a bare tensor that `copy_` would silently broadcast or cast into."""
+    for name, target in state.items():
+        if isinstance(target, torch.Tensor) and (found := _describe(saved[name])) != _describe(
+            target
+        ):
+            raise ValueError(f"state[{name!r}] is {_describe(target)}, but {file} has {found}.")
+
+
+def restore(state: Any, names: Collection[str], saved: dict[str, Any]) -> None:
     """Put the `names` of `saved` into the objects of `state`, or into the mapping itself."""
     for name in filter(names.__contains__, _random_state_last(state)):
         target, value = state[name], saved[name]
@@ -77,17 +91,14 @@ def restore(
             with torch.no_grad():
                 target.copy_(value)
         elif not _is_stateful(target):
-            state[name] = placement.home(value)
-        elif isinstance(target, (torch.nn.Module, RNGState)):
-            target.load_state_dict(value)
+            state[name] = value
         elif isinstance(target, torch.optim.Optimizer):
             # An optimizer adopts the tensors that it is given, and then changes them in place.
-            placement.home(value.get("param_groups"))
             others = [saved[other] for other in state if other != name]
             is_shared = _storages_in(value) & _storages_in(others)
             target.load_state_dict(copy.deepcopy(value) if is_shared else value)
         else:
-            target.load_state_dict(placement.home(value))
+            target.load_state_dict(value)
             if isinstance(target, DataLoader):
                 start_iterator(target)
 
@@ -117,7 +128,7 @@ def _state_of(value: Any) -> Any:
     return value.state_dict() if _is_stateful(value) else value
 
 
-def _check_entries(state: Mapping[str, Any]) -> None:
+def _check_state(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"The state must be a mapping, as {{'model': model}}; got {type(state).__name__}."
@@ -160,6 +171,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             if isinstance(item, torch.Tensor):
                 yield item
             stack.extend(_members(item))
+
+
+def _has_tensors(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None
 
 
 def _storages_in(value: Any) -> set[object]:

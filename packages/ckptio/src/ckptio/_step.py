@@ -1,7 +1,9 @@
 """One saved state, by one rank or many: what goes into it, and how it comes back."""
 
 import contextlib
+import functools
 import io
+import itertools
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -99,13 +101,11 @@ class Team:
 
     def restore(self, stored: Stored, state: Mapping[str, Any]) -> None:
         """Read on every rank, and change `state` only once all have read and found it to fit."""
-        placement, saved, wanted = _state.Placement(), dict[str, Any](), list[str]()
+        saved: dict[str, Any] = {}
+        wanted: list[str] = []
 
         def read() -> None:
-            contents, rank_count = retrying(
-                lambda: self._read(stored, state, placement), ReplacedError
-            )
-            _state.check_fit(state, contents, stored.location)
+            contents, rank_count = retrying(lambda: self._read(stored, state), ReplacedError)
             own = self._own_names(state)
             if own and rank_count != self.ranks.size:
                 warnings.warn(
@@ -118,29 +118,26 @@ class Team:
             wanted.extend(name for name in state if name not in own or self.ranks.rank < rank_count)
 
         self.ranks.each(read)
-        self.ranks.each(lambda: _state.restore(state, wanted, saved, placement))
+        self.ranks.each(lambda: _state.restore(state, wanted, saved))
 
-    def _read(
-        self, stored: Stored, state: Mapping[str, Any], placement: _state.Placement
-    ) -> tuple[Any, int]:
+    def _read(self, stored: Stored, state: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """Return this rank's entries, and the number of ranks that saved entries of their own."""
-        weights_only = is_restricted(self._weights_only)
+        load = functools.partial(load_source, weights_only=is_restricted(self._weights_only))
         with stored.open() as (source, items):
-            contents = load_source(source, placement, weights_only=weights_only)
-            rank_count, own = 1, b""
-            if identify(source) is Format.ZIP:
-                with open_archive(source) as reader:
-                    while _record(rank_count) in reader.records:
-                        rank_count += 1
-                    if record := reader.records.get(_record(self.ranks.rank)):
-                        own = reader.read_alone(record)
+            contents = load(source, to_host := _state.ToHost())
+            _state.check_entries(state, contents, stored.location)
+            if to_host.has_moved and (parts := _state.adopted_parts(state, contents)):
+                placed = load(source, _state.to_saved_device, keys=parts)
+                for name, *inner in parts:
+                    contents[name] = contents[name] | placed[name] if inner else placed[name]
+            rank_count, own = _own_record(source, self.ranks.rank)
         if stored.is_sharded:
             from ckptio import _sharded
 
             contents = _sharded.fill(stored.location, contents, items, state)
         if own:
-            nested = FileSource(io.BytesIO(own), source.name)
-            contents |= load_source(nested, placement, weights_only=weights_only)
+            contents |= load(FileSource(io.BytesIO(own), source.name), _state.to_saved_device)
+        _state.check_tensors(state, contents, stored.location)
         return contents, rank_count
 
     def _own_names(self, state: Mapping[str, Any]) -> list[str]:
@@ -164,6 +161,16 @@ class Team:
 
 def _record(rank: int) -> str:
     return f"ckptio/rank-{rank}.pt"
+
+
+def _own_record(source: Source, rank: int) -> tuple[int, bytes]:
+    """Return how many ranks saved entries of their own, and those of `rank` if it is not 0."""
+    if identify(source) is not Format.ZIP:
+        return 1, b""
+    with open_archive(source) as reader:
+        count = next(n for n in itertools.count(1) if _record(n) not in reader.records)
+        record = reader.records.get(_record(rank))
+        return count, b"" if record is None else reader.read_alone(record)
 
 
 def _packed(entries: dict[str, Any]) -> bytes:
