@@ -118,6 +118,19 @@ def test_one_storage_under_two_dtypes_is_refused_as_by_torch(path):
     assert_identical(ckptio.load(path), empty)
 
 
+def test_one_tensor_in_two_places_is_still_one_object(path):
+    tensor, names = torch.ones(2), [str(number) for number in range(300)]
+    ckptio.save([tensor, names, torch.ones(2), tensor, names], path)
+    for loaded in (
+        torch.load(path),
+        torch.load(path, weights_only=False),
+        ckptio.load(path, keys=[()]),
+    ):
+        assert (loaded[0] is loaded[3], loaded[0] is loaded[2]) == (True, False)
+        assert loaded[1] is loaded[4]
+        assert loaded[1] == names
+
+
 def test_loaded_tensors_do_not_share_their_hooks(path):
     ckptio.save([torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)], path)
     first, second = torch.load(path)

@@ -52,7 +52,7 @@ def measure(source: Source) -> tuple[bytes, dict[str, int]]:
     try:
         for _ in range(_PICKLES):
             start = file.position
-            sizes |= {claim.key: claim.nbytes for claim in scan(file)}
+            sizes |= {claim.key: claim.nbytes for claim in scan(file, source.size)}
             pickles.append(bytes(file.seen[start : file.position]))
         starts, end = {}, file.position
         for key in take_apart(pickles[-1]):

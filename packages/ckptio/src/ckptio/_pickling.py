@@ -2,24 +2,20 @@
 
 import io
 import pickle
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
 from ckptio import _torch_compat
 from ckptio._errors import printable
 from ckptio._memory import view_of
+from ckptio._opcodes import MARKER, PROTOCOL, StorageId, splice
 
-PROTOCOL = 2  # The only one that torch's restricted unpickler reads in full.
-_NEVER_STORAGES = frozenset({int, str, bool, float, tuple, torch.Tensor, type(None)})
+_NEVER_STORAGES = frozenset({int, str, bool, float, tuple, type(None)})
 _CPU = torch.device("cpu")
 _BYTE_CLASSES = {torch.UntypedStorage, _torch_compat.STORAGE_CLASSES[torch.uint8]}
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
-
-# How a pickle names a storage: "storage", its class, key, location and number of elements.
-_Fields: TypeAlias = tuple[str, type, str, str, int]
 
 
 class DeviceBytes(NamedTuple):
@@ -36,55 +32,27 @@ class Capture(NamedTuple):
     blobs: list[memoryview | DeviceBytes]
 
 
-class _StorageId:
-    """Stands for a storage in a tensor's arguments; far cheaper to make than a TypedStorage."""
-
-    __slots__ = ("fields",)
-
-    def __init__(self, fields: _Fields) -> None:
-        self.fields = fields
-
-
-class _NoHooks:
-    """Pickles as an empty OrderedDict, at a fraction of the cost of a real one."""
-
-    __slots__ = ()
-
-
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, PROTOCOL)
         self.blobs: list[memoryview | DeviceBytes] = []
         # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
-        self._ids: dict[int, _Fields] = {}
-        # Equal shapes and strides share one tuple, which the pickle then holds only once.
-        self._tuples: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._ids: dict[int, StorageId] = {}
+        self.tensors: list[tuple[torch.Tensor, StorageId]] = []  # One for each marker.
 
-    def reducer_override(self, obj: Any) -> Any:
-        """Reduce plain tensors as `Tensor.__reduce_ex__` would, without its long case analysis."""
-        kind = type(obj)
-        if kind is _NoHooks:
-            return OrderedDict, ()
-        if kind is not torch.Tensor or not _torch_compat.is_plain(obj):
-            return NotImplemented
-        dtype = obj.dtype
-        fields = self._identify(obj.untyped_storage(), dtype, _torch_compat.STORAGE_CLASSES[dtype])
-        shape, stride = tuple(obj.shape), obj.stride()
-        return _torch_compat.rebuild_tensor, (
-            _StorageId(fields),
-            obj.storage_offset(),
-            self._tuples.setdefault(shape, shape),
-            self._tuples.setdefault(stride, stride),
-            obj.requires_grad,
-            _NoHooks(),
-        )
-
-    def persistent_id(self, obj: Any) -> _Fields | None:
+    def persistent_id(self, obj: Any) -> StorageId | int | None:
         kind = type(obj)
         if kind in _NEVER_STORAGES:
             return None
-        if kind is _StorageId:
-            return obj.fields  # type: ignore[no-any-return]
+        if kind is torch.Tensor:
+            if not _torch_compat.is_plain(obj):
+                return None
+            dtype = obj.dtype
+            storage = obj.untyped_storage()
+            self.tensors.append(
+                (obj, self._identify(storage, dtype, _torch_compat.STORAGE_CLASSES[dtype]))
+            )
+            return MARKER
         if isinstance(obj, torch.UntypedStorage):
             return self._identify(obj, torch.uint8, torch.UntypedStorage)
         if isinstance(obj, torch.TypedStorage):
@@ -96,7 +64,7 @@ class _Pickler(pickle.Pickler):
 
     def _identify(
         self, storage: torch.UntypedStorage, dtype: torch.dtype, storage_class: type
-    ) -> _Fields:
+    ) -> StorageId:
         """Return the id that the pickle gives `storage`, and note its bytes the first time."""
         known = self._ids.get(id(storage))
         if known is not None:
@@ -140,7 +108,8 @@ def _capture(obj: object) -> Capture:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(obj)
-    return Capture(file.getvalue(), pickler.blobs)
+    pickled = splice(file.getvalue(), pickler.tensors, first_slot=len(pickler.memo.copy()))
+    return Capture(pickled, pickler.blobs)
 
 
 def _fails_to_pickle(obj: object) -> bool:

@@ -100,6 +100,5 @@ def write_now(
     if location is not None:
         _pending.wait_for(location)
     with collector_paused():
-        captured = capture(obj)
-    write(captured)
+        write(capture(obj))
     _pending.raise_failure(owner)  # Last, so that an old failure doesn't cost this checkpoint too.

@@ -20,19 +20,19 @@ class Claim(NamedTuple):
         return self.numel * _torch_compat.ELEMENT_SIZES[self.dtype]
 
 
-def scan(pickle: Any) -> list[Claim]:
-    """Go through one pickle, given as bytes or a file. A broken one raises `ValueError`."""
+def scan(pickle: Any, size: int) -> list[Claim]:
+    """Go through one pickle, in bytes or a file of `size`. A broken one raises `ValueError`."""
     claims = []
     literals: list[Any] = []  # One for each opcode that makes a value; None unless it is a literal.
     memo: dict[Any, Any] = {}
     marks, group = [], 0
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(pickle)):
+        for opcode, argument, _ in pickletools.genops(pickle):
             name = opcode.name
             if name.endswith("PUT") or name == "MEMOIZE":
                 slot = len(memo) if argument is None else argument
-                if slot > count:  # Python's unpickler would allocate a memo of that length.
-                    raise ValueError("the pickle uses a memo slot out of turn")
+                if slot > size:  # Python's unpickler would allocate a memo of that length.
+                    raise ValueError("the pickle claims more memo slots than it can fill")
                 memo[slot] = literals[-1]
             elif name.endswith("GET"):
                 literals.append(memo[argument])

@@ -9,7 +9,8 @@ import torch
 
 from ckptio import _torch_compat
 from ckptio._errors import printable
-from ckptio._pickling import PICKLING_ERRORS, PROTOCOL, find_culprit
+from ckptio._opcodes import PROTOCOL
+from ckptio._pickling import PICKLING_ERRORS, find_culprit
 
 
 class _SkeletonPickler(pickle.Pickler):

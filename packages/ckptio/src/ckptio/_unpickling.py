@@ -89,7 +89,7 @@ def read_pickle(reader: Reader) -> bytes:
 def scan_pickle(name: str, pickled: bytes) -> list[Claim]:
     """Return the storages that a file's pickle names, without unpickling it."""
     try:
-        return scan(pickled)
+        return scan(pickled, len(pickled))
     except ValueError as error:
         raise damaged(name, "is not a whole pickle", _zip.PICKLE_RECORD) from error
 
