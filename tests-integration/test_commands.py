@@ -51,3 +51,12 @@ def test_tests_cuda_without_a_gpu_fails_before_it_installs_anything(tmp_path, mo
 def test_each_package_carries_the_licence():
     for package in ROOT.glob("packages/*/pyproject.toml"):
         assert package.with_name("LICENSE").read_bytes() == (ROOT / "LICENSE").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("script", "sign"), [("range_test.py", "unchanged: True"), ("loss_spike.py", "step 125: loss")]
+)
+def test_a_rollback_example_ends_with_a_good_model(script, sign):
+    output = run_python(ROOT / "docs/examples" / script)
+    assert sign in output
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 85

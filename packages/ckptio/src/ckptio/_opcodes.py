@@ -1,4 +1,4 @@
-"""Write plain tensors' pickle opcodes directly, at a third of the cost of having them pickled.
+"""Write plain tensors' pickle opcodes directly; the pickler would call Python for each field.
 
 The pickler leaves a marker where each such tensor belongs, and `splice` puts the opcodes there.
 They make the same call that `Tensor.__reduce_ex__` asks for.

@@ -1,0 +1,79 @@
+"""`store` and `restore` beside MONAI's StateCacher and `copy.deepcopy`. Files go to $TMPDIR."""
+
+import copy
+import os
+from functools import partial
+
+import torch
+from monai.utils import StateCacher as MonaiCacher
+
+from statecache import StateCacher
+from testkit.bench import Report, race
+from testkit.workloads import gpt2_weights, many_tensors
+
+COPY = "one memory copy"
+
+
+def holding(tensors):
+    module = torch.nn.Module()
+    for number, tensor in enumerate(tensors.values()):
+        module.register_parameter(f"p{number}", torch.nn.Parameter(tensor))
+    return module
+
+
+def measure(report, title, module, *, in_memory):
+    """Return the times of stores over an existing key, and of restores."""
+    state, ours, theirs = module.state_dict(), StateCacher(in_memory), MonaiCacher(in_memory)
+    tensors = list(state.values())
+    spare = [torch.empty_like(tensor) for tensor in tensors]
+
+    def change_all():
+        torch._foreach_add_(tensors, 1)
+        os.sync()
+
+    def copy_once():
+        for target, tensor in zip(spare, tensors, strict=True):
+            target.copy_(tensor)
+
+    def retrieve_and_copy():
+        for tensor, saved in zip(tensors, theirs.retrieve("a").values(), strict=True):
+            tensor.copy_(saved)
+
+    stores = {
+        "statecache": partial(ours.store, "a", state),
+        "MONAI": partial(theirs.store, "a", state),
+    }
+    restores = {"statecache": partial(ours.restore, "a", module), "MONAI": retrieve_and_copy}
+    if in_memory:
+        stores |= {"copy.deepcopy": partial(copy.deepcopy, state), COPY: copy_once}
+        restores[COPY] = copy_once
+    for store in stores.values():
+        store()
+    store_times = race(stores, before=change_all)
+    report.times(f"{title}: store, every tensor changed", store_times)
+    unchanged = {name: stores[name] for name in ("statecache", COPY) if name in stores}
+    report.times(f"{title}: store, nothing changed", race(unchanged))
+    restore_times = race(restores)
+    report.times(f"{title}: restore; for MONAI, retrieve + copy", restore_times)
+    return store_times, restore_times
+
+
+def main():
+    report, module = Report(), holding(gpt2_weights())
+    store, restore = measure(report, "GPT-2, memory", module, in_memory=True)
+    report.at_most("memory copies a store", store["statecache"] / store[COPY], 1.5)
+    report.at_most("memory copies a restore", restore["statecache"] / restore[COPY], 1.5)
+    store, restore = measure(report, "GPT-2, disk", module, in_memory=False)
+    report.at_least("store, times faster than MONAI", store["MONAI"] / store["statecache"], 3)
+    report.at_least("restore, times faster than MONAI", restore["MONAI"] / restore["statecache"], 1)
+
+    module = holding(many_tensors())
+    store, _ = measure(report, "20,000 tensors, memory", module, in_memory=True)
+    report.at_least("store, times faster than MONAI", store["MONAI"] / store["statecache"], 3)
+    store, restore = measure(report, "20,000 tensors, disk", module, in_memory=False)
+    ours, theirs = (store[name] + restore[name] for name in ("statecache", "MONAI"))
+    report.at_least("store + restore, times faster than MONAI", theirs / ours, 4)
+
+
+if __name__ == "__main__":
+    main()

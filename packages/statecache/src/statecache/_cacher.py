@@ -1,0 +1,200 @@
+"""`StateCacher`."""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import os
+import pickle
+import re
+import tempfile
+import threading
+from collections.abc import Hashable, Iterator
+from types import ModuleType
+from typing import Any
+
+from statecache import _restore, _snapshot
+from statecache._blobs import Blob, Blobs
+from statecache._snapshot import MapLocation, Rebuilder, Snapshot
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?b|b)?\s*", re.IGNORECASE)
+
+
+class StateCacher:
+    """Keeps snapshots of objects under keys, in memory or on disk.
+
+    Tensors with equal contents are kept once across all snapshots. On disk everything is in one
+    file without a name, so nothing stays behind however the process ends.
+
+    Args:
+        in_memory: Whether snapshots stay in memory, where all that `copy.deepcopy` takes works.
+        cache_dir: The folder for what goes to disk; by default the system's temporary one.
+        allow_overwrite: Whether `store` may replace a key.
+        pickle_module: What pickles objects for the disk, such as `dill` or `cloudpickle`.
+        pickle_protocol: Its protocol.
+        max_memory: In bytes, or such as "4GB". Past it, the least recently used tensors go to disk.
+
+    Example:
+        >>> cacher, model = StateCacher(), torch.nn.Linear(2, 2)
+        >>> cacher.store("best", model.state_dict())
+        >>> cacher.restore("best", model)
+    """
+
+    def __init__(
+        self,
+        in_memory: bool = True,
+        cache_dir: str | os.PathLike[str] | None = None,
+        allow_overwrite: bool = True,
+        pickle_module: ModuleType | None = pickle,
+        pickle_protocol: int = 2,
+        *,
+        max_memory: int | str | None = None,
+    ) -> None:
+        self.in_memory = in_memory
+        self.cache_dir = tempfile.gettempdir() if cache_dir is None else cache_dir
+        self.allow_overwrite = allow_overwrite
+        self.pickle_module = pickle_module or pickle
+        self.pickle_protocol = pickle_protocol
+        self._max_memory = None if max_memory is None else _as_bytes(max_memory)
+        if not os.path.isdir(os.path.expanduser(self.cache_dir)):
+            raise ValueError(f"cache_dir must be an existing folder, got {self.cache_dir!r}.")
+        if max_memory is not None and not in_memory:
+            raise ValueError("max_memory has no meaning with in_memory=False. Drop one of them.")
+        self._start_empty()
+
+    def store(
+        self,
+        key: Hashable,
+        data_obj: Any,
+        pickle_module: ModuleType | None = None,
+        pickle_protocol: int | None = None,
+    ) -> None:
+        """Snapshot `data_obj` under `key`. If that fails, the cacher is as it was."""
+        module = pickle_module or self.pickle_module or pickle
+        protocol = self.pickle_protocol if pickle_protocol is None else pickle_protocol
+        with self._working():
+            if key in self._snapshots and not self.allow_overwrite:
+                raise RuntimeError(f"The key {key!r} is taken, and allow_overwrite is False.")
+            if self.in_memory:
+                new = _snapshot.take(data_obj, self._blobs, None, pickle.HIGHEST_PROTOCOL)
+            else:
+                new = _snapshot.take(data_obj, self._blobs, module, protocol)
+            old, self._snapshots[key] = self._snapshots.get(key), new
+            self._blobs.release(old.blobs if old else ())
+
+    def retrieve(self, key: Hashable, *, map_location: MapLocation = None) -> Any:
+        """Return a copy of what was stored, which is the caller's own.
+
+        Tensors come back on the devices that they came from, or by `map_location`, which takes the
+        forms that it takes in `torch.load`.
+        """
+        with self._working():
+            return Rebuilder(self._find(key), self._blobs, map_location).whole()
+
+    def restore(self, key: Hashable, target: Any) -> None:
+        """Put what was stored, a state dict or the object itself, back into `target`.
+
+        A module, an optimizer or a tensor is written in place, with no second copy of the state.
+        Anything else gets a private copy through its `load_state_dict`.
+
+        Raises:
+            ValueError: The keys, shapes or dtypes differ. Nothing has been changed.
+        """
+        with self._working():
+            _restore.restore(self._find(key), self._blobs, target)
+
+    def close(self) -> None:
+        """Drop every snapshot, and give the memory and the disk space back."""
+        with self._working():
+            self._snapshots.clear()
+            self._blobs = Blobs()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the snapshots take, in memory and on disk together."""
+        return self._blobs.nbytes
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._snapshots
+
+    def __delitem__(self, key: Hashable) -> None:
+        with self._working():
+            snapshot = self._find(key)
+            del self._snapshots[key]
+            self._blobs.release(snapshot.blobs)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(list(self._snapshots))
+
+    def __len__(self) -> int:
+        return len(self._snapshots)
+
+    def __bool__(self) -> bool:
+        return True  # Callers write `if self.cacher:` to ask whether there is one.
+
+    def __enter__(self) -> "StateCacher":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._working():
+            state = {k: v for k, v in vars(self).items() if k not in ("_blobs", "_lock", "_pid")}
+            state["pickle_module"] = (self.pickle_module or pickle).__name__
+            numbers: dict[Blob, int] = {}
+            state["_snapshots"] = [
+                (
+                    key,
+                    vars(each)
+                    | {"blobs": [numbers.setdefault(b, len(numbers)) for b in each.blobs]},
+                )
+                for key, each in self._snapshots.items()
+            ]
+            return state | {"_contents": [bytes(self._blobs.read(blob)) for blob in numbers]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, pickle_module=importlib.import_module(state["pickle_module"]))
+        contents = vars(self).pop("_contents")
+        self._start_empty()
+        with self._working():
+            for key, fields in state["_snapshots"]:
+                views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
+                blobs = [self._blobs.add(view) for view in views]
+                self._snapshots[key] = dataclasses.replace(Snapshot(**fields), blobs=blobs)
+            self._blobs.release(())
+
+    def _start_empty(self) -> None:
+        self._snapshots: dict[Hashable, Snapshot] = {}
+        self._blobs = Blobs()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    def _find(self, key: Hashable) -> Snapshot:
+        if key not in self._snapshots:
+            raise KeyError(f"Nothing is stored under {key!r}. The keys are {list(self)!r:.200}.")
+        return self._snapshots[key]
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """Hold the lock, and pause the cycle collector, whose passes would outlast the work."""
+        if self._pid != os.getpid():  # The thread that held the lock at the fork is not here.
+            self._lock, self._pid = threading.RLock(), os.getpid()
+        with self._lock:
+            self._blobs.limit = self._max_memory if self.in_memory else 0
+            self._blobs.folder = os.path.expanduser(self.cache_dir)
+            was_enabled = gc.isenabled()
+            try:
+                gc.disable()
+                yield
+            finally:
+                if was_enabled:
+                    gc.enable()
+
+
+def _as_bytes(size: int | str) -> int:
+    match = _SIZE.fullmatch(str(size))
+    if match is None:
+        raise ValueError(f"max_memory must be bytes, or such as '4GB' or '512MiB'; got {size!r}.")
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -1,0 +1,161 @@
+"""Split an object into a pickle and a table of the tensors that the pickle refers to by number."""
+
+import io
+import pickle
+import types
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from statecache import _torch_compat
+
+Path: TypeAlias = tuple[Hashable, ...]
+
+_PLAIN_DATA = frozenset({str, int, float, bool, tuple, list, dict, type(None)})
+# What `copy.deepcopy` shares rather than copies, and pickle may not be able to name.
+_SHARED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.CodeType,
+    weakref.ref,
+    property,
+)
+
+
+class TensorItem(NamedTuple):
+    """A dense tensor: a view of the storage with that number."""
+
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    requires_grad: bool
+    is_parameter: bool
+
+
+class StorageItem(NamedTuple):
+    """A storage that stands in the pickle itself, as any other kind of tensor puts it there."""
+
+    storage: int
+    dtype: torch.dtype | None
+
+
+class SharedItem(NamedTuple):
+    """A function or class, which is kept as it is."""
+
+    value: object
+
+
+Item: TypeAlias = TensorItem | StorageItem | SharedItem
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Tell whether a storage, a dtype and a geometry give the tensor's values."""
+    return (
+        (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+class Table:
+    """The items and storages of one or more pickles, which still point at live memory.
+
+    Args:
+        module: The pickle module, or None for one that stays in memory and accepts any function.
+        protocol: The pickle protocol.
+    """
+
+    def __init__(self, module: Any, protocol: int) -> None:
+        self.items: list[Item] = []
+        self.storages: list[torch.UntypedStorage] = []
+        self._module, self._protocol = module, protocol
+        self._item_numbers: dict[int, int] = {}
+        self._storage_numbers: dict[int, int] = {}
+        self._alive: list[object] = []  # So that no id() is used twice.
+
+    def dump(self, obj: object) -> bytes:
+        number = self._number if self._protocol else self._number_as_text
+        base = _SharingPickler if self._module is None else self._module.Pickler
+        pickler = type("Pickler", (base,), {"persistent_id": staticmethod(number)})
+        try:
+            pickler(file := io.BytesIO(), self._protocol).dump(obj)
+        finally:
+            del pickler.persistent_id  # type: ignore[attr-defined]  # A class is freed only late.
+        return file.getvalue()
+
+    def slots(self, state: object) -> dict[Path, int]:
+        """Number the tensors that a tensor, a module's state or an optimizer's is made of."""
+        found = ((path, self._item_numbers.get(id(value))) for path, value in tensor_places(state))
+        return {path: number for path, number in found if number is not None}
+
+    def _number(self, obj: Any) -> int | None:
+        kind = type(obj)
+        if kind in _PLAIN_DATA:
+            return None
+        if (number := self._item_numbers.get(id(obj))) is not None:
+            return number
+        item: Item
+        if isinstance(obj, torch.Tensor):
+            if not is_dense(obj) or obj.__dict__:
+                return None  # torch's own reduction leads on to dense tensors or storages.
+            storage = self._storage_number(obj.untyped_storage())
+            geometry = int(obj.storage_offset()), obj.shape, obj.stride()
+            item = TensorItem(
+                storage, obj.dtype, *geometry, obj.requires_grad, kind is not torch.Tensor
+            )
+        elif isinstance(obj, torch.UntypedStorage):
+            item = StorageItem(self._storage_number(obj), None)
+        elif isinstance(obj, torch.TypedStorage):
+            item = StorageItem(self._storage_number(_torch_compat.untyped(obj)), obj.dtype)
+        elif self._module is None and isinstance(obj, _SHARED):
+            item = SharedItem(obj)
+        else:
+            return None
+        number = self._item_numbers[id(obj)] = len(self.items)
+        self.items.append(item)
+        self._alive.append(obj)
+        return number
+
+    def _number_as_text(self, obj: object) -> str | None:
+        number = self._number(obj)
+        return None if number is None else str(number)  # Protocol 0 takes nothing else.
+
+    def _storage_number(self, storage: torch.UntypedStorage) -> int:
+        number = self._storage_numbers.setdefault(id(storage), len(self.storages))
+        if number == len(self.storages):
+            self.storages.append(storage)
+        return number
+
+
+class _SharingPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.MethodType:  # Pickle would look it up by a name that it may not have.
+            return types.MethodType, (obj.__func__, obj.__self__)
+        return NotImplemented
+
+
+def tensor_places(state: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Yield the tensors that can be restored in place, each with its keys."""
+    if isinstance(state, torch.Tensor):
+        yield (), state
+    elif is_optimizer_state(state):
+        for index, entries in state["state"].items():
+            for name, value in entries.items() if isinstance(entries, Mapping) else ():
+                if isinstance(value, torch.Tensor):
+                    yield ("state", index, name), value
+    elif isinstance(state, Mapping):
+        yield from (((name,), v) for name, v in state.items() if isinstance(v, torch.Tensor))
+
+
+def is_optimizer_state(state: object) -> bool:
+    return (
+        isinstance(state, Mapping)
+        and "param_groups" in state
+        and isinstance(state.get("state"), Mapping)
+    )

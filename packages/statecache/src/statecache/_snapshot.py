@@ -1,0 +1,156 @@
+"""An object as it was at one moment, and copies of it made from that."""
+
+import copy
+import dataclasses
+import importlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from statecache import _memory, _torch_compat
+from statecache._blobs import Blob, Blobs
+from statecache._pickling import Item, Path, SharedItem, StorageItem, Table, TensorItem
+
+MapLocation: TypeAlias = (
+    str | torch.device | Mapping[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
+)
+
+_CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A stored object.
+
+    Attributes:
+        blobs: Each storage's bytes, then the object's pickle, then for a module or an optimizer the
+            pickle of its state dict.
+        devices: Where each storage was.
+        items: What the pickles refer to by number.
+        slots: The numbers of the tensors that can be restored in place, by their keys.
+        pickle_module: The name of the module that wrote the pickles.
+        deep_copy: For an object that only `copy.deepcopy` can copy: such a copy, and nothing else.
+    """
+
+    blobs: list[Blob] = dataclasses.field(default_factory=list)
+    devices: list[torch.device] = dataclasses.field(default_factory=list)
+    items: list[Item] = dataclasses.field(default_factory=list)
+    slots: dict[Path, int] = dataclasses.field(default_factory=dict)
+    pickle_module: str = "pickle"
+    deep_copy: Any = None
+
+
+def take(obj: object, store: Blobs, module: Any, protocol: int) -> Snapshot:
+    """Snapshot `obj`; a `module` of None allows all that `copy.deepcopy` does."""
+    table = Table(module, protocol)
+    has_state = isinstance(obj, (torch.nn.Module, torch.optim.Optimizer))
+    state = obj.state_dict() if has_state else obj  # type: ignore[attr-defined]
+    try:
+        pickles = [table.dump(obj), table.dump(state)] if has_state else [table.dump(obj)]
+    except Exception:
+        if module is not None:
+            raise
+        return Snapshot(deep_copy=copy.deepcopy(obj))
+    devices = [storage.device for storage in table.storages]
+    _memory.synchronize(set(devices))
+    blobs: list[Blob] = []
+    try:
+        for storage, device in zip(table.storages, devices, strict=True):
+            on_host = device == _CPU
+            data = (
+                _memory.view_of(storage, storage.nbytes())
+                if on_host
+                else _memory.from_device(storage)
+            )
+            blobs.append(store.add(data, storage.data_ptr(), adopt=not on_host))
+        for pickled in pickles:
+            blobs.append(store.add(memoryview(bytearray(pickled)), adopt=True))
+    except BaseException:
+        store.release(blobs)
+        raise
+    return Snapshot(blobs, devices, table.items, table.slots(state), (module or pickle).__name__)
+
+
+class Rebuilder:
+    """Makes one copy of a snapshot, in which what shared memory still does."""
+
+    def __init__(self, snapshot: Snapshot, store: Blobs, map_location: MapLocation = None) -> None:
+        self._snapshot, self._store, self._map_location = snapshot, store, map_location
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._built: dict[int, Any] = {}
+
+    def whole(self) -> Any:
+        """Return the object that was stored."""
+        if self._snapshot.blobs:
+            return self._unpickle(self._snapshot.blobs[len(self._snapshot.devices)])
+        if self._map_location is not None:
+            raise ValueError("map_location can't be applied to an object that can't be pickled.")
+        return copy.deepcopy(self._snapshot.deep_copy)
+
+    def state(self, given: Mapping[int, torch.Tensor]) -> Any:
+        """Return the object's state dict, with the `given` tensors in place of copies."""
+        self._built.update(given)
+        obj = self._unpickle(self._snapshot.blobs[-1]) if self._snapshot.blobs else self.whole()
+        return obj.state_dict() if hasattr(obj, "state_dict") else obj
+
+    def _unpickle(self, blob: Blob) -> Any:
+        module = importlib.import_module(self._snapshot.pickle_module)
+        base = getattr(module, "Unpickler", pickle.Unpickler)  # cloudpickle has none of its own.
+        unpickler = type("Unpickler", (base,), {"persistent_load": staticmethod(self._item)})
+        try:
+            return unpickler(io.BytesIO(self._store.read(blob))).load()
+        finally:
+            del unpickler.persistent_load  # type: ignore[attr-defined]  # A class is freed only late.
+
+    def _item(self, reference: int | str) -> Any:
+        number = int(reference)
+        if number not in self._built:
+            self._built[number] = self._build(self._snapshot.items[number])
+        return self._built[number]
+
+    def _build(self, item: Item) -> Any:
+        if isinstance(item, SharedItem):
+            return item.value
+        if item.storage not in self._storages:
+            self._storages[item.storage] = self._storage(item.storage)
+        storage = self._storages[item.storage]
+        if isinstance(item, StorageItem):
+            return storage if item.dtype is None else _torch_compat.typed(storage, item.dtype)
+        tensor = view_in(storage, item)
+        if item.is_parameter:
+            return torch.nn.Parameter(tensor, item.requires_grad)
+        return tensor.requires_grad_() if item.requires_grad else tensor
+
+    def _storage(self, number: int) -> torch.UntypedStorage:
+        blob, device, mapping = (
+            self._snapshot.blobs[number],
+            self._snapshot.devices[number],
+            self._map_location,
+        )
+        if callable(mapping):
+            placed: torch.UntypedStorage | None = mapping(self._copy_to(_CPU, blob), str(device))
+            return self._copy_to(device, blob) if placed is None else placed
+        if isinstance(mapping, Mapping):
+            mapping = mapping.get(str(device))
+        return self._copy_to(device if mapping is None else torch.device(mapping), blob)
+
+    def _copy_to(self, device: torch.device, blob: Blob) -> torch.UntypedStorage:
+        storage = torch.UntypedStorage(blob.nbytes, device=device)
+        if device.type == "cpu":
+            self._store.read_into(blob, _memory.view_of(storage, blob.nbytes))
+        elif blob.nbytes:
+            _memory.as_tensor(storage).copy_(host_bytes(self._store, blob))
+        return storage
+
+
+def view_in(storage: torch.UntypedStorage, item: TensorItem) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=item.dtype, device=storage.device)
+    return tensor.set_(storage, item.offset, item.shape, item.stride)
+
+
+def host_bytes(store: Blobs, blob: Blob) -> torch.Tensor:
+    """Return a blob that is not empty as a tensor to copy from."""
+    return _memory.as_tensor(store.read(blob))
