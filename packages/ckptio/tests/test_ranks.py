@@ -14,6 +14,9 @@ from testkit.compare import assert_identical
 from testkit.kill import run_ranks, start_ranks
 
 SCRIPT = Path(__file__).with_name("ranked_runs.py")
+needs_fsdp = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
+)
 
 
 def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
@@ -25,6 +28,7 @@ def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@needs_fsdp
 def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
     run_ranks(2, SCRIPT, "sharded", tmp_path)
     steps = ["step-000002", "step-000003.stale", "step-000004"]
@@ -37,12 +41,14 @@ def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
     assert plain["scheduler"] == {"last_epoch": 4}
 
 
+@needs_fsdp
 def test_fsdp_on_s3(s3):
     folder = f"{s3.new_bucket()}/run"
     run_ranks(2, SCRIPT, "sharded", folder)
     assert ckptio.CheckpointManager(folder).steps() == [2, 4]
 
 
+@needs_fsdp
 def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_path):
     with start_ranks(2, SCRIPT, "killed", tmp_path) as (first, second):
         second.kill_when(lambda: "in the save" in second.output)

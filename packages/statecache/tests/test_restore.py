@@ -70,7 +70,8 @@ class Run:
             self.optimizer.zero_grad()
 
     def state(self):
-        return copy.deepcopy([part.state_dict() for part in self.parts])
+        # One by one, as older schedulers share a rate that is a tensor with their optimizer.
+        return [copy.deepcopy(part.state_dict()) for part in self.parts]
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["state dicts", "objects"])

@@ -20,7 +20,7 @@ class _SkeletonPickler(pickle.Pickler):
         super().__init__(file, PROTOCOL)
         self.left_out: list[object] = []
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> tuple[str, int] | None:
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.__dict__:
             self.left_out.append(obj)
         elif isinstance(obj, torch.UntypedStorage):
@@ -29,7 +29,7 @@ class _SkeletonPickler(pickle.Pickler):
             self.left_out.append(obj)
         else:
             return None
-        return len(self.left_out) - 1
+        return "storage", len(self.left_out) - 1  # The only form of id that every torch accepts.
 
 
 def require_loadable(state: dict[str, Any]) -> None:
@@ -58,7 +58,7 @@ def _refusal(obj: object) -> str | None:
     except PICKLING_ERRORS:
         return None  # The save itself will say so.
     unpickler = _torch_compat.restricted_unpickler(file.getvalue())
-    unpickler.persistent_load = pickler.left_out.__getitem__
+    unpickler.persistent_load = lambda saved_id: pickler.left_out[saved_id[1]]
     try:
         with _torch_compat.rebuilding_tensors(None, weights_only=False):
             unpickler.load()
