@@ -4,6 +4,7 @@ import functools
 import io
 import logging
 import multiprocessing
+import threading
 import traceback
 import uuid
 
@@ -183,7 +184,13 @@ def test_a_missing_bucket_is_not_taken_for_a_new_run(bucket):
 
 def test_a_passing_fault_is_retried_in_both_directions(bucket, proxy):
     cuts = [lambda: proxy.downloaded > 12e6, lambda: proxy.uploaded > 12e6]
-    proxy.should_cut = lambda: cuts and cuts[-1]() and cuts.pop()
+    lock = threading.Lock()
+
+    def cut_once_each_way():
+        with lock:
+            return cuts and cuts[-1]() and cuts.pop()
+
+    proxy.should_cut = cut_once_each_way
     options = {"storage_options": {"endpoint_url": proxy.url}}
     ckptio.save(large(), url := f"{bucket}/a.pt", **options)
     assert_identical(ckptio.load(url, **options), large())
