@@ -54,8 +54,7 @@ def load(
         CorruptCheckpointError: The file is damaged, or is no checkpoint.
         pickle.UnpicklingError: The file needs a class that `weights_only` does not allow.
     """
-    if not (map_location is None or isinstance(map_location, (str, torch.device, dict))):
-        _require_callable(map_location)
+    _check_map_location(map_location)
     restricted = is_restricted(weights_only)
     if restricted and is_path(path_or_url):
         _warn_of_weak_unpickler(locate(path_or_url))
@@ -122,8 +121,9 @@ def _load_other(
     return obj if keys is None else prune(obj, keys, source.name)
 
 
-def _require_callable(map_location: object) -> None:
-    if not callable(map_location):
+def _check_map_location(map_location: object) -> None:
+    is_a_place = map_location is None or isinstance(map_location, (str, torch.device, dict))
+    if not (is_a_place or callable(map_location)):
         raise TypeError(
             "map_location must be a device, its name such as 'cuda:0', a dict of such names or a "
             f"function, got {map_location!r}."

@@ -1,5 +1,6 @@
 """`CheckpointManager`."""
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Iterable, Mapping
@@ -256,10 +257,7 @@ class CheckpointManager:
 
 
 def _as_number(name: object, value: Any) -> float:
-    problem = f"Metrics map names to single numbers, got {name!r}: {value!r:.60}."
-    if not isinstance(name, str) or isinstance(value, (str, bytes)):
-        raise TypeError(problem)
-    try:
-        return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(problem) from error
+    if isinstance(name, str) and not isinstance(value, (str, bytes)):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            return float(value.item() if hasattr(value, "item") else value)
+    raise TypeError(f"Metrics map names to single numbers, got {name!r}: {value!r:.60}.")
