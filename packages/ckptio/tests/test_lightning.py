@@ -254,3 +254,35 @@ def test_the_tuners_own_checkpoint_does_not_count_as_a_resume(device, tmp_path):
     pl.tuner.Tuner(trainer).lr_find(model, *loaders, num_training=3, update_attr=False)
     trainer.fit(model, *loaders)
     assert trainer.global_step == 12
+
+
+def test_a_generator_that_is_passed_in_continues(fit, path):
+    class Draw(pl.Callback):
+        def __init__(self, seed):
+            self.generator = torch.Generator().manual_seed(seed)
+
+        def on_train_batch_start(self, *args):
+            self.last = torch.rand(1, generator=self.generator)
+
+    straight, resumed = Draw(0), Draw(1)
+    saving = pl.callbacks.ModelCheckpoint(path.parent, save_top_k=-1)
+    fit(straight, ExactResume(straight.generator), saving)
+    fit(resumed, ExactResume(resumed.generator), resume=min(path.parent.iterdir()))
+    assert_identical(resumed.last, straight.last)
+
+
+def test_a_checkpoint_of_another_number_of_ranks_warns(fit, path):
+    fit(ExactResume(), max_epochs=1).save_checkpoint(path)
+    checkpoint = torch.load(path)
+    checkpoint["callbacks"]["ckptio.ExactResume"]["ranks"] *= 2
+    torch.save(checkpoint, path)
+    with pytest.warns(UserWarning, match="saved by 2 ranks, and there are 1"):
+        assert fit(ExactResume(), resume=path).global_step == 12
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_the_plugin_syncs_only_if_it_is_durable(durable, path, monkeypatch):
+    synced = []
+    monkeypatch.setattr("ckptio._local._sync", synced.append)
+    CheckpointIO(durable=durable).save_checkpoint({}, path)
+    assert bool(synced) == durable
