@@ -152,7 +152,7 @@ def test_only_the_targets_own_elements_are_written(cacher, device):
 
 
 def test_the_path_for_devices_holds_when_forced_on_the_cpu(cacher, monkeypatch):
-    monkeypatch.setattr(_snapshot, "_CPU", None)
+    monkeypatch.setattr(_snapshot, "CPU", None)
     cacher.store("a", value := [torch.randn(50_000), torch.ones(3), torch.ones(0)])
     expected = copy.deepcopy(value)
     torch._foreach_zero_(value)

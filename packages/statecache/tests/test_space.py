@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ from torch import nn
 
 from statecache import StateCacher, _disk
 from testkit.compare import assert_identical
-from testkit.kill import Child
+from testkit.kill import Child, run_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 MB = 1_000_000
@@ -88,10 +89,66 @@ def test_disk_space_is_given_back(tmp_path):
     assert disk_bytes(tmp_path) == 0
 
 
+@pytest.fixture
+def several_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+@linux_only
+@pytest.mark.usefixtures("several_threads")
+def test_large_stores_over_a_key_keep_their_bytes_and_free_the_old_ones(tmp_path):
+    cacher = StateCacher(False, tmp_path)
+    state = [noise(20 * MB), *(noise(4000) for _ in range(2500)), noise(30 * MB)]
+    for _ in range(4):
+        torch._foreach_add_(state, 1)
+        cacher.store("a", state)
+        assert_identical(cacher.retrieve("a"), state)
+    deadline = time.monotonic() + 60
+    while disk_bytes(tmp_path) > 61 * MB and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert disk_bytes(tmp_path) // MB == 60
+    del cacher["a"]
+    assert disk_bytes(tmp_path) < MB
+
+
+@linux_only
+@pytest.mark.usefixtures("several_threads")
+def test_a_failure_in_one_of_several_files_frees_them_all(tmp_path):
+    cacher = StateCacher(False, tmp_path)
+    cacher.store("a", old := noise(MB))
+    with limited(resource.RLIMIT_FSIZE, 25 * MB), pytest.raises(OSError, match="while caching"):
+        cacher.store("a", [noise(15 * MB), noise(40 * MB)])
+    assert disk_bytes(tmp_path) // MB == 1
+    assert_identical(cacher.retrieve("a"), old)
+
+
+@linux_only
+def test_a_write_that_is_cut_short_goes_on(monkeypatch):
+    monkeypatch.setattr(
+        os, "pwritev", lambda fd, views, at: os.pwrite(fd, b"".join(views)[:50], at)
+    )
+    (cacher := StateCacher(False)).store("a", state := [noise(40) for _ in range(3)])
+    assert_identical(cacher.retrieve("a"), state)
+
+
+def test_a_large_store_works_while_the_interpreter_exits():
+    script = """
+import atexit, statecache, torch
+cacher = statecache.StateCacher(False)
+
+@atexit.register
+def last():
+    for _ in range(2):
+        cacher.store("a", state := [torch.randn(5_000_000) for _ in range(3)])
+    print("equal:", all(map(torch.equal, cacher.retrieve("a"), state)))
+"""
+    assert "equal: True" in run_python("-c", script)
+
+
 @linux_only
 def test_without_linuxs_calls_space_is_reused(tmp_path, monkeypatch):
     monkeypatch.setattr(_disk, "libc", None)
-    for name in "pwrite", "preadv":
+    for name in "pwrite", "pwritev", "preadv":
         monkeypatch.delattr(os, name)
     cacher = StateCacher(False, tmp_path)
     for _ in range(10):

@@ -7,9 +7,14 @@ from collections.abc import Iterable
 
 from statecache import _memory
 from statecache._disk import Disk
+from statecache._disks import Disks
 
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 _COMPARE_BYTES = 2 << 20
+
+# Bytes in a writable view, and their address as a hint of which blob is the likeliest to be equal.
+# None for the address gives the view away, so that it need not be copied.
+Source = tuple[memoryview, int | None]
 
 
 class Blob:
@@ -45,40 +50,30 @@ class Blobs:
         self._resident_bytes = 0
         self._spares: dict[int, list[memoryview]] = {}
         self._filled = collections.Counter[int]()
-        self._disk: Disk | None = None
+        self._disks = Disks()
+        self._unwritten: list[Blob] = []
 
-    def add(self, data: memoryview, origin: int = 0, *, adopt: bool = False) -> Blob:
-        """Return a blob with these bytes, an existing one if possible.
-
-        Args:
-            data: The bytes, in a writable view.
-            origin: Their address, as a hint of which blob is the likeliest to be equal.
-            adopt: Whether the view is the caller's to give away, so that it need not be copied.
-        """
-        nbytes = len(data)
-        # A hash finds the candidates. Only a full comparison makes them equal.
-        keys: tuple[object, ...]
-        if nbytes < _memory.LARGE_BYTES:
-            keys = (zlib.crc32(data),)
-        else:
-            keys = (sample := _sample(data), origin), sample
-        for key in keys:
-            known = self._by_key.get(key)
-            if known is not None and self._equals(known, data):
-                known.users += 1
-                self._touch(known)
-                return known
-        blob = Blob(nbytes, keys)
-        self._place(blob, data, adopt)
-        for key in keys:
-            self._by_key[key] = blob
-        self.nbytes += blob.nbytes
-        return blob
+    def add(self, sources: Iterable[Source]) -> list[Blob]:
+        """Return a blob for each source, an existing one if possible; or raise, and add none."""
+        blobs: list[Blob] = []
+        try:
+            for data, origin in sources:
+                blobs.append(blob := self._find_or_place(data, origin))
+                if origin is None and self._unwritten and self._unwritten[-1] is blob:
+                    self._write_unwritten()  # Or a GPU's whole state would pile up on the host.
+            self._write_unwritten()
+        except BaseException:
+            self._unwritten = []
+            self.release(blobs)
+            self.wait()
+            raise
+        return blobs
 
     def release(self, blobs: Iterable[Blob]) -> None:
         """Let go of blobs. Buffers stay as spares only for sizes that the last store has filled.
 
         So storing over a key again and again swaps two sets of buffers, and touches no new page.
+        Disk space is back once `wait` returns.
         """
         stretches = collections.defaultdict(list)
         self._spares = {}
@@ -105,6 +100,9 @@ class Blobs:
         for disk, freed in stretches.items():
             disk.release(freed)
 
+    def wait(self) -> None:
+        self._disks.wait()
+
     def read_into(self, blob: Blob, view: memoryview, start: int = 0) -> None:
         if blob.disk is not None:
             blob.disk.read_into(view, blob.offset + start)
@@ -119,6 +117,27 @@ class Blobs:
             return blob.data
         self.read_into(blob, view := _memory.allocate(blob.nbytes))
         return view
+
+    def _find_or_place(self, data: memoryview, origin: int | None) -> Blob:
+        nbytes = len(data)
+        # A hash finds the candidates. Only a full comparison makes them equal.
+        keys: tuple[object, ...]
+        if nbytes < _memory.LARGE_BYTES:
+            keys = (zlib.crc32(data),)
+        else:
+            keys = (sample := _sample(data), origin), sample
+        for key in keys:
+            known = self._by_key.get(key)
+            if known is not None and self._equals(known, data):
+                known.users += 1
+                self._touch(known)
+                return known
+        blob = Blob(nbytes, keys)
+        self._place(blob, data, origin is None)
+        for key in keys:
+            self._by_key[key] = blob
+        self.nbytes += nbytes
+        return blob
 
     def _equals(self, blob: Blob, data: memoryview) -> bool:
         if blob.nbytes != len(data) or (blob.disk is not None and not blob.disk.is_own):
@@ -137,7 +156,8 @@ class Blobs:
         nbytes = blob.nbytes
         if self.limit is not None and nbytes:
             if nbytes > self.limit:
-                self._write(blob, data)
+                blob.data = data  # The caller's own bytes, until they are written with the rest.
+                self._unwritten.append(blob)
                 return
             self._make_room(nbytes, self.limit)
         if not adopt:
@@ -156,15 +176,18 @@ class Blobs:
             self._spares = {}  # They would count on top of the new buffer.
         while self._resident_bytes + nbytes > limit:
             oldest = next(iter(self._resident))
-            self._write(oldest, self.read(oldest))
+            self._write([oldest])
             self._leave_memory(oldest)
-            oldest.data = None
 
-    def _write(self, blob: Blob, data: memoryview) -> None:
-        if self._disk is None or not self._disk.is_own:
-            self._disk = Disk(self.folder)
-        blob.offset = self._disk.write(data)
-        blob.disk = self._disk
+    def _write_unwritten(self) -> None:
+        if self._unwritten:
+            self._write(self._unwritten)
+            self._unwritten = []
+
+    def _write(self, blobs: list[Blob]) -> None:
+        places = self._disks.write([self.read(blob) for blob in blobs], self.folder)
+        for blob, (disk, offset) in zip(blobs, places, strict=True):
+            blob.disk, blob.offset, blob.data = disk, offset, None
 
     def _touch(self, blob: Blob) -> None:
         if self.limit and blob in self._resident:

@@ -23,8 +23,8 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?b|b)?\s*", re.IGNORECAS
 class StateCacher:
     """Keeps snapshots of objects under keys, in memory or on disk.
 
-    Tensors with equal contents are kept once across all snapshots. On disk everything is in one
-    file without a name, so nothing stays behind however the process ends.
+    Tensors with equal contents are kept once across all snapshots. On disk everything is in
+    files without a name, so nothing stays behind however the process ends.
 
     Args:
         in_memory: Whether snapshots stay in memory, where all that `copy.deepcopy` takes works.
@@ -107,6 +107,7 @@ class StateCacher:
         """Drop every snapshot, and give the memory and the disk space back."""
         with self._working():
             self._snapshots.clear()
+            self._blobs.wait()
             self._blobs = Blobs()
 
     @property
@@ -122,6 +123,7 @@ class StateCacher:
             snapshot = self._find(key)
             del self._snapshots[key]
             self._blobs.release(snapshot.blobs)
+            self._blobs.wait()
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(list(self._snapshots))
@@ -160,7 +162,7 @@ class StateCacher:
         with self._working():
             for key, fields in state["_snapshots"]:
                 views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
-                blobs = [self._blobs.add(view) for view in views]
+                blobs = self._blobs.add((view, 0) for view in views)
                 self._snapshots[key] = dataclasses.replace(Snapshot(**fields), blobs=blobs)
             self._blobs.release(())
 

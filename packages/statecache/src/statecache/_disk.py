@@ -1,4 +1,4 @@
-"""One file without a name that holds all of a cacher's bytes on disk.
+"""A file without a name that holds a cacher's bytes on disk.
 
 The system frees it when it is closed or the process dies, and it costs one descriptor however many
 keys there are.
@@ -11,10 +11,12 @@ import errno
 import os
 import sys
 import tempfile
+import threading
 import weakref
+from collections.abc import Iterable, Sequence
 
-_ALIGNMENT = 64
 _RESERVE_BYTES = 1 << 20
+_BACKGROUND_BYTES = 16 << 20
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _COUNTER_BYTES = 8
 
@@ -26,7 +28,7 @@ class _Space:
     """The free stretches of a file, with neighbours joined."""
 
     def __init__(self) -> None:
-        self.end = _ALIGNMENT  # The file starts with a counter.
+        self.end = _COUNTER_BYTES  # The file starts with a counter.
         self._by_size: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
@@ -78,26 +80,23 @@ class Disk:
         self._pid = os.getpid()
         self._space = _Space()
         self._releases = 0
+        self._freeing: threading.Thread | None = None
 
     @property
     def is_own(self) -> bool:
         return self._pid == os.getpid()
 
-    def write(self, data: memoryview) -> int:
-        """Put `data` into free space, and return its offset."""
-        offset = self._space.take(_aligned(len(data)))
+    def reserve(self, size: int) -> int:
+        """Return the offset of free space, which is taken until it is released."""
+        return self._space.take(size)
+
+    def write(self, batches: Iterable[tuple[Sequence[memoryview], int]]) -> None:
+        """Write each batch of views, end to end, at its offset."""
         try:
-            if len(data) >= _RESERVE_BYTES:
-                self._fallocate(0, offset, len(data))  # Writing into ready blocks is faster.
-            self._write_at(data, offset)
-        except BaseException as error:
-            self.release([(offset, len(data))])
-            if isinstance(error, OSError):
-                raise OSError(
-                    error.errno, f"{error.strerror} while caching", self._folder
-                ) from error
-            raise
-        return offset
+            for views, offset in batches:
+                self._write_batch(views, offset)
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} while caching", self._folder) from error
 
     def read_into(self, view: memoryview, offset: int) -> None:
         self._read_at(view, offset)
@@ -110,21 +109,44 @@ class Disk:
                 )
 
     def release(self, stretches: list[tuple[int, int]]) -> None:
-        """Give the space at each (offset, size) back to the file system."""
+        """Start giving the space at each (offset, size) back. `wait` before the next write."""
         if not self.is_own:
             return
+        self.wait()
         self._releases += 1  # First, so that a child never takes other bytes for the old ones.
         with contextlib.suppress(OSError):  # On a full disk, freeing must still work.
             self._write_at(self._releases.to_bytes(_COUNTER_BYTES, "little"), 0)
-        holes = dict(
-            self._space.give_back(offset, offset + _aligned(size))
-            for offset, size in sorted(stretches)
-        )
+        holes = dict(self._space.give_back(start, end) for start, end in _joined(stretches))
+        # Freeing blocks and their pages can take longer than writing them did.
+        if libc and sum(size for _, size in stretches) >= _BACKGROUND_BYTES:
+            thread = threading.Thread(target=self._free, args=(holes,), name="statecache")
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                thread.start()
+                self._freeing = thread
+                return
+        self._free(holes)
+
+    def wait(self) -> None:
+        if self._freeing and self.is_own:
+            self._freeing.join()
+            self._freeing = None
+
+    def _free(self, holes: dict[int, int]) -> None:
         if os.fstat(self._fd).st_size > self._space.end:
             self._file.truncate(self._space.end)
         for start, end in holes.items():
             if start < self._space.end:
                 self._fallocate(_PUNCH_HOLE, start, end - start)
+
+    def _write_batch(self, views: Sequence[memoryview], offset: int) -> None:
+        size = sum(map(len, views))
+        if size >= _RESERVE_BYTES:
+            self._fallocate(0, offset, size)  # Writing into ready blocks is faster.
+        done = os.pwritev(self._fd, views, offset) if hasattr(os, "pwritev") else 0
+        if done < size:
+            for view in views:
+                self._write_at(view[done:], offset + done)
+                done, offset = max(0, done - len(view)), offset + len(view)
 
     def _fallocate(self, mode: int, offset: int, size: int) -> None:
         if libc:  # Where it fails, a write reports a full disk, and a hole is merely reused.
@@ -155,5 +177,12 @@ class Disk:
             view, offset = view[count:], offset + count
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _joined(stretches: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Return the start and end of each run of neighbours among (offset, size) pairs."""
+    runs: list[list[int]] = []
+    for offset, size in sorted(stretches):
+        if runs and runs[-1][1] == offset:
+            runs[-1][1] += size
+        else:
+            runs.append([offset, offset + size])
+    return runs

@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+CPU = torch.device("cpu")
 # From here on, torch's threads repay the cost of the call.
 LARGE_BYTES = 128 << 10
 _HUGE_PAGE_BYTES = 2 << 20
@@ -20,14 +21,15 @@ class _Window(ctypes.Array[ctypes.c_ubyte]):
     owner: object
 
 
-def view_of(owner: torch.Tensor | torch.UntypedStorage, nbytes: int) -> memoryview:
-    """Return the `nbytes` at the address of a CPU tensor or storage, and keep that alive."""
-    address = owner.data_ptr()
+# Slicing one view of everything is ten times faster than making a view for each tensor.
+_ALL = memoryview(_Window.from_address(1)).cast("B")
+
+
+def view_at(address: int, nbytes: int) -> memoryview:
+    """Return the memory of a CPU tensor or storage, which the caller keeps alive."""
     if nbytes and not address:
         raise ValueError("A tensor has no memory behind it, so its values can't be reached.")
-    window = _Window.from_address(address)
-    window.owner = owner
-    return memoryview(window).cast("B")[:nbytes]
+    return _ALL[address - 1 : address - 1 + nbytes]
 
 
 def as_tensor(data: memoryview | torch.UntypedStorage) -> torch.Tensor:
@@ -51,10 +53,15 @@ def allocate(nbytes: int) -> memoryview:
 
 def from_device(storage: torch.UntypedStorage) -> memoryview:
     """Copy a storage to the host; into pinned memory if it is on a GPU."""
-    if storage.device.type != "cuda":
-        return view_of(torch.UntypedStorage(storage.nbytes()).copy_(storage), storage.nbytes())
-    pinned = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True)
-    return view_of(pinned.copy_(as_tensor(storage)), storage.nbytes())
+    nbytes = storage.nbytes()
+    if storage.device.type == "cuda":
+        pinned = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=True)
+        host = pinned.copy_(as_tensor(storage)).untyped_storage()
+    else:
+        host = torch.UntypedStorage(nbytes).copy_(storage)
+    window = _Window.from_address(host.data_ptr())
+    window.owner = host
+    return memoryview(window).cast("B")[:nbytes]
 
 
 def synchronize(devices: set[torch.device]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from statecache import _torch_compat
+from statecache._memory import CPU
 
 Path: TypeAlias = tuple[Hashable, ...]
 
@@ -74,9 +75,11 @@ class Table:
     def __init__(self, module: Any, protocol: int) -> None:
         self.items: list[Item] = []
         self.storages: list[torch.UntypedStorage] = []
+        self.devices: list[torch.device] = []
         self._module, self._protocol = module, protocol
         self._item_numbers: dict[int, int] = {}
         self._storage_numbers: dict[int, int] = {}
+        self._forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._alive: list[object] = []  # So that no id() is used twice.
 
     def dump(self, obj: object) -> bytes:
@@ -105,10 +108,16 @@ class Table:
             if not is_dense(obj) or obj.__dict__:
                 return None  # torch's own reduction leads on to dense tensors or storages.
             storage = self._storage_number(obj.untyped_storage())
-            geometry = int(obj.storage_offset()), obj.shape, obj.stride()
-            item = TensorItem(
-                storage, obj.dtype, *geometry, obj.requires_grad, kind is not torch.Tensor
+            form = (
+                obj.dtype,
+                obj.storage_offset(),
+                obj.shape,
+                obj.stride(),
+                obj.requires_grad,
+                kind is not torch.Tensor,
             )
+            # Equal forms share their parts, which spares memory and the cycle collector's time.
+            item = tuple.__new__(TensorItem, (storage, *self._forms.setdefault(form, form)))
         elif isinstance(obj, torch.UntypedStorage):
             item = StorageItem(self._storage_number(obj), None)
         elif isinstance(obj, torch.TypedStorage):
@@ -130,6 +139,7 @@ class Table:
         number = self._storage_numbers.setdefault(id(storage), len(self.storages))
         if number == len(self.storages):
             self.storages.append(storage)
+            self.devices.append(CPU if (device := storage.device) == CPU else device)
         return number
 
 

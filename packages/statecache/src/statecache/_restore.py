@@ -63,7 +63,7 @@ class _Plan:
                 continue
             if tensor.is_cpu and tensor.is_contiguous() and tensor.stride() == item.stride:
                 start = item.offset * item.dtype.itemsize
-                self._store.read_into(blob, _memory.view_of(tensor, nbytes), start)
+                self._store.read_into(blob, _memory.view_at(tensor.data_ptr(), nbytes), start)
             else:
                 _copy(tensor, view_in(host_bytes(self._store, blob).untyped_storage(), item))
         # So that autograd refuses a graph that was built on the values which are now gone.

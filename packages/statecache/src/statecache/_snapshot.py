@@ -5,20 +5,19 @@ import dataclasses
 import importlib
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
 from statecache import _memory, _torch_compat
-from statecache._blobs import Blob, Blobs
+from statecache._blobs import Blob, Blobs, Source
+from statecache._memory import CPU
 from statecache._pickling import Item, Path, SharedItem, StorageItem, Table, TensorItem
 
 MapLocation: TypeAlias = (
     str | torch.device | Mapping[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
 )
-
-_CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,24 +53,21 @@ def take(obj: object, store: Blobs, module: Any, protocol: int) -> Snapshot:
         if module is not None:
             raise
         return Snapshot(deep_copy=copy.deepcopy(obj))
-    devices = [storage.device for storage in table.storages]
-    _memory.synchronize(set(devices))
-    blobs: list[Blob] = []
-    try:
-        for storage, device in zip(table.storages, devices, strict=True):
-            on_host = device == _CPU
-            data = (
-                _memory.view_of(storage, storage.nbytes())
-                if on_host
-                else _memory.from_device(storage)
-            )
-            blobs.append(store.add(data, storage.data_ptr(), adopt=not on_host))
-        for pickled in pickles:
-            blobs.append(store.add(memoryview(bytearray(pickled)), adopt=True))
-    except BaseException:
-        store.release(blobs)
-        raise
-    return Snapshot(blobs, devices, table.items, table.slots(state), (module or pickle).__name__)
+    _memory.synchronize(set(table.devices))
+    blobs = store.add(_sources(table, pickles))
+    slots, name = table.slots(state), (module or pickle).__name__
+    return Snapshot(blobs, table.devices, table.items, slots, name)
+
+
+def _sources(table: Table, pickles: list[bytes]) -> Iterator[Source]:
+    for storage, device in zip(table.storages, table.devices, strict=True):
+        if device is CPU:
+            address = storage.data_ptr()
+            yield _memory.view_at(address, storage.nbytes()), address
+        else:
+            yield _memory.from_device(storage), None
+    for pickled in pickles:
+        yield memoryview(bytearray(pickled)), None
 
 
 class Rebuilder:
@@ -131,7 +127,7 @@ class Rebuilder:
             self._map_location,
         )
         if callable(mapping):
-            placed: torch.UntypedStorage | None = mapping(self._copy_to(_CPU, blob), str(device))
+            placed: torch.UntypedStorage | None = mapping(self._copy_to(CPU, blob), str(device))
             return self._copy_to(device, blob) if placed is None else placed
         if isinstance(mapping, Mapping):
             mapping = mapping.get(str(device))
@@ -140,7 +136,7 @@ class Rebuilder:
     def _copy_to(self, device: torch.device, blob: Blob) -> torch.UntypedStorage:
         storage = torch.UntypedStorage(blob.nbytes, device=device)
         if device.type == "cpu":
-            self._store.read_into(blob, _memory.view_of(storage, blob.nbytes))
+            self._store.read_into(blob, _memory.view_at(storage.data_ptr(), blob.nbytes))
         elif blob.nbytes:
             _memory.as_tensor(storage).copy_(host_bytes(self._store, blob))
         return storage
