@@ -168,7 +168,7 @@ class StateCacher:
 
     def _start_empty(self) -> None:
         self._snapshots: dict[Hashable, Snapshot] = {}
-        self._blobs = Blobs()
+        self._blobs: Blobs = Blobs()
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
