@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import pickle
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -234,6 +235,31 @@ def test_where_it_cannot_be_exact_it_says_why(options, reason, fit, path):
     fit(ExactResume(), callback, max_epochs=1, **options)
     with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
         assert fit(ExactResume(), resume=min(path.parent.iterdir()), **options).global_step == 12
+
+
+@pytest.mark.parametrize("base", [pl.Callback, pl.callbacks.Checkpoint])
+@pytest.mark.parametrize(
+    "hook",
+    [
+        *(f"on_train_{part}_{edge}" for part in ("epoch", "batch") for edge in ("start", "end")),
+        *(f"on_validation{p}_{e}" for p in ("", "_epoch", "_batch") for e in ("start", "end")),
+    ],
+)
+def test_a_save_from_any_hook_resumes_exactly_or_warns(hook, base, fit, path, monkeypatch):
+    def save(self, trainer, *args):
+        if trainer.current_epoch == 1 and not path.exists():
+            trainer.save_checkpoint(path)
+
+    def draw(*args):
+        torch.rand(1)
+
+    monkeypatch.setattr("testkit.trainers._Regression." + hook, draw, raising=False)
+    expected = outcome(fit(ExactResume(), type("Save", (base,), {hook: save})(), loader=STATEFUL))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "The resumed run")
+        resumed = outcome(fit(ExactResume(), seed=1, resume=path, loader=STATEFUL))
+    has_warned = any("may not be bit-identical" in str(each.message) for each in caught)
+    assert has_warned == bool(differences(resumed, expected))
 
 
 def test_a_checkpoint_from_inside_a_batch_warns_and_still_resumes(fit, path):

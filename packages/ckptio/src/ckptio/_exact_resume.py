@@ -7,18 +7,10 @@ from typing import Any
 import torch
 
 from ckptio import _lightning_compat
-from ckptio._lightning_compat import (
-    BATCH_END,
-    ELSEWHERE,
-    MID_EPOCH,
-    VALIDATION_END,
-    Loops,
-    wrapped_sampler,
-)
+from ckptio._lightning_compat import ELSEWHERE, MID_EPOCH, Loops, wrapped_sampler
 from ckptio._rng import RNGState
 
 _VERSION = 1
-_HOOKS_AFTER_THE_SAVE = {BATCH_END: "on_train_batch_end", VALIDATION_END: "on_validation_end"}
 
 
 class ExactResume(_lightning_compat.CallbackBase):
@@ -165,6 +157,8 @@ def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str
         yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
     if any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
         yield "the random state of persistent workers can't be saved"
+    for hook in _lightning_compat.hooks_lost_to_a_resume(module, stage):
+        yield f"the module's {hook} ran after the checkpoint was taken, and is not run again"
     if stage not in MID_EPOCH:
         return
     if loops.has_batches_left:
@@ -186,9 +180,6 @@ def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str
             yield "the run was stopped in the middle of an epoch, which adds a validation"
     if loops.is_accumulating and trainer.world_size > 1:
         yield "the checkpoint is from between two optimizer steps, and the gradients are lost"
-    hook = _HOOKS_AFTER_THE_SAVE.get(stage)
-    if hook and _lightning_compat.overrides(module, hook):
-        yield f"the module's {hook} ran after the checkpoint was taken, and is not run again"
     monitors = {config.monitor for config in trainer.lr_scheduler_configs}
     for name in loops.epoch_averages:
         if monitors & {name, f"{name}_epoch"}:

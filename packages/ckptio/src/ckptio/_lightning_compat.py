@@ -8,7 +8,7 @@ the loader before a callback can restore the random state. Checked against Light
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
@@ -49,20 +49,28 @@ MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 def calling_model_checkpoint() -> tuple[Any, list[Any]]:
     """Return the ModelCheckpoint up the stack, and all of its Trainer's. A plugin is not told."""
     classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "_save_checkpoint":
-            caller, trainer = frame.f_locals.get("self"), frame.f_locals.get("trainer")
-            if isinstance(caller, classes) and trainer is not None:
-                return caller, [each for each in trainer.callbacks if isinstance(each, classes)]
+    for names in _locals_of_calls("_save_checkpoint"):
+        caller, trainer = names.get("self"), names.get("trainer")
+        if isinstance(caller, classes) and trainer is not None:
+            return caller, [each for each in trainer.callbacks if isinstance(each, classes)]
     return None, []
 
 
-def overrides(module: object, hook: str) -> bool:
-    return all(
-        getattr(type(module), hook) is not getattr(namespace.LightningModule, hook)
-        for namespace in _NAMESPACES
+def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
+    """Return the module's own hooks that follow a save from here, and that a resume won't call."""
+    # Callbacks come before the module, except for the monitoring ones at the end of an epoch.
+    call = next(_locals_of_calls("_call_callback_hooks"), {})
+    running = None if call.get("monitoring_callbacks") else call.get("hook_name")
+    hooks = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}.get(
+        stage, []
     )
+    if (stage, running) in {
+        (EPOCH_END, "on_train_epoch_end"),
+        (VALIDATION_END, "on_validation_epoch_end"),
+    }:
+        hooks.insert(0, str(running))
+    bases = [namespace.LightningModule for namespace in _NAMESPACES]
+    return [h for h in hooks if getattr(type(module), h) not in [getattr(b, h) for b in bases]]
 
 
 def wrapped_sampler(sampler: object) -> object:
@@ -200,6 +208,13 @@ class Loops:
                     # empty remainder. Use that up, and the next `iter` starts a new epoch.
                     start_iterator(loader)
                     iter(loader)
+
+
+def _locals_of_calls(function_name: str) -> Iterator[dict[str, Any]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == function_name:
+            yield frame.f_locals
 
 
 def _intercept_once(loop: Any, name: str, replacement: Callable[..., None]) -> None:
