@@ -1,0 +1,75 @@
+"""A real Ray that stays on loopback: one node, or two."""
+
+import contextlib
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+_NODE: dict[str, Any] = {"num_gpus": 0, "object_store_memory": 100 * 2**20}
+
+
+def loopback_settings(home: Path) -> dict[str, str]:
+    """Return the environment in which Ray and S3 clients contact no other machine.
+
+    Set it before Ray is imported. `home` becomes the home folder, and gets one file.
+    """
+    # Without this file, Ray asks three metadata addresses which cloud it is on.
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # Which would move with the home folder.
+        "RAY_ADDRESS": "local",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On any system, this stops Ray from finding its own address by way of a public one.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+
+
+@contextlib.contextmanager
+def local_ray(*, cpus: int = 4) -> Iterator[Path]:
+    """Run a Ray of one node, connect this process to it, and yield its workers' temp folder."""
+    with _private_ray() as (ray, folder):
+        try:
+            ray.init("local", num_cpus=cpus, include_dashboard=False, **_NODE)
+            yield folder
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def two_nodes(*, cpus: int = 1) -> Iterator[Path]:
+    """As `local_ray`, for a cluster of two nodes on this machine, with `cpus` each."""
+    with _private_ray() as (ray, folder):
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=cpus, include_dashboard=False, **_NODE)
+            ray.init(cluster.address)
+            yield folder
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+@contextlib.contextmanager
+def _private_ray() -> Iterator[tuple[Any, Path]]:
+    # Not under pytest's folder, whose name is too long for the path of a socket.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as name:
+        (folder := Path(name, "tmp")).mkdir()
+        own = {"RAY_TMPDIR": name, "TMPDIR": str(folder)}
+        with mock.patch.dict(os.environ, loopback_settings(Path(name, "home")) | own):
+            import ray
+
+            # Ray reads that setting on import, which may be long past.
+            with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+                yield ray, folder
