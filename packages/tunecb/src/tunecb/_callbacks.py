@@ -1,0 +1,212 @@
+"""The callbacks that report to Tune or Ray Train."""
+
+import dataclasses
+import functools
+import multiprocessing
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from tunecb import _lightning_compat
+from tunecb._checkpoints import save_and_report
+from tunecb._hooks import TuneCallback
+from tunecb._metrics import Names, Selection, as_number
+from tunecb._ray import Run, current_run
+from tunecb._resume import Resumer
+
+
+@dataclasses.dataclass
+class _Progress:
+    """What a callback has done since `fit` began."""
+
+    has_reached_hook: bool = False
+    reports: int = 0
+    has_diverged: bool = False
+
+
+class TuneReportCheckpointCallback(TuneCallback):
+    """Reports metrics and checkpoints from a Tune trial or a Ray Train worker, and resumes it.
+
+    After PBT has changed the config, the restored optimizers and schedulers get the values that a
+    run begun with the new config would have. Outside Ray, it says so and does nothing.
+
+    Args:
+        metrics: What to report from `trainer.callback_metrics`: None for all, a name, a list of
+            names, or a dict from Tune's name to Lightning's.
+        filename: The name of the Lightning checkpoint inside Ray's checkpoint folder.
+        save_checkpoints: Whether reports come with a checkpoint.
+        on: The Lightning hook to report at, without its `on_`; or a list or tuple of them.
+        resume: Continue a retried, unpaused or restored run from its last checkpoint, unless `fit`
+            is given a `ckpt_path`.
+        checkpoint_every: Give only each Nth report a checkpoint.
+        stop_on_nan: A metric, by either name. Once it is NaN or infinite, that is reported without
+            a checkpoint, and the fit ends.
+    """
+
+    def __init__(
+        self,
+        metrics: Names = None,
+        filename: str | os.PathLike[str] = "checkpoint",
+        save_checkpoints: bool = True,
+        on: str | Sequence[str] = "validation_end",
+        *,
+        resume: bool = True,
+        checkpoint_every: int = 1,
+        stop_on_nan: str | None = None,
+    ) -> None:
+        super().__init__(on)
+        path = PurePath(filename)
+        if path.anchor or not path.parts or ".." in path.parts:
+            raise ValueError(f"filename={filename!r} must be a name inside the checkpoint folder.")
+        if isinstance(checkpoint_every, bool) or not hasattr(checkpoint_every, "__index__"):
+            raise TypeError(f"checkpoint_every must be an integer, not {checkpoint_every!r}.")
+        if checkpoint_every < 1:
+            raise ValueError(f"checkpoint_every must be 1 or more, not {checkpoint_every}.")
+        self._selection = Selection(metrics, stop_on_nan)
+        self._filename = str(path)
+        self._save_checkpoints = save_checkpoints
+        self._resume = resume
+        self._checkpoint_every = checkpoint_every
+        self._progress = _Progress()
+        self._reporting_at: str | None = None
+        self._has_said_outside = False
+        self._was_sent_by_run = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A process that `ddp_spawn` starts can tell in no other way that it belongs to a trial.
+        return vars(self) | {"_was_sent_by_run": current_run() is not None}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        run, team = current_run(), _reporters(trainer)
+        self._reporting_at = None
+        if run is not None or self._was_sent_by_run:
+            _refuse_own_processes(trainer, run)
+        if stage == "fit":
+            self._progress = _Progress()
+            self._selection.start_over()
+        if self is not team[0]:
+            return
+        if run is None:
+            self._say_outside(trainer)
+        elif stage == "fit":
+            filenames = [each._filename for each in team if each._save_checkpoints and each._resume]
+            others = [c for c in trainer.callbacks if c not in team and not isinstance(c, Resumer)]
+            # The resumer must see the optimizers before any callback changes them, and a
+            # checkpoint must hold what each callback has done at its hook.
+            trainer.callbacks = [Resumer(run, trainer, filenames), *others, *team]
+
+    def _reach(self, hook: str, trainer: Any, pl_module: Any) -> None:
+        if hook in self._on and not trainer.sanity_checking and current_run() is not None:
+            report = functools.partial(self._report_at, hook, trainer, pl_module)
+            if hook == "on_train_epoch_end":
+                _lightning_compat.after_epoch_end_hooks(trainer, report)
+            else:
+                report()
+        if hook == self._last_hook and current_run() is not None:
+            self._check_outcome(trainer)
+
+    def _report_at(self, hook: str, trainer: Any, pl_module: Any) -> None:
+        self._progress.has_reached_hook = True
+        resumer = _resumer(trainer)
+        is_over = self._progress.has_diverged and trainer.state.fn == "fit"
+        if is_over or self._reporting_at or (resumer and resumer.is_repeat(hook, trainer)):
+            return
+        # This stays set if Tune stops the trial, since a report at `on_exception` would block.
+        self._reporting_at = hook
+        self._handle(trainer, pl_module)
+        self._reporting_at = None
+
+    def _handle(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.sanity_checking or (run := current_run()) is None:
+            return
+        # Every rank must report or none, so all go by rank 0's metrics.
+        own = {name: as_number(value) for name, value in trainer.callback_metrics.items()}
+        readings = trainer.strategy.broadcast(own)
+        has_diverged = self._selection.has_diverged(readings)
+        if metrics := self._selection.pick(readings):
+            self._progress.reports += 1
+            if not has_diverged and self._is_checkpoint_due(trainer):
+                self._save_and_report(run, trainer, metrics)
+            else:
+                run.report(metrics)
+        if has_diverged and trainer.state.fn == "fit":
+            self._progress.has_diverged = trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+
+    def _is_checkpoint_due(self, trainer: Any) -> bool:
+        if not self._save_checkpoints or self._progress.reports % self._checkpoint_every:
+            return False
+        resumer = _resumer(trainer)
+        is_new = resumer and resumer.has_unsaved_training and not self._progress.has_diverged
+        return bool(trainer.state.fn == "fit" or is_new)
+
+    def _save_and_report(self, run: Run, trainer: Any, metrics: dict[str, float]) -> None:
+        if (resumer := _resumer(trainer)) is None:
+            save_and_report(run, trainer, self._filename, metrics)
+            return
+        with resumer.reporting_at(self._reporting_at):
+            save_and_report(run, trainer, self._filename, metrics)
+
+    @property
+    def _last_hook(self) -> str:
+        """The hook by which every requested metric has had its chance."""
+        for stage in "predict", "test":
+            if any(hook.startswith(f"on_{stage}") for hook in self._on):
+                return f"on_{stage}_end"
+        return "on_fit_end"
+
+    def _check_outcome(self, trainer: Any) -> None:
+        resumer = _resumer(trainer)
+        earlier = resumer.earlier_metrics if resumer else None
+        if self._progress.has_reached_hook:
+            if not self._progress.has_diverged:
+                self._selection.check_all_reported(earlier or ())
+        elif earlier is None:
+            hooks = ", ".join(repr(hook.removeprefix("on_")) for hook in self._on)
+            warnings.warn(
+                f"The run ended without a report, as it never reached {hooks}. Without a "
+                "validation loop, pass on='train_epoch_end'.",
+                stacklevel=2,
+            )
+
+    def _say_outside(self, trainer: Any) -> None:
+        if trainer.is_global_zero and not self._has_said_outside:
+            self._has_said_outside = True
+            warnings.warn(
+                f"This is no Tune trial or Ray Train worker, so {type(self).__name__} reports and "
+                "saves nothing.",
+                stacklevel=2,
+            )
+
+
+class TuneReportCallback(TuneReportCheckpointCallback):
+    """Deprecated: use `TuneReportCheckpointCallback(metrics, save_checkpoints=False, on=on)`."""
+
+    def __init__(self, metrics: Names = None, on: str | Sequence[str] = "validation_end") -> None:
+        warnings.warn(
+            "TuneReportCallback is deprecated. Use "
+            "TuneReportCheckpointCallback(save_checkpoints=False).",
+            DeprecationWarning,
+            stacklevel=2,
+        )
+        super().__init__(metrics, save_checkpoints=False, on=on)
+
+
+def _reporters(trainer: Any) -> list[TuneReportCheckpointCallback]:
+    return [c for c in trainer.callbacks if isinstance(c, TuneReportCheckpointCallback)]
+
+
+def _resumer(trainer: Any) -> Resumer | None:
+    return next((c for c in trainer.callbacks if isinstance(c, Resumer)), None)
+
+
+def _refuse_own_processes(trainer: Any, run: Run | None) -> None:
+    is_child = multiprocessing.parent_process() is not None
+    if is_child or (run is not None and run.is_trial and trainer.world_size > 1):
+        raise RuntimeError(
+            f"The Trainer's {type(trainer.strategy).__name__} starts processes of its own, which "
+            "can't report to Ray. Pass devices=1, or train on several devices with Ray Train: "
+            "ray.train.torch.TorchTrainer and ray.train.lightning.RayDDPStrategy."
+        )

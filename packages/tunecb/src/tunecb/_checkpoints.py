@@ -1,0 +1,70 @@
+"""Report with a checkpoint that is complete, and leave no temp folder."""
+
+import atexit
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tunecb._lightning_compat import ASYNC_PLUGINS
+from tunecb._ray import Run
+
+
+def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str, float]) -> None:
+    """Save the Trainer as `filename` in a new folder, and report that. Every rank must call it."""
+    run.wait_for_uploads()
+    with _shared_folder(trainer) as (folder, keep):
+        path = folder / filename
+        trainer.save_checkpoint(path)
+        _wait_for_writes(trainer.strategy.checkpoint_io)
+        if trainer.is_global_zero and not path.exists():
+            raise FileNotFoundError(
+                f"The Trainer's checkpoint plugin did not write {path}. If it writes in the "
+                "background, give it a `wait()` method."
+            )
+        if trainer.strategy.broadcast(path.is_dir()):
+            # A sharded checkpoint, of which each node holds a part.
+            trainer.strategy.barrier()
+            run.report(metrics, folder if trainer.local_rank == 0 and path.exists() else None)
+            trainer.strategy.barrier()
+        elif run.rank > 0:
+            run.report(metrics)
+            if not trainer.is_global_zero:
+                keep()  # The folder is rank 0's, which may still be uploading it.
+        elif run.can_upload_later:
+            run.report_later(metrics, folder)
+            keep()
+        else:
+            run.report(metrics, folder)
+
+
+@contextlib.contextmanager
+def _shared_folder(trainer: Any) -> Iterator[tuple[Path, Callable[[], object]]]:
+    """Yield a temp folder, and a function that spares it from being removed.
+
+    It has one name on all ranks, since the sharded strategies write to rank 0's path.
+    """
+    name = tempfile.mkdtemp(prefix="tunecb-") if trainer.is_global_zero else None
+    folder = Path(trainer.strategy.broadcast(name))
+    remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
+    # When Tune stops a trial, it ends the process without waiting for this thread.
+    atexit.register(remove)
+    try:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(remove)
+            yield folder, cleanup.pop_all
+    finally:
+        atexit.unregister(remove)
+
+
+def _wait_for_writes(plugin: Any) -> None:
+    """Wait for a checkpoint plugin and those that it wraps; raise if a write has failed."""
+    while plugin is not None:
+        if callable(getattr(plugin, "wait", None)):
+            plugin.wait()
+        elif isinstance(plugin, ASYNC_PLUGINS):
+            plugin.teardown()  # Its only way to wait. The next save starts a new thread.
+        plugin = getattr(plugin, "checkpoint_io", None)

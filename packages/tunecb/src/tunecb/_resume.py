@@ -1,0 +1,157 @@
+"""Continue a fit from the run's last checkpoint, with the config that the run has now."""
+
+import contextlib
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tunecb import _lightning_compat, _mutations
+from tunecb._metrics import as_number
+from tunecb._ray import Run
+
+# Not under "callbacks", or Lightning would ask for this callback wherever the file is loaded.
+_KEY = "tunecb"
+_VERSION = 1
+
+
+class Resumer(_lightning_compat.CallbackBase):
+    """Joins a Trainer's callbacks for one fit, and serves all of its reporting callbacks.
+
+    Attributes:
+        has_unsaved_training: Whether a batch has run since a checkpoint was last reported.
+    """
+
+    def __init__(self, run: Run, trainer: Any, filenames: Sequence[str]) -> None:
+        super().__init__()
+        self.has_unsaved_training = False
+        self._hook: str | None = None
+        self._fresh: dict[str, Any] | None = None
+        self._saved: dict[str, Any] | None = None
+        self._foreign: list[tuple[Any, str]] = []
+        self._is_own_choice = False
+        run.begin_fit()
+        if filenames:
+            fetch = functools.partial(self._fetch, run, filenames)
+            _lightning_compat.load_by_default(trainer, fetch)
+
+    @property
+    def earlier_metrics(self) -> list[str] | None:
+        """The metrics that the checkpoint came with, or None if the fit did not resume."""
+        if self._saved is None:
+            return None
+        return [k for k, value in self._saved["metrics"].items() if as_number(value) is not None]
+
+    def is_repeat(self, hook: str, trainer: Any) -> bool:
+        """Tell whether the loops have come once more to the very hook that saved the checkpoint."""
+        place = [hook, *_lightning_compat.position(trainer)]
+        if self._saved is None or self._saved["reported_at"] != place:
+            return False
+        self._saved["reported_at"] = None
+        return True
+
+    @contextlib.contextmanager
+    def reporting_at(self, hook: str | None) -> Iterator[None]:
+        """Note in the checkpoint that this block saves which hook reports it."""
+        self._hook, self.has_unsaved_training = hook, False
+        try:
+            yield
+        finally:
+            self._hook = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._fresh = _mutations.record(trainer)
+        if self._saved is None and not trainer.strategy.restore_checkpoint_after_setup:
+            return
+        for callback in trainer.callbacks:
+            if callable(getattr(callback, "adopt_config", None)):
+                self._foreign += callback.adopt_config(trainer)
+        if self._saved is not None:
+            self._continue(trainer)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # A later load is `validate`'s, or a finder's that puts the Trainer back.
+        is_late = self._fresh is not None and not trainer.strategy.restore_checkpoint_after_setup
+        if trainer.state.fn != "fit" or is_late:
+            return
+        if (saved := checkpoint.get(_KEY)) is None:
+            if self._is_own_choice:
+                warnings.warn(
+                    f"{trainer.ckpt_path} was saved without tunecb, so the optimizer keeps the "
+                    "values in it, whatever the config says now.",
+                    stacklevel=2,
+                )
+            return
+        if saved["version"] > _VERSION:
+            raise ValueError(f"A later tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
+        self._saved = dict(saved)
+        if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
+            self._continue(trainer)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.has_unsaved_training = True
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fresh is None:
+            return
+        metrics = trainer.callback_metrics | _lightning_compat.coming_epoch_averages(trainer)
+        stored = {name: _storable(value) for name, value in metrics.items()}
+        checkpoint[_KEY] = {
+            "version": _VERSION,
+            "metrics": {name: value for name, value in stored.items() if value is not None},
+            "reported_at": [self._hook, *_lightning_compat.position(trainer)],
+            "fresh": self._fresh,
+            "batches": trainer.num_training_batches,
+        }
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        _lightning_compat.release(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        _lightning_compat.release(trainer)
+
+    @contextlib.contextmanager
+    def _fetch(self, run: Run, filenames: Sequence[str]) -> Iterator[str | None]:
+        if (ahead := run.fits_before_checkpoint()) != 0:
+            if ahead is not None:
+                message = "The run's checkpoint is from a later `fit`, so this one starts anew."
+                warnings.warn(message, stacklevel=2)
+            yield None
+            return
+        with run.checkpoint_folder() as folder:
+            paths = [folder / name for name in filenames if (folder / name).exists()]
+            if not paths:
+                raise FileNotFoundError(
+                    f"The run's checkpoint holds {sorted(os.listdir(folder))}, and not "
+                    f"{filenames[0]!r}. Set `filename`, give `fit` a `ckpt_path`, or pass "
+                    "resume=False to start anew."
+                )
+            self._is_own_choice = True
+            yield str(paths[0])
+
+    def _continue(self, trainer: Any) -> None:
+        saved, fresh = self._saved, self._fresh
+        assert saved is not None
+        assert fresh is not None
+
+        def restore_metrics() -> None:
+            for name, value in saved["metrics"].items():
+                is_tensor = isinstance(value, torch.Tensor)
+                device = trainer.strategy.root_device
+                trainer.callback_metrics[name] = value.to(device) if is_tensor else value
+
+        def adopt_config() -> None:
+            _mutations.apply(trainer, saved["fresh"], fresh, saved["batches"], self._foreign)
+
+        _lightning_compat.continue_loops(
+            trainer, on_restored=restore_metrics, on_data_ready=adopt_config
+        )
+
+
+def _storable(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+    return as_number(value)
