@@ -1,0 +1,120 @@
+"""The schedules that are made of other schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from schedcb._lengths import Interval, Length, Ruler
+from schedcb._named import NamedSchedule, Options
+from schedcb._schedule import Schedule
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# A member must leave these to the whole, which alone is attached and stepped.
+_DEFAULTS = {"warmup": None, "param": "lr", "on_change": "warn"}
+
+
+class _Composite(NamedSchedule):
+    def __init__(
+        self, options: Mapping[str, Any], schedulers: Iterable[Schedule], /, **arguments: Any
+    ) -> None:
+        members = list(schedulers)
+        if not members:
+            raise ValueError(f"{type(self).__name__} needs at least one schedule.")
+        for number, member in enumerate(members):
+            self._check_member(f"schedulers[{number}]", member)
+        options = {**options, "interval": self._common_interval(options, members)}
+        super().__init__(options, schedulers=members, **arguments)
+
+    def _check_member(self, name: str, member: object) -> None:
+        whole = type(self).__name__
+        if not isinstance(member, Schedule):
+            raise TypeError(
+                f"{name} is a {type(member).__module__}.{type(member).__name__}. {whole} takes "
+                "schedules from schedcb, which have no optimizer."
+            )
+        if member.monitor is not None:
+            raise ValueError(
+                f"{name} follows a metric, which torch's {whole} can't pass on. Attach it to the "
+                "same optimizer as a schedule of its own."
+            )
+        for option, default in _DEFAULTS.items():
+            if getattr(member, option) != default:
+                raise ValueError(f"{name} has {option}=. Give that to the {whole} instead.")
+        is_own_argument = isinstance(member, NamedSchedule) and "total_steps" in member._arguments
+        if member.total_steps is not None and not is_own_argument:
+            raise ValueError(f"{name} has total_steps=. Give that to the {whole} instead.")
+
+    def _common_interval(self, options: Mapping[str, Any], members: list[Schedule]) -> Interval:
+        """Return the interval that was asked for, or else the one that all have by default."""
+        intervals = {options["interval"]} if "interval" in options else set()
+        intervals |= {
+            member.interval
+            for member in members
+            if not isinstance(member, NamedSchedule) or "interval" in member._options
+        }
+        intervals = intervals or {member.interval for member in members}
+        if len(intervals) > 1:
+            raise ValueError(
+                f"The members of a {type(self).__name__} step together, but some go by steps and "
+                "some by epochs. Give interval= to the whole, and no other to a member."
+            )
+        interval: Interval = intervals.pop()
+        return interval
+
+    def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
+        members = zip(self._arguments["schedulers"], arguments["schedulers"], strict=True)
+        built = [member._build(optimizer, own) for member, own in members]
+        return super()._build(optimizer, arguments | {"schedulers": built})
+
+    def _try_out(self) -> None:
+        """The members have checked their own arguments."""
+
+
+class SequentialLR(_Composite):
+    """Follows one schedule after another, changing at each milestone.
+
+    A member's default length is its own phase. One such as "10%" is a share of the whole run.
+    """
+
+    _scheduler_class = lr_scheduler.SequentialLR
+    _lengths = ("milestones",)
+
+    def __init__(
+        self,
+        schedulers: Sequence[Schedule],
+        milestones: Iterable[Length],
+        last_epoch: int = -1,
+        **options: Unpack[Options],
+    ) -> None:
+        milestones = list(milestones)
+        super().__init__(options, schedulers, milestones=milestones, last_epoch=last_epoch)
+        if len(milestones) != (needed := len(self._arguments["schedulers"]) - 1):
+            raise ValueError(
+                f"{needed + 1} schedules need {needed} milestones between them, not {milestones}."
+            )
+
+    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+        arguments = super()._resolve(ruler)
+        if (milestones := arguments["milestones"]) != sorted(milestones):
+            raise ValueError(f"The milestones must be in order, and they come to {milestones}.")
+        phases = [ruler.phase(*ends) for ends in pairwise([0, *milestones, None])]
+        members = zip(arguments["schedulers"], phases, strict=True)
+        return arguments | {"schedulers": [member._resolve(phase) for member, phase in members]}
+
+
+class ChainedScheduler(_Composite):
+    """Steps all of its schedules at each interval, one after another."""
+
+    _scheduler_class = lr_scheduler.ChainedScheduler
+
+    def __init__(self, schedulers: Sequence[Schedule], **options: Unpack[Options]) -> None:
+        super().__init__(options, schedulers)
+
+    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+        return {"schedulers": [member._resolve(ruler) for member in self._arguments["schedulers"]]}

@@ -1,0 +1,54 @@
+"""A schedule's state in a file."""
+
+import contextlib
+import io
+import os
+import uuid
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def write_state(state: Mapping[str, Any], file: File) -> None:
+    """Write `state`. A path holds the old file or the new one, never a part."""
+    torch.save(state, buffer := io.BytesIO())
+    if not isinstance(file, str | os.PathLike):
+        file.write(buffer.getvalue())
+        return
+    path = os.path.realpath(file)
+    temporary = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "xb") as stream:
+            stream.write(buffer.getvalue())
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(file)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(temporary)
+
+
+def read_state(file: File) -> Any:
+    """Read a state without running code from it."""
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([x for x in _numpy_scalars() if x not in allowed]):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _numpy_scalars() -> list[Any]:
+    """List what the NumPy numbers in a bare scheduler's state need to be read."""
+    try:
+        import numpy
+    except ImportError:
+        return []
+    scalar = numpy.float64().__reduce__()[0]
+    return [
+        *((scalar, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")),
+        numpy.dtype,
+        *(type(numpy.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
+    ]

@@ -1,0 +1,148 @@
+"""Reading and writing the hyperparameters in param groups, whether numbers or tensors."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from schedcb._plain import plain, same
+
+Group = dict[str, Any]
+Param = str | tuple[str, int]
+
+
+class Slot(NamedTuple):
+    """The place of one value in a param group: a key, and an index if the key holds several."""
+
+    key: str
+    element: int | None = None
+
+    @classmethod
+    def of(cls, param: object) -> "Slot":
+        match param:
+            case str(key):
+                return cls(key)
+            case (str(key), int(element)) if element >= 0:
+                return cls(key, element)
+        raise TypeError(
+            "param must be a key of the param groups, such as 'weight_decay', or a key and an "
+            f"index, such as ('betas', 0). It is {param!r}."
+        )
+
+    def __str__(self) -> str:
+        return self.key if self.element is None else f"{self.key}[{self.element}]"
+
+    @property
+    def initial(self) -> str:
+        """The key under which a group keeps the value from before the schedule."""
+        return f"initial_{self.key}" + ("" if self.element is None else f"_{self.element}")
+
+    def get(self, group: Group) -> Any:
+        return group[self.key] if self.element is None else group[self.key][self.element]
+
+    def put(self, group: Group, value: Any) -> None:
+        """Set the value. A tensor is filled in place, since a captured graph may read it."""
+        old = group.get(self.key) if self.element is None else group[self.key][self.element]
+        if isinstance(old, Tensor):
+            if isinstance(value, Tensor):
+                old.copy_(value.reshape(old.shape))
+            else:
+                old.fill_(value)
+            return
+        if isinstance(value, Tensor):
+            value = value.clone()
+        if self.element is None:
+            group[self.key] = value
+        else:
+            values = group[self.key]
+            group[self.key] = (*values[: self.element], value, *values[self.element + 1 :])
+
+
+RATE = Slot("lr")
+
+
+class StandIn(Optimizer):
+    """An optimizer without parameters, for a scheduler that must not touch the real one."""
+
+    def __init__(self, groups: Iterable[Group], defaults: Group | None = None) -> None:
+        # `Optimizer.__init__` would import the compiler, which takes a second.
+        self.__setstate__(
+            {
+                "defaults": dict(defaults or {"momentum": 0.0}),
+                "state": defaultdict(dict),
+                "param_groups": [{"params": [], **plain(group)} for group in groups],
+            }
+        )
+
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+def slots(group: Group) -> Iterator[Slot]:
+    """Yield the place of each number in a group."""
+    for key, value in group.items():
+        if _is_number(value):
+            yield Slot(key)
+        elif key != "params" and isinstance(value, tuple | list) and all(map(_is_number, value)):
+            yield from (Slot(key, element) for element in range(len(value)))
+
+
+def hyperparameters(groups: Iterable[Group]) -> list[Group]:
+    return [{slot.key: plain(group[slot.key]) for slot in slots(group)} for group in groups]
+
+
+def changed_slots(old: Group, new: Group) -> list[Slot]:
+    known = set(slots(old))
+    return [s for s in slots(new) if s not in known or not same(s.get(old), s.get(new))]
+
+
+def write(groups: Iterable[Group], sources: Iterable[Group], places: Iterable[Slot]) -> None:
+    """Make each group equal its source in `places`, also where the source has nothing."""
+    places = list(places)
+    for group, source in zip(groups, sources, strict=True):
+        for slot in places:
+            if slot.key not in source:
+                group.pop(slot.key, None)
+            elif slot.key not in group:
+                group[slot.key] = plain(source[slot.key])
+            else:
+                slot.put(group, slot.get(source))
+
+
+@contextlib.contextmanager
+def keeping_tensors(groups: list[Group]) -> Iterator[None]:
+    """Keep each tensor rate the same object, though some schedulers of torch 2.6 replace it."""
+    rates = [group["lr"] for group in groups]
+    yield
+    for group, rate in zip(groups, rates, strict=True):
+        if isinstance(rate, Tensor) and group["lr"] is not rate:
+            value, group["lr"] = group["lr"], rate
+            RATE.put(group, value)
+
+
+@contextlib.contextmanager
+def all_or_nothing(groups: list[Group]) -> Iterator[None]:
+    """Put the groups back if the block fails. Either way, their keys keep their order."""
+    objects, values = [dict(group) for group in groups], hyperparameters(groups)
+    try:
+        yield
+    except BaseException:
+        for group, old, old_values in zip(groups, objects, values, strict=True):
+            group.clear()
+            group.update(old)
+            write([group], [old_values], changed_slots(group, old_values))
+        raise
+    for group, old in zip(groups, objects, strict=True):
+        ordered = {key: group[key] for key in [*old, *group] if key in group}
+        group.clear()
+        group.update(ordered)
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real) and not isinstance(value, bool)

@@ -1,0 +1,93 @@
+"""What can be learnt from a built scheduler of any class, and changed in it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from schedcb._groups import RATE, Group, Slot, changed_slots
+from schedcb._plain import holds_code, plain, revive
+from schedcb._torch_compat import BOOKKEEPING, MEMBERS, members, walk
+
+
+def kind_of(scheduler: object) -> str:
+    """Name the class, as in "SequentialLR(LinearLR, StepLR)"."""
+    inner = ", ".join(map(kind_of, members(scheduler)))
+    return type(scheduler).__name__ + (f"({inner})" if inner else "")
+
+
+def slots_set_by(scheduler: object, before: list[Group], after: list[Group]) -> list[Slot]:
+    """List the slots that a new scheduler sets, given the groups before and after it was built."""
+    found = [RATE]
+    for old, new in zip(before, after, strict=True):
+        found += changed_slots(old, new)
+    # These may have held the very value that the scheduler wrote.
+    if "initial_lr" in after[0]:
+        found.append(Slot("initial_lr"))
+    if any(getattr(each, "cycle_momentum", False) for each in walk(scheduler)):
+        found.append(Slot("betas", 0) if "betas" in after[0] else Slot("momentum"))
+    return list(dict.fromkeys(found))
+
+
+def describe(scheduler: Any, groups: list[Group], owned: list[Slot]) -> dict[str, Any]:
+    """Record a new scheduler, so that a later run can tell whether its own is the same."""
+    return {
+        "scheduler": without_bookkeeping(plain(scheduler.state_dict())),
+        "lr_lambdas": [
+            plain(functions[index].keywords) for functions, index in _partials(scheduler)
+        ],
+        "param_groups": [
+            {str(slot): plain(slot.get(group)) for slot in owned if slot.key in group}
+            for group in groups
+        ],
+    }
+
+
+def without_bookkeeping(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: list(map(without_bookkeeping, value)) if key == MEMBERS else value
+        for key, value in state.items()
+        if key not in BOOKKEEPING
+    }
+
+
+def load(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """Load a plain state. The scheduler gets a copy, since `CyclicLR` changes its argument."""
+    scheduler.load_state_dict(revive(dict(state), scheduler.state_dict()))
+
+
+def load_keywords(scheduler: object, description: Mapping[str, Any]) -> None:
+    """Restore the arguments that transformers keeps in partials, and torch does not save."""
+    places = zip(_partials(scheduler), description["lr_lambdas"], strict=False)
+    for (functions, index), saved in places:
+        live = functions[index].keywords
+        if saved.keys() == live.keys():
+            functions[index] = partial(functions[index], **revive(saved, live))
+
+
+def calls_functions(scheduler: object) -> bool:
+    """Tell whether a scheduler holds functions, in which arguments can hide from its state."""
+    return any(
+        holds_code(plain(value))
+        for each in walk(scheduler)
+        for name, value in vars(each).items()
+        if name != "optimizer"
+    )
+
+
+def extend_lists(scheduler: object, wider: object, old_length: int, new_length: int) -> None:
+    """Lengthen each list that has an entry per group, from a twin built on more groups."""
+    for old, new in zip(walk(scheduler), walk(wider), strict=True):
+        for name, values in vars(old).items():
+            more = getattr(new, name, None)
+            are_lists = isinstance(values, list) and isinstance(more, list)
+            if are_lists and (len(values), len(more or ())) == (old_length, new_length):
+                setattr(old, name, values + list(more or ())[old_length:])
+
+
+def _partials(scheduler: object) -> list[tuple[list[Any], int]]:
+    return [
+        (each.lr_lambdas, index)
+        for each in walk(scheduler)
+        for index, function in enumerate(getattr(each, "lr_lambdas", ()))
+        if isinstance(function, partial)
+    ]

@@ -1,0 +1,75 @@
+"""Both of Lightning's namespaces, and every private Lightning name that schedcb uses.
+
+Lightning has no public way to tell that a validation is due, to run the one that its own restart
+skips, or to read a training average before the epoch's end. Checked against Lightning 2.6.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+_BASES = tuple(
+    importlib.import_module(module).Callback
+    for module in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(module.partition(".")[0])
+)
+if not _BASES:
+    raise ImportError(
+        "schedcb.lightning needs Lightning. Install the `lightning` extra of schedcb, or run "
+        "`pip install lightning`."
+    )
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as CallbackBase
+else:
+    # A Trainer accepts only its own namespace's class, so ours derives from each one installed.
+    class CallbackBase(*_BASES):
+        """A callback for the Trainers of every namespace."""
+
+
+__all__ = ["CallbackBase"]
+
+
+def has_trained_the_epoch(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def is_time_to_measure(trainer: Any) -> bool:
+    """Tell whether a batch is done that a validation follows, or else the end of the epoch."""
+    loop = trainer.fit_loop.epoch_loop
+    if loop.batch_progress.current.ready > loop.batch_progress.current.processed:
+        return False
+    if trainer.validating:
+        return True
+    if trainer.enable_validation:
+        return bool(loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
+    return has_trained_the_epoch(trainer)
+
+
+def is_training_average(trainer: Any, name: str) -> bool:
+    logged = trainer.fit_loop.epoch_loop._results.values()
+    return any(m.meta.on_epoch and name in (m.meta.name, f"{m.meta.name}_epoch") for m in logged)
+
+
+def training_metric(trainer: Any, name: str) -> Any:
+    """Return what training has logged as `name`, or None. `callback_metrics` may lag an epoch."""
+    results = trainer.fit_loop.epoch_loop._results
+    return results.metrics(on_step=not is_training_average(trainer, name))["callback"].get(name)
+
+
+def validation_metric(trainer: Any, name: str) -> Any:
+    """Return what the validation that is just ending has logged as `name`, or None."""
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    return results.metrics(on_step=False)["callback"].get(name)
+
+
+def validate(trainer: Any, epoch: int, callbacks: list[Any]) -> None:
+    """Run the validation of `epoch` from inside a training hook, for `callbacks` alone."""
+    progress, connector = trainer.fit_loop.epoch_progress.current, trainer._logger_connector
+    everyone, now, is_first = trainer.callbacks, progress.completed, connector._first_loop_iter
+    trainer.callbacks, progress.completed, trainer.validating = callbacks, epoch, True
+    try:
+        trainer.fit_loop.epoch_loop.val_loop.run()
+    finally:
+        trainer.callbacks, progress.completed, trainer.training = everyone, now, True
+        connector._first_loop_iter = is_first

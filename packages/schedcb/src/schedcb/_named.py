@@ -1,0 +1,106 @@
+"""What the schedules with a scheduler class of their own have in common."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, TypedDict
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from schedcb._binding import as_rate
+from schedcb._groups import Param, StandIn
+from schedcb._lengths import TRIAL_EXTENT, Interval, Length, Ruler, checked_length
+from schedcb._plain import holds_code, is_numpy, plain
+from schedcb._resume import State, other_class
+from schedcb._run import OnChange
+from schedcb._schedule import Schedule
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options of `Schedule` that no scheduler has among its own arguments."""
+
+    interval: Interval
+    warmup: Length | None
+    param: Param
+    on_change: OnChange
+
+
+class Options(CommonOptions, total=False):
+    """The options of `Schedule` for a scheduler that follows no metric."""
+
+    total_steps: int | None
+
+
+class NamedSchedule(Schedule):
+    """A schedule that builds `_scheduler_class` from named arguments."""
+
+    _scheduler_class: ClassVar[type[LRScheduler]]
+    _default_interval: ClassVar[Interval] = "epoch"
+    # The arguments that are lengths, or lists of them. None stands for the schedule's whole span.
+    _lengths: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self, options: Mapping[str, Any], monitor: str | None = None, /, **arguments: Any
+    ) -> None:
+        self._refuse_unknown(options)
+        self._options = dict(options)
+        self._arguments = {name: _without_numpy(value) for name, value in arguments.items()}
+        for name in self._lengths:
+            for length in _listed(self._arguments[name]):
+                # A fraction of an interval is torch's to accept or refuse.
+                if length is not None and not (isinstance(length, float) and length >= 1):
+                    checked_length(name, length)
+        settings: dict[str, Any] = {"interval": self._default_interval, **options}
+        super().__init__(self._scheduler_class, monitor=monitor, **settings)
+        self._try_out()
+
+    def __repr__(self) -> str:
+        monitor = {"monitor": self.monitor} if self.monitor else {}
+        shown = {**self._arguments, **monitor, **self._options}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+
+    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+        arguments = dict(self._arguments)
+        for name in self._lengths:
+            counts = [ruler.count(name, length) for length in _listed(arguments[name])]
+            arguments[name] = counts if isinstance(arguments[name], list) else counts[0]
+        return arguments
+
+    def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
+        return self._scheduler_class(optimizer=optimizer, **arguments)
+
+    def _check_early(self, state: State) -> None:
+        name = self._scheduler_class.__name__
+        if "version" in state and state.get("kind", name).partition("(")[0] != name:
+            raise other_class(state["kind"], name)
+
+    def _refuse_unknown(self, options: Iterable[str]) -> None:
+        for name in options:
+            if name not in Options.__optional_keys__:
+                own = inspect.signature(type(self).__init__).parameters
+                close = difflib.get_close_matches(name, [*own, *Options.__optional_keys__], n=1)
+                hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
+                raise TypeError(f"{type(self).__name__} has no argument {name!r}.{hint}")
+
+    def _try_out(self) -> None:
+        """Have torch check the arguments now, and not when training starts."""
+        arguments = NamedSchedule._resolve(self, Ruler(TRIAL_EXTENT, self.interval))
+        # The user's functions are not ours to call yet, and `last_epoch` needs a used optimizer.
+        if holds_code(plain(list(arguments.values()))) or arguments.get("last_epoch", -1) != -1:
+            return
+        lists = [v for k, v in arguments.items() if isinstance(v, list) and k not in self._lengths]
+        groups = [as_rate(1.0)] * max(map(len, lists), default=1)
+        self._build(StandIn(groups), self._resolve(Ruler(TRIAL_EXTENT, self.interval)))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_numpy(each) for each in value]
+    return value.tolist() if is_numpy(value) else value

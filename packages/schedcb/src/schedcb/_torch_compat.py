@@ -1,0 +1,46 @@
+"""Every private torch name that schedcb uses. Checked against torch 2.6 to 2.14."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+# The members of a SequentialLR or a ChainedScheduler, as an attribute and as a key of its state.
+MEMBERS = "_schedulers"
+# In a scheduler's state, the rates that it set last. `get_last_lr` needs a built scheduler.
+LAST_RATES = "_last_lr"
+# Keys of a scheduler's state that say nothing of its class or arguments, and vary with the release.
+BOOKKEEPING = frozenset(
+    {
+        LAST_RATES,
+        "_anneal_func_type",
+        "_get_lr_called_within_step",
+        "_is_initial",
+        "_step_count",
+        "default_min_lr",
+        "use_beta1",
+        "verbose",
+    }
+)
+
+
+def members(scheduler: object) -> list[Any]:
+    return list(getattr(scheduler, MEMBERS, ()))
+
+
+def walk(scheduler: Any) -> Iterator[Any]:
+    """Yield a scheduler and all that it is made of."""
+    yield scheduler
+    for member in members(scheduler):
+        yield from walk(member)
+
+
+def walk_state(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    yield state
+    for member in state.get(MEMBERS, ()):
+        yield from walk_state(member)
+
+
+def allow_stepping(optimizer: Optimizer) -> None:
+    """Keep torch from warning that a scheduler stepped first, as it must in a replay."""
+    vars(optimizer)["_opt_called"] = True
