@@ -1,0 +1,83 @@
+"""Which installer serves this environment, and the command that a user should run."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from importlib.machinery import PathFinder
+from typing import TYPE_CHECKING
+
+from depcheck._files import read_lines
+from depcheck._locate import is_program_folder, search_path
+from depcheck._names import normalize
+from depcheck._text import redact
+
+if TYPE_CHECKING:
+    from depcheck._metadata import Distribution
+    from depcheck._status import Action
+
+_CONDA_NAMES = {
+    "opencv-python": "opencv",
+    "opencv-python-headless": "opencv",
+    "ray": "ray-core",
+    "tables": "pytables",
+    "torch": "pytorch",
+}
+_OPTIONS = {
+    "install": [],
+    "upgrade": ["--upgrade"],
+    "reinstall": ["--force-reinstall", "--no-deps"],
+}
+
+
+def command_to(
+    action: Action, requirement: str, present: Distribution | None, *, conda: bool = True
+) -> str:
+    """Return the shell command for this environment; `present` is what is installed now."""
+    if conda and (words := _conda_command(action, requirement, present)):
+        return _join(words)
+    project = present.project_folder() if present else None
+    # An editable install's name may be a stranger's on the index.
+    what = ["--editable", project] if project and action == "reinstall" else [redact(requirement)]
+    arguments = [*_OPTIONS[action], *what]
+    if _is_made_by_uv() or (not has_pip() and shutil.which("uv")):
+        return _join(["uv", "pip", "install", "--python", sys.executable, *arguments])
+    command = _join([sys.executable, "-m", "pip", "install", *arguments])
+    return command if has_pip() else f"{_join([sys.executable, '-m', 'ensurepip'])} && {command}"
+
+
+def has_pip() -> bool:
+    # Not through `sys.meta_path`, where setuptools' hook takes the question as a sign to retire.
+    folders = [folder for folder in search_path() if not is_program_folder(folder)]
+    spec = PathFinder.find_spec("pip", folders)
+    return spec is not None and spec.has_location
+
+
+def _is_made_by_uv() -> bool:
+    settings = read_lines(os.path.join(sys.prefix, "pyvenv.cfg"))
+    return any(line.partition("=")[0].strip() == "uv" for line in settings)
+
+
+def _conda_command(action: Action, requirement: str, present: Distribution | None) -> list[str]:
+    # conda has no extras, URLs or local versions, and should not replace what pip installed.
+    plain = re.fullmatch(r"([\w.-]+)((?:[<>=!~]=?[\w.*]+,?)*)", requirement)
+    is_conda = os.path.isdir(os.path.join(sys.prefix, "conda-meta"))
+    if not (plain and is_conda) or (present and present.installer in ("pip", "uv")):
+        return []
+    verb = "update" if action == "upgrade" and not plain[2] else "install"
+    force = ["--force-reinstall"] if action == "reinstall" else []
+    spec = _CONDA_NAMES.get(normalize(plain[1]), plain[1].lower()) + plain[2]
+    return ["conda", verb, "--prefix", sys.prefix, "--channel", "conda-forge", *force, spec]
+
+
+def _join(words: list[str]) -> str:
+    if sys.platform != "win32":
+        return shlex.join(words)
+    # `subprocess.list2cmdline` leaves ">" bare, which cmd takes for a redirection.
+    return " ".join(
+        word if re.fullmatch(r"[\w.:\\/-]+", word) else '"{}"'.format(word.replace('"', "'"))
+        for word in words
+    )

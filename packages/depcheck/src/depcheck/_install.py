@@ -1,0 +1,170 @@
+"""Install and uninstall, and bring the running process up to date."""
+
+import importlib
+import os
+import site
+import sys
+import sysconfig
+import warnings
+
+from depcheck import _cache, _folder
+from depcheck._check import check_distribution
+from depcheck._files import list_names, real
+from depcheck._installer import refuse_if_externally_managed, run_installer
+from depcheck._locate import search_path
+from depcheck._metadata import Distribution, distributions_in
+from depcheck._names import ALIASES, is_distribution_name, normalize
+from depcheck._owners import installed, modules_of
+from depcheck._requirement import Requirement
+from depcheck._status import Status
+from depcheck._text import redact
+
+PathLike = str | os.PathLike[str]
+
+
+def install(
+    requirement: str, *, target: PathLike | None = None, index_url: str | None = None
+) -> Status:
+    """Install with pip, or with uv if there is no pip, so that it can be imported at once.
+
+    A `RuntimeWarning` says when another version is already imported, and a restart is needed.
+
+    Args:
+        requirement: A distribution's name, with optional extras, specifier or URL, and marker.
+        target: A folder to install into, with all dependencies. It is put first on `sys.path`.
+        index_url: The package index to use instead of the configured one.
+
+    Returns:
+        The requirement's status afterwards.
+
+    Raises:
+        ValueError: The requirement is malformed, or is an option.
+        RuntimeError: The installer failed, or this Python is externally managed.
+    """
+    status, outdated = install_quietly(requirement, target, index_url)
+    ask_for_restart(outdated)
+    return status
+
+
+def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
+    """Remove the distribution of exactly this name, and say whether there was one.
+
+    Its dependencies stay, and so do modules that are already imported.
+
+    Args:
+        distribution: Its name, without a version.
+        target: The folder that it was installed into, if it is not in the environment.
+
+    Raises:
+        RuntimeError: The installer failed, or this Python is externally managed.
+    """
+    if not isinstance(distribution, str) or not is_distribution_name(distribution):
+        raise ValueError(f"{redact(repr(distribution))} is not a distribution's name, as 'ray' is.")
+    roots = _site_folders() if target is None else [os.path.abspath(target)]
+    found = _copies(distribution, roots)
+    try:
+        if target is not None and found:
+            _folder.remove(found, roots[0])
+        elif found:
+            _uninstall_from_environment(distribution, found)
+    finally:
+        _refresh()
+    return bool(found)
+
+
+def install_quietly(
+    requirement: str, target: PathLike | None, index_url: str | None
+) -> tuple[Status, list[str]]:
+    """Install, and return the status and the imported modules that are now out of date."""
+    wanted = Requirement(requirement)
+    name = wanted.name if wanted.url else ALIASES.get(wanted.name, wanted.name)
+    # An installer would take a name like a file's for that file.
+    if not is_distribution_name(name) or name.lower().endswith((".whl", ".zip", ".tar.gz")):
+        raise ValueError(f"{name!r} is not a distribution's name. For a file, write 'name @ URL'.")
+    if not wanted.applies():
+        return Status(wanted.text, None), []
+    request, wanted.name = wanted.named(name), name
+    folders = _site_folders() if target is None else [os.path.abspath(target)]
+    versions, hooks = _versions(), _pth_files(folders)
+    try:
+        if target is None:
+            refuse_if_externally_managed("install", request)
+            with _folder.kept_working(installed(name, folders)):
+                run_installer("install", request, index_url=index_url)
+        else:
+            _install_into(folders[0], request, index_url)
+            hooks = hooks if folders[0] in search_path() else set()
+            sys.path[:] = [folders[0], *(entry for entry in sys.path if entry != folders[0])]
+        _activate(folders, hooks)
+    finally:
+        _refresh()
+    return check_distribution(wanted), _outdated(versions)
+
+
+def ask_for_restart(modules: list[str]) -> None:
+    if modules:
+        warnings.warn(
+            f"Another version of {', '.join(modules)} was already imported, and stays in use. "
+            "Restart Python to use the one that was installed.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _install_into(target: str, request: str, index_url: str | None) -> None:
+    os.makedirs(target, exist_ok=True)
+    with _folder.scratch_in(target) as staged:
+        run_installer("install", request, "--target", str(staged), index_url=index_url)
+        _folder.merge(staged, target)
+
+
+def _uninstall_from_environment(name: str, copies: list[Distribution]) -> None:
+    refuse_if_externally_managed("uninstall", name)
+    # pip removes one copy at a time, and reports success for one that is not its to remove.
+    for _ in copies:
+        if any(os.path.exists(each.path) for each in copies):
+            run_installer("uninstall", name)
+    if left := [each.path for each in copies if os.path.exists(each.path)]:
+        raise RuntimeError(f"Could not uninstall {name}: the installer left {left[0]} in place.")
+
+
+def _site_folders() -> list[str]:
+    """Return the folders in which an installer may put this environment's packages."""
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    own = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    return list({real(folder): folder for folder in reversed([*user, *own])}.values())[::-1]
+
+
+def _copies(name: str, roots: list[str]) -> list[Distribution]:
+    present = (each for root in roots for each in distributions_in(root))
+    return [each for each in present if each.key == normalize(name) and each.headers]
+
+
+def _pth_files(folders: list[str]) -> set[tuple[str, str]]:
+    return {(each, name) for each in folders for name in list_names(each) if name.endswith(".pth")}
+
+
+def _activate(folders: list[str], known: set[tuple[str, str]]) -> None:
+    """Do what Python's next start would: add a new site folder, and run new `.pth` files."""
+    on_path = set(map(real, search_path()))
+    sys.path += [each for each in folders if os.path.isdir(each) and real(each) not in on_path]
+    for folder, name in sorted(_pth_files(folders) - known):
+        site.addpackage(folder, name, None)
+
+
+def _refresh() -> None:
+    importlib.invalidate_caches()
+    _cache.forget()
+
+
+def _visible() -> dict[str, Distribution]:
+    return {each.key: each for root in search_path()[::-1] for each in distributions_in(root)}
+
+
+def _versions() -> dict[str, str | None]:
+    return {key: each.version for key, each in _visible().items()}
+
+
+def _outdated(before: dict[str, str | None]) -> list[str]:
+    changed = [each for key, each in _visible().items() if each.version != before.get(key)]
+    return sorted({name for each in changed for name in modules_of(each) if sys.modules.get(name)})

@@ -1,0 +1,172 @@
+"""Import a module at its first use, or an object by its dotted name."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from depcheck._check import check
+from depcheck._importing import import_if_present, is_importing
+from depcheck._locate import holds_code, locate
+from depcheck._names import is_import_name
+from depcheck._require import require
+from depcheck._requirement import Requirement
+from depcheck._status import error_for
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ABSENT = object()
+# What isinstance, pickle, doctest, abc and pytest ask of every global. None of it is a use.
+_OWN_NAMES = frozenset(
+    {
+        "__bases__",
+        "__class__",
+        "__deepcopy__",
+        "__isabstractmethod__",
+        "__name__",
+        "__reduce_ex__",
+        "__test__",
+        "__wrapped__",
+        "_pytestfixturefunction",
+    }
+)
+
+
+def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
+    """Return a stand-in that imports the module when one of its attributes is first used.
+
+    If the module is missing, or `requirement` does not hold, that use raises
+    `MissingDependencyError`. The stand-in is not put into `sys.modules`.
+    """
+    _validate(name)
+    if requirement is not None:
+        Requirement(requirement)
+    caller = sys._getframe(1)
+    origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    return _LazyModule(_Loader(name, requirement, origin))
+
+
+def import_object(name: str, *, default: Any = ...) -> Any:
+    """Return the module, or the attribute of one, that `"package.module.attribute"` names.
+
+    `default` is returned if that module or attribute does not exist; without it, that is an
+    `ImportError`. A failure inside a module that does exist is always raised.
+    """
+    _validate(name)
+    path, *rest = name.split(".")
+    found = _import(path)
+    if found is _ABSENT and default is ...:
+        # The last part is an attribute, and would spoil the advice.
+        raise _missing(name.rpartition(".")[0] or name, None, name)
+    while rest and found is not _ABSENT:
+        part = rest.pop(0)
+        found, path = _member(found, path, part, is_last=not rest), f"{path}.{part}"
+    if found is not _ABSENT:
+        return found
+    if default is not ...:
+        return default
+    parent, _, part = path.rpartition(".")
+    if rest and parent in sys.modules:
+        raise _missing(path, None, name)
+    raise ImportError(f"Can't import {name}: {parent} has no {part!r}.", name=parent)
+
+
+class _Loader:
+    """Needs no lock of its own, which could deadlock with Python's lock on each module."""
+
+    def __init__(self, name: str, requirement: str | None, origin: str) -> None:
+        self.name, self.requirement, self.origin = name, requirement, origin
+        self._module: Any = _ABSENT
+
+    def load(self) -> Any:
+        if sys.modules.get(self.name) is self._module:
+            return self._module
+        feature = f"The lazy import at {self.origin}"
+        if self.requirement:
+            # A submodule that its parent makes at run time can't be found beforehand.
+            top = self.name.partition(".")[0]
+            is_made = locate(self.name) is None and getattr(locate(top), "file", None)
+            require(self.requirement, module=top if is_made else self.name, feature=feature)
+        module = _import(self.name)
+        if module is _ABSENT:
+            raise _missing(self.name, self.requirement, feature)
+        if not is_importing(module):  # In a circular import, other threads must go on waiting.
+            self._module = module
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loader, (self.name, self.requirement, self.origin)
+
+
+class _LazyModule(ModuleType):
+    def __init__(self, loader: _Loader) -> None:
+        super().__init__(loader.name)
+        object.__setattr__(self, "_loader", loader)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN_NAMES:
+            return object.__getattribute__(self, name)
+        return getattr(_loader_of(self).load(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(_loader_of(self).load(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_loader_of(self).load(), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(_loader_of(self).load())
+
+    def __repr__(self) -> str:
+        return f"<lazy module {self.__name__!r}>"
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _LazyModule, (_loader_of(self),)
+
+
+def _loader_of(module: _LazyModule) -> _Loader:
+    loader: _Loader = object.__getattribute__(module, "_loader")
+    return loader
+
+
+def _validate(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"An import name is a string such as 'os.path', not {type(name)}.")
+    if not is_import_name(name):
+        raise ValueError(f"{name!r} is not an absolute import name, such as 'os.path'.")
+
+
+def _import(name: str) -> Any:
+    found = locate(name)
+    # Python would import a folder of logs or data as an empty package.
+    if found and found.is_namespace and not any(map(holds_code, found.folders)) and not check(name):
+        return _ABSENT
+    module = import_if_present(name)
+    return _ABSENT if module is None else module
+
+
+def _member(parent: Any, path: str, name: str, *, is_last: bool) -> Any:
+    """Look a name up as `from a.b import c` does: b as a module first, and c as an attribute."""
+    is_module = sys.modules.get(path) is parent
+    if is_module and not is_last and (found := _import(f"{path}.{name}")) is not _ABSENT:
+        return found
+    try:
+        return getattr(parent, name)
+    except AttributeError as error:
+        if error.name not in (None, name):  # From the code of a module's own `__getattr__`.
+            raise
+    except ModuleNotFoundError as error:
+        if error.name != f"{path}.{name}":
+            raise
+    return _import(f"{path}.{name}") if is_module and is_last else _ABSENT
+
+
+def _missing(name: str, requirement: str | None, feature: str) -> ImportError:
+    for status in check(requirement or name, module=name), check(name, module=name):
+        if not status:
+            error = error_for(status, feature)
+            error.name = name
+            return error
+    return ModuleNotFoundError(f"{feature} needs {name}, which can't be imported.", name=name)

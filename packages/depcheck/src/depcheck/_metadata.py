@@ -1,0 +1,169 @@
+"""Read what installers leave about a distribution.
+
+`importlib.metadata` does this too, but importing it takes several times as long as a whole check.
+"""
+
+from __future__ import annotations
+
+import os
+
+from depcheck._files import list_names, read_bytes, read_lines, read_text
+from depcheck._names import normalize
+
+
+class Distribution:
+    """One `.dist-info` or `.egg-info` in the folder `root`. Each file is read when it is needed."""
+
+    def __init__(self, root: str, entry: str) -> None:
+        self.root = root
+        self.path = os.path.join(root, entry)
+        stem = (os.path.basename(root) if entry == "EGG-INFO" else entry).rpartition(".")[0]
+        first, *rest = stem.split("-")
+        while rest and not rest[0][:1].isdigit():  # Old tools left the hyphens in a name.
+            first += f"-{rest.pop(0)}"
+        self.key = normalize(first)
+        self._named_version = rest[0] if rest else None
+        self._headers: dict[str, list[str]] | None = None
+        self._record: str | None = None
+
+    @property
+    def headers(self) -> dict[str, list[str]]:
+        """The metadata's fields, by their names in lower case; none if it is only a leftover."""
+        if self._headers is None:
+            is_wheel = self.path.endswith(".dist-info")
+            text = read_text(self._file("METADATA" if is_wheel else "PKG-INFO"))
+            self._headers = _parse_headers(text or read_text(self.path))  # distutils wrote a file.
+        return self._headers
+
+    @property
+    def name(self) -> str:
+        """The name as its author spells it."""
+        stated = self.headers.get("name", [""])[0]
+        return stated if normalize(stated) == self.key else self.key
+
+    @property
+    def version(self) -> str | None:
+        return self.headers.get("version", [""])[0] or self._named_version
+
+    @property
+    def installer(self) -> str:
+        return "".join(read_lines(self._file("INSTALLER"))[:1])
+
+    @property
+    def top_level(self) -> list[str]:
+        return [line.replace("/", ".") for line in read_lines(self._file("top_level.txt"))]
+
+    @property
+    def extras(self) -> set[str]:
+        """The extras that it declares, or that its requirements mention."""
+        import re
+
+        markers = " ".join(self.requirements)
+        mentioned = re.findall(r"""\bextra\s*==\s*["']([^"']+)""", markers)
+        return set(map(normalize, self.headers.get("provides-extra", []) + mentioned))
+
+    @property
+    def requirements(self) -> list[str]:
+        return self.headers.get("requires-dist") or _egg_requirements(self._file("requires.txt"))
+
+    @property
+    def has_record(self) -> bool:
+        return bool(self._record_text().strip())
+
+    def records(self, path: str) -> bool:
+        """Say whether it installed this file, or a file below a path that ends in a slash."""
+        return f"\n{path}{'' if path.endswith('/') else ','}" in self._record_text()
+
+    def files(self) -> dict[str, str]:
+        """Return each installed file's path from `root`, and its digest or ""."""
+        rows = (line.rsplit(",", 2) for line in self._record_text().split("\n") if line.strip())
+        return {row[0]: "".join(row[1:2]).strip() for row in rows}
+
+    def digest_of(self, path: str) -> str:
+        return self._record_text().partition(f"\n{path},")[2].partition(",")[0].strip()
+
+    def project_folder(self) -> str | None:
+        """Return the source folder if this is an editable install."""
+        text = read_text(self._file("direct_url.json"))
+        if "editable" not in text:
+            return None
+        import json
+        from urllib.parse import unquote, urlsplit
+
+        try:
+            origin = json.loads(text)
+            is_editable, path = origin["dir_info"]["editable"], urlsplit(origin["url"]).path
+        except (ValueError, LookupError, TypeError):
+            return None
+        return unquote(path.lstrip("/") if os.name == "nt" else path) if is_editable else None
+
+    def added_folders(self) -> list[str]:
+        """Return what its `.pth` files put on `sys.path`."""
+        paths = (os.path.join(self.root, name) for name in self.files() if name.endswith(".pth"))
+        lines = (
+            line
+            for path in paths
+            if os.path.dirname(path) == self.root
+            for line in read_lines(path)
+        )
+        folders = (line for line in lines if not line.startswith(("import ", "import\t")))
+        return [os.path.join(self.root, folder) for folder in folders]
+
+    def _file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _record_text(self) -> str:
+        # It is searched as text, since parsing torch's 12,000 rows would double a check's time.
+        if self._record is None:
+            text = f"\n{read_text(self._file('RECORD'))}".replace("\\", "/").replace("\n./", "\n")
+            self._record = text.replace('"', "")
+        return self._record
+
+
+def distributions_in(root: str) -> list[Distribution]:
+    # pip puts "~" before the name of what it is about to remove, and sometimes leaves it there.
+    return [
+        Distribution(root, entry)
+        for entry in sorted(list_names(root))
+        if entry.endswith((".dist-info", ".egg-info", "EGG-INFO")) and not entry.startswith("~")
+    ]
+
+
+def has_digest(path: str, digest: str) -> bool:
+    """Say whether a file is the one that a RECORD describes by `digest`."""
+    import binascii
+    import hashlib
+
+    algorithm, _, expected = digest.partition("=")
+    data = read_bytes(path)
+    if data is None or algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
+        return False
+    found = hashlib.new(algorithm, data, usedforsecurity=False).digest()
+    encoded = binascii.b2a_base64(found).decode().rstrip("=\n").replace("+", "-").replace("/", "_")
+    return expected.rstrip("=") in (encoded, found.hex())
+
+
+def _parse_headers(text: str) -> dict[str, list[str]]:
+    headers: dict[str, list[str]] = {}
+    values = [""]
+    for line in text.lstrip().partition("\n\n")[0].split("\n"):
+        if line.startswith((" ", "\t")):
+            values[-1] = f"{values[-1]} {line.strip()}".strip()
+        elif ":" in line:
+            field, _, value = line.partition(":")
+            values = headers.setdefault(field.strip().lower(), [])
+            values.append(value.strip())
+    return headers
+
+
+def _egg_requirements(path: str) -> list[str]:
+    """Turn an egg's `[extra:marker]` sections into markers."""
+    requirements, condition = [], ""
+    for line in read_lines(path):
+        if line.startswith("["):
+            extra, _, marker = line.strip("[]").partition(":")
+            parts = (extra and f'extra == "{extra}"', marker and f"({marker})")
+            condition = " and ".join(filter(None, parts))
+        else:
+            requirements.append(f"{line} ; {condition}" if condition else line)
+    return requirements

@@ -1,0 +1,82 @@
+"""Import names, distribution names, and the well-known cases in which they differ."""
+
+ALIASES = {
+    "Bio": "biopython",
+    "Crypto": "pycryptodome",
+    "MySQLdb": "mysqlclient",
+    "OpenGL": "PyOpenGL",
+    "OpenSSL": "pyOpenSSL",
+    "PIL": "pillow",
+    "absl": "absl-py",
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python",
+    "dateutil": "python-dateutil",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "faiss": "faiss-cpu",
+    "fast_tokenizer": "fast-tokenizer-python",
+    "fitz": "pymupdf",
+    "git": "GitPython",
+    "google.protobuf": "protobuf",
+    "grpc": "grpcio",
+    "hydra": "hydra-core",
+    "ignite": "pytorch-ignite",
+    "jwt": "PyJWT",
+    "mpl_toolkits": "matplotlib",
+    "open_clip": "open-clip-torch",
+    "paddle": "paddlepaddle",
+    "pkg_resources": "setuptools",
+    "pptx": "python-pptx",
+    "pynvml": "nvidia-ml-py",
+    "pywt": "PyWavelets",
+    "serial": "pyserial",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "umap": "umap-learn",
+    "win32api": "pywin32",
+    "yaml": "PyYAML",
+    "zmq": "pyzmq",
+}
+# Many distributions share each of these, and have the whole import path as their name.
+_NAMESPACES = {"azure", "backports", "google", "jaraco", "ruamel", "sphinxcontrib", "zope"}
+_FILLERS = {"py", "python"}
+
+
+def is_import_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def is_distribution_name(text: str) -> bool:
+    bare = text.replace("-", "").replace("_", "").replace(".", "")
+    return text.isascii() and bare.isalnum() and text[0].isalnum() and text[-1].isalnum()
+
+
+def lineage(name: str) -> list[str]:
+    """Return `["a", "a.b", "a.b.c"]` for `"a.b.c"`."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+
+
+def normalize(name: str) -> str:
+    """Return the form in which two spellings of a distribution or an extra are equal."""
+    return "-".join(filter(None, name.lower().replace("_", "-").replace(".", "-").split("-")))
+
+
+def alias_of(module: str) -> str | None:
+    return next((ALIASES[name] for name in lineage(module) if name in ALIASES), None)
+
+
+def distribution_for(module: str) -> str:
+    """Return the likeliest name of the distribution that provides a module."""
+    top, *rest = module.split(".")
+    if top in _NAMESPACES:
+        top = "-".join([top, *rest[: 2 if top in ("azure", "google") else 1]])
+    return alias_of(module) or top
+
+
+def resemble(module: str, distribution: str) -> bool:
+    """Say whether the names have a word in common, as cv2's alias and opencv-contrib-python do."""
+    words = set(normalize(f"{module}-{alias_of(module) or ''}").split("-")) - _FILLERS
+    theirs = normalize(distribution).split("-")
+    return any(word in words or word.removeprefix("py") in words for word in theirs)

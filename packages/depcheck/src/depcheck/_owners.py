@@ -1,0 +1,164 @@
+"""Match modules with the distributions that installed them, in both directions."""
+
+from __future__ import annotations
+
+import os
+
+from depcheck._files import is_within, list_names, real
+from depcheck._locate import Module, locate, search_path
+from depcheck._metadata import Distribution, distributions_in, has_digest
+from depcheck._names import ALIASES, distribution_for, is_import_name, lineage, normalize, resemble
+
+# A copy below one of these has a version of its own, not that of the distribution around it.
+_VENDOR_FOLDERS = {"_vendor", "_vendored", "extern", "externals", "vendor", "vendored"}
+_MOST_COMPARED = 64
+
+
+def installed(name: str, roots: list[str] | None = None) -> Distribution | None:
+    """Return the distribution of this name that comes first on `sys.path`, or in `roots`."""
+    key = normalize(name)
+    for root in search_path() if roots is None else roots:
+        if rivals := [each for each in distributions_in(root) if each.key == key and each.headers]:
+            return _on_disk(rivals)
+    return None
+
+
+def owner_of(module: Module) -> Distribution | None:
+    """Return the distribution whose files an import of this module runs."""
+    if module.is_standard or _VENDOR_FOLDERS.intersection(module.name.split(".")[1:-1]):
+        return None
+    beside = [each for root in module.roots for each in distributions_in(root)]
+    # Reading every RECORD is slow, and a name like the module's usually settles it.
+    owners = [each for each in beside if resemble(module.name, each.key) and _owns(each, module)]
+    if not any(_is_unchanged(each, module) for each in owners):
+        owners = [each for each in beside if _owns(each, module)] or _distant_owners(module)
+    if module.is_namespace and len({each.key for each in owners}) > 1:
+        return None
+    return _on_disk(owners) if owners else None
+
+
+def modules_of(distribution: Distribution) -> list[str]:
+    """Return a distribution's outermost modules, with the one that it is named after first."""
+    if distribution.has_record and not distribution.project_folder():
+        names = _recorded_modules(distribution)
+    else:
+        names = distribution.top_level or _guessed_modules(distribution)
+
+    def rank(name: str) -> tuple[bool, bool, bool, int, str]:
+        is_namesake = normalize(distribution_for(name)) == distribution.key
+        is_aside = name.startswith(("_", "test", "doc", "example", "benchmark"))
+        is_alike = resemble(name, distribution.key)
+        return not is_namesake, is_aside, not is_alike, len(name), name
+
+    return sorted(filter(is_import_name, names), key=rank)
+
+
+def provides(distribution: Distribution, name: str) -> bool:
+    """Say whether a distribution claims to have installed this module."""
+    path = name.replace(".", "/")
+    is_recorded = distribution.records(f"{path}/") or distribution.records(f"{path}.py")
+    return is_recorded or name in modules_of(distribution)
+
+
+def _owns(distribution: Distribution, module: Module) -> bool:
+    if distribution.has_record:
+        is_listed = distribution.records(_recorded_path(distribution, module))
+    else:
+        is_listed = _is_named_by(distribution, module)
+    return is_listed and bool(distribution.headers)
+
+
+def _recorded_path(distribution: Distribution, module: Module) -> str:
+    if module.file is None:
+        return f"{module.name.replace('.', '/')}/"
+    return os.path.relpath(module.file, distribution.root).replace(os.sep, "/")
+
+
+def _is_unchanged(distribution: Distribution, module: Module) -> bool:
+    if module.file is None:
+        return False
+    digest = distribution.digest_of(_recorded_path(distribution, module))
+    return not digest or has_digest(module.file, digest)
+
+
+def _is_named_by(distribution: Distribution, module: Module) -> bool:
+    """Decide without a list of files, which Linux distributions and editable installs lack."""
+    top, _, below = module.name.partition(".")
+    if normalize(distribution_for(module.name)) == distribution.key:
+        return True
+    if not set(lineage(module.name)) & set(distribution.top_level or _guesses(distribution)):
+        return False
+    parent = locate(top) if below else None
+    # All who share a namespace name it as their top level.
+    return not (parent and parent.is_namespace) or resemble(below, distribution.key)
+
+
+def _distant_owners(module: Module) -> list[Distribution]:
+    """Return the editable installs that lead to this module, whose metadata lies elsewhere."""
+    owners = []
+    for root in search_path():
+        for each in distributions_in(root):
+            project = each.project_folder()
+            if project and _is_edited_by(each, project, module) and each.headers:
+                owners.append(each)
+    return [each for each in owners if _is_named_by(each, module)] or owners
+
+
+def _is_edited_by(distribution: Distribution, project: str, module: Module) -> bool:
+    added = set(map(real, distribution.added_folders())) & set(map(real, module.roots))
+    if _is_named_by(distribution, module):
+        paths = [module.file] if module.file else module.folders
+        return bool(added) or any(is_within(path, project) for path in paths)
+    # A lone file at the top of a project is one of its scripts.
+    is_script = real(project) in added and not module.folders and "." not in module.name
+    return bool(added) and not distribution.top_level and not is_script
+
+
+def _on_disk(rivals: list[Distribution]) -> Distribution:
+    """Of distributions that claim the same files, return the one that wrote them last."""
+    if len(rivals) == 1:
+        return rivals[0]
+    claims = [rival.files() for rival in rivals]
+
+    def credit(rival: Distribution, files: dict[str, str]) -> tuple[int, bool, float]:
+        digests = {
+            path: digest for path, digest in files.items() if digest and "-info/" not in path
+        }
+        disputed = [p for p in digests if any(other.get(p) != digests[p] for other in claims)]
+        # Files that both list say the most, and a binary is slow to hash.
+        disputed.sort(key=lambda p: (any(p not in other for other in claims), p[-3:] != ".py"))
+        changed = sum(
+            not has_digest(os.path.join(rival.root, path), digests[path])
+            for path in disputed[:_MOST_COMPARED]
+        )
+        written = os.path.getmtime(rival.path) if os.path.exists(rival.path) else 0
+        return -changed, bool(digests), written
+
+    return max(zip(rivals, claims, strict=True), key=lambda pair: credit(*pair))[0]
+
+
+def _recorded_modules(distribution: Distribution) -> list[str]:
+    names = set()
+    for path in distribution.files():
+        folder, _, file = path.rpartition("/")
+        stem, _, suffix = file.partition(".")
+        # Below the top, a `.so` with no Python tag is a library and no module.
+        is_extension = suffix.endswith(("pyd", ".so")) or (suffix == "so" and not folder)
+        if suffix in ("py", "pyc") or is_extension:
+            names.add((folder if stem == "__init__" else f"{folder}/{stem}").strip("/"))
+    dotted = {name.replace("/", ".") for name in names if "." not in name}
+    return [name for name in dotted if dotted.isdisjoint(lineage(name)[:-1])]
+
+
+def _guessed_modules(distribution: Distribution) -> list[str]:
+    folders = distribution.added_folders()
+    listed = [name.removesuffix(".py") for folder in folders for name in list_names(folder)]
+    found = (locate(name) for name in [*_guesses(distribution), *listed] if is_import_name(name))
+    return [module.name for module in found if module and module.file]
+
+
+def _guesses(distribution: Distribution) -> list[str]:
+    key = distribution.key
+    known = [module for module, name in ALIASES.items() if normalize(name) == key]
+    short = key.removeprefix("python-").removesuffix("-python").replace("-", "_")
+    return [*known, distribution.name.replace("-", "_"), key.replace("-", "."), short]

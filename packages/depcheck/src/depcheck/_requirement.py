@@ -1,0 +1,71 @@
+"""Parse a requirement, whose name may also be an import name."""
+
+from __future__ import annotations
+
+from depcheck._names import is_distribution_name, is_import_name, normalize
+from depcheck._text import redact
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from packaging.markers import Marker
+    from packaging.specifiers import SpecifierSet
+
+_OPERATORS = ("<", ">", "=", "!", "~")
+
+
+class Requirement:
+    """A PEP 508 requirement. A bare name imports nothing, and a specifier only its own parser."""
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"A requirement is a string such as 'numpy>=2', not {type(text)}.")
+        text = text.strip()
+        self.text = redact(text)
+        self.extras: list[str] = []
+        self.specifier: SpecifierSet | None = None
+        self.marker: Marker | None = None
+        self.url: str | None = None
+        end = next((at for at, char in enumerate(text) if char in " \t[(;@<>=!~"), len(text))
+        self.name, rest = text[:end], text[end:].lstrip(" \t")
+        if not (is_import_name(self.name) or is_distribution_name(self.name)):
+            raise self._malformed("It must start with the name of a module or a distribution")
+        try:
+            if rest:
+                self._parse(rest)
+        except ValueError as error:
+            # Not chained, since packaging's message repeats a URL with its password.
+            raise self._malformed(redact(str(error).partition("\n")[0])) from None
+
+    def applies(self, extra: str = "") -> bool:
+        return self.marker is None or self.marker.evaluate({"extra": extra})
+
+    def allows(self, version: str | None) -> bool:
+        if not self.specifier:
+            return True
+        try:
+            return version is not None and self.specifier.contains(version, prereleases=True)
+        except ValueError:  # Not a PEP 440 version.
+            return False
+
+    def named(self, distribution: str) -> str:
+        """Return this as an installer takes it, under that name and without the marker."""
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return distribution + extras + (f" @ {self.url}" if self.url else str(self.specifier or ""))
+
+    def _parse(self, rest: str) -> None:
+        if ";" not in rest and all(part.strip().startswith(_OPERATORS) for part in rest.split(",")):
+            from packaging.specifiers import SpecifierSet
+
+            self.specifier = SpecifierSet(rest)
+            return
+        from packaging import requirements
+
+        parsed = requirements.Requirement(f"name {rest}")
+        self.extras = sorted(set(map(normalize, parsed.extras)))
+        self.specifier, self.marker, self.url = parsed.specifier, parsed.marker, parsed.url
+
+    def _malformed(self, problem: str) -> ValueError:
+        return ValueError(
+            f"{self.text!r} is not a requirement. {problem}. "
+            "Write one like 'yaml', 'ray[tune]>=2.43' or 'name @ URL'."
+        )

@@ -1,0 +1,154 @@
+"""The answer to a check, and the error that carries one."""
+
+from __future__ import annotations
+
+from depcheck._owners import owner_of
+from depcheck._text import printable, redact
+from depcheck._unowned import declared_version
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+    from depcheck._locate import Module
+    from depcheck._metadata import Distribution
+
+    Reason = Literal["missing", "wrong-version", "broken"]
+    Action = Literal["install", "upgrade", "reinstall"]
+
+
+class Subject:
+    """What a requirement's name stands for here. Its distribution is looked up on demand."""
+
+    def __init__(self, module: Module | None, distribution: Distribution | None = None) -> None:
+        self.module = module
+        self._distribution = distribution
+        self._is_settled = distribution is not None
+
+    @property
+    def distribution(self) -> Distribution | None:
+        if self.module and not self._is_settled:
+            self._distribution, self._is_settled = owner_of(self.module), True
+        return self._distribution
+
+    @property
+    def version(self) -> str | None:
+        if self.distribution:
+            return self.distribution.version
+        return declared_version(self.module.name) if self.module else None
+
+
+class Problem:
+    """Why a requirement does not hold, and what an installer can do about it."""
+
+    def __init__(
+        self,
+        reason: Reason,
+        fact: str,
+        remedy: tuple[Action, str, Distribution | None] | None = None,
+        cause: BaseException | None = None,
+    ) -> None:
+        self.reason, self.fact, self.remedy, self.cause = reason, fact, remedy, cause
+
+    def explain(self, need: str, fix: str | None) -> str:
+        return printable(redact(f"{need}, but {self.fact}." + (f" Run: {fix}" if fix else "")))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The error must reach a parent process, and a stranger's exception may not pickle.
+        return Problem, (self.reason, self.fact, self.remedy)
+
+
+class Status:
+    """The result of `check`: true if the requirement holds. `str(status)` says it in words."""
+
+    __slots__ = ("_problem", "_requirement", "_requirements", "_subject")
+
+    def __init__(
+        self,
+        requirement: str,
+        subject: Subject | None,
+        problem: Problem | None = None,
+        requirements: tuple[Status, ...] = (),
+    ) -> None:
+        self._requirement = requirement
+        self._subject = subject
+        self._problem = problem
+        self._requirements = requirements
+
+    @property
+    def requirement(self) -> str:
+        """What was asked for."""
+        return self._requirement
+
+    @property
+    def version(self) -> str | None:
+        """The installed version, or None if there is none or it is unknown."""
+        return self._subject.version if self._subject else None
+
+    @property
+    def reason(self) -> Reason | None:
+        """`"missing"`, `"wrong-version"` or `"broken"`; None if the requirement holds."""
+        return self._problem.reason if self._problem else None
+
+    @property
+    def fix(self) -> str | None:
+        """The shell command that makes it hold, or None if none is needed or none would help."""
+        if not (self._problem and self._problem.remedy):
+            return None
+        from depcheck._commands import command_to
+
+        return command_to(*self._problem.remedy)
+
+    @property
+    def cause(self) -> BaseException | None:
+        """What the import raised, with `deep=True`."""
+        return self._problem.cause if self._problem else None
+
+    @property
+    def requirements(self) -> tuple[Status, ...]:
+        """The status of each requirement that the extras add."""
+        return self._requirements
+
+    def __bool__(self) -> bool:
+        return self._problem is None
+
+    def __str__(self) -> str:
+        if self._problem:
+            return self._problem.explain(f"{self.requirement} is needed", self.fix)
+        if self._subject is None:
+            return printable(f"{self.requirement} is not needed here.")
+        version = f" ({self.version})" if self.version else ""
+        return printable(f"{self.requirement} is available{version}.")
+
+    def __repr__(self) -> str:
+        return f"<Status of {self.requirement!r}: {self.reason or 'holds'}>"
+
+
+class MissingDependencyError(ModuleNotFoundError):
+    """A requirement does not hold.
+
+    It is an `ImportError` and a `ModuleNotFoundError`, as the import itself would have raised.
+
+    Attributes:
+        status: The failed check.
+    """
+
+    status: Status
+
+
+def error_for(
+    status: Status, feature: str | None = None, install_hint: str | None = None
+) -> MissingDependencyError:
+    """Build the error for a failed check."""
+    from depcheck._commands import command_to
+
+    assert status._problem is not None
+    fix = status.fix
+    if install_hint and fix and status.reason != "broken":  # An extra repairs nothing.
+        fix = command_to("install", install_hint, None, conda=False)
+    need = f"{feature} needs {status.requirement}" if feature else f"{status.requirement} is needed"
+    error = MissingDependencyError(status._problem.explain(need, fix))
+    error.status = status
+    if status.cause:
+        error.__cause__ = status.cause
+    return error

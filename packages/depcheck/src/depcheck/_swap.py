@@ -1,0 +1,204 @@
+"""Point a module's names at their alternatives for a while."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType, TracebackType
+from typing import Any, TypeVar
+
+from depcheck._importing import is_importing, wait_for_import
+from depcheck._names import is_import_name
+from depcheck._wrapping import wrap
+
+Function = TypeVar("Function")
+_ABSENT = object()
+
+
+def swap_attributes(module_name: str | ModuleType, alternatives: Mapping[str, str]) -> Swap:
+    """Make a module's names point at their alternatives, for a block or a decorated function.
+
+    With `{"op": "fast_op"}`, `module.op` is `module.fast_op` until the end of the block. The module
+    may be imported before the block or inside it. All threads see the swap. Blocks may nest and
+    overlap: the latest that is still open wins, and the last to end puts everything back.
+
+    Raises:
+        AttributeError: The module has no such alternative. This is raised as the block starts, or
+            as it ends if the module was imported inside it.
+    """
+    return Swap(module_name, alternatives)
+
+
+class Swap:
+    """A context manager and decorator, which can be used again and by many threads at once."""
+
+    def __init__(
+        self, module: str | ModuleType, alternatives: Mapping[str, str], *, strict: bool = True
+    ) -> None:
+        self._name = module.__name__ if isinstance(module, ModuleType) else module
+        # A module that is in no `sys.modules` can't be found by its name.
+        self._given = module if type(module) is ModuleType else None
+        self._alternatives, self._strict = dict(alternatives), strict
+        if not isinstance(self._name, str) or not is_import_name(self._name):
+            raise ValueError(f"{module!r} is neither a module nor an absolute import name.")
+        if not all(isinstance(name, str) for pair in self._alternatives.items() for name in pair):
+            raise TypeError("The alternatives map names to names, as in {'op': 'fast_op'}.")
+
+    def __call__(self, function: Function) -> Function:
+        if isinstance(function, type):
+            raise TypeError(f"Decorate the methods of {function.__name__}, and not the class.")
+        wrapped: Function = wrap(function, lambda: self, lambda: self)
+        return wrapped
+
+    def __enter__(self) -> None:
+        with _state.lock:
+            _state.open.append(self)
+        try:
+            module = self._module()
+            if module is None or is_importing(module):
+                _watch_imports()
+                wait_for_import(self._name)  # One that began before the watch.
+            self._verify()
+            _apply(self._name, self._module())
+        except BaseException:
+            self._close()
+            raise
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close()
+        if kind is None:
+            self._verify()
+
+    def _module(self) -> Any:
+        return self._given or sys.modules.get(self._name)
+
+    def _verify(self) -> None:
+        module = self._module()
+        if self._strict and module is not None and not is_importing(module):
+            for name, alternative in self._alternatives.items():
+                if not hasattr(module, alternative):
+                    raise AttributeError(f"{self._name} has no {alternative!r} to use as {name!r}.")
+
+    def _close(self) -> None:
+        with _state.lock:
+            del _state.open[max(at for at, each in enumerate(_state.open) if each is self)]
+            for patch in list(_state.patches):
+                if patch.name == self._name:
+                    patch.update()
+            if not _state.open and _Watcher in sys.meta_path:
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not _Watcher]
+
+
+class _Patch:
+    """What the open swaps have done to one module. Used under the lock."""
+
+    def __init__(self, name: str, module: object) -> None:
+        self.name, self.module = name, module
+        self.computed: dict[str, object] = {}  # Alternatives that a `__getattr__` gives.
+        self._originals: dict[str, object] = {}
+
+    def update(self) -> None:
+        """Set each name straight to its due value, so that no thread sees one in between."""
+        namespace, swaps = vars(self.module), _open_swaps(self.name, self.module)
+        due = {}
+        for swap in swaps:
+            for name, alternative in swap._alternatives.items():
+                value = self._originals.get(alternative, namespace.get(alternative, _ABSENT))
+                value = self.computed.get(alternative, _ABSENT) if value is _ABSENT else value
+                if value is not _ABSENT:
+                    due[name] = value
+        for name in due:
+            self._originals.setdefault(name, namespace.get(name, _ABSENT))
+        for name in self._originals.keys() - due.keys():
+            due[name] = self._originals.pop(name)
+        for name, value in due.items():
+            if value is _ABSENT:
+                namespace.pop(name, None)
+            else:
+                namespace[name] = value
+        if not swaps:
+            _state.patches.remove(self)
+
+
+class _State:
+    def __init__(self) -> None:
+        self.open: list[Swap] = []
+        self.patches: list[_Patch] = []
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self.lock = threading.RLock()
+
+
+_state = _State()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_state.renew_lock)
+
+
+def _open_swaps(name: str, module: object) -> list[Swap]:
+    return [each for each in _state.open if each._name == name and each._given in (None, module)]
+
+
+def _apply(name: str, module: object) -> None:
+    if module is None:
+        return
+    with _state.lock:
+        wanted = {
+            each for swap in _open_swaps(name, module) for each in swap._alternatives.values()
+        }
+    # Outside the lock, since a module's `__getattr__` may import, and wait for another thread.
+    computed = {each: getattr(module, each, _ABSENT) for each in wanted - vars(module).keys()}
+    with _state.lock:
+        patch = next((p for p in _state.patches if p.module is module and p.name == name), None)
+        if patch is None:
+            _state.patches.append(patch := _Patch(name, module))
+        patch.computed |= computed
+        patch.update()
+
+
+def _watch_imports() -> None:
+    with _state.lock:
+        if _Watcher not in sys.meta_path:
+            # A new list, since a change to the old one would make an import that is under way in
+            # another thread skip a finder.
+            sys.meta_path = [_Watcher, *sys.meta_path]
+
+
+class _Watcher:
+    """A finder that has the open swaps applied to a module as soon as its code has run."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if all(swap._name != name for swap in list(_state.open)):
+            return None
+        for finder in sys.meta_path:
+            is_other = finder is not _Watcher and hasattr(finder, "find_spec")
+            if is_other and (spec := finder.find_spec(name, path, target)):
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _SwappingLoader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _SwappingLoader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader  # The module keeps no trace of this.
+        self._loader.exec_module(module)
+        _apply(self._spec.name, sys.modules.get(self._spec.name, module))

@@ -1,0 +1,30 @@
+"""Make text fit to show: no credentials, and nothing that steers a terminal."""
+
+_MASK = "****"
+
+
+def redact(text: str, url: str | None = None) -> str:
+    """Mask the credentials in each URL, and those of `url` wherever they stand."""
+    if url:
+        for secret in sorted(_secrets(url), key=len, reverse=True):
+            text = text.replace(secret, _MASK)
+    if "://" not in text:
+        return text
+    import re
+
+    # A password may hold a slash. After a bare host, or one with a port, "@" marks a git revision.
+    text = re.sub(r"(?<=://)(?!git@)(?:[^/\s]*|[^/\s:]+:(?!\d+/)\S*)@", f"{_MASK}@", text)
+    return re.sub(r"(://[^\s?]*\?)[^\s'\")]+", rf"\1{_MASK}", text)
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _secrets(url: str) -> set[str]:
+    from urllib.parse import quote, unquote
+
+    user, _, password = url.partition("://")[2].rpartition("@")[0].partition(":")
+    secrets = {password or user, url.partition("?")[2]}
+    forms = {form for each in secrets for form in (each, unquote(each), quote(each, safe=""))}
+    return {form for form in forms if len(form) > 3}  # Shorter ones would match ordinary words.

@@ -1,0 +1,61 @@
+"""Put a context around a function of any kind, so that it stays a function of that kind."""
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager
+from typing import Any
+
+Context = Callable[[], AbstractContextManager[object]]
+
+
+def wrap(function: Any, start: Context, resume: Context) -> Any:
+    """Run a call in `start()`. A generator leaves it at a yield, and goes on in `resume()`."""
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(wrap(function.__func__, start, resume))
+    if not callable(function):
+        raise TypeError(f"{function!r} is not a function. Put this decorator below the others.")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with start():
+            return function(*args, **kwargs)
+
+    async def await_call(*args: Any, **kwargs: Any) -> Any:
+        with start():
+            return await function(*args, **kwargs)
+
+    def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        inner = function(*args, **kwargs)
+        context, step, given = start, inner.send, None
+        while True:
+            with context():
+                try:
+                    item = step(given)
+                except StopIteration as end:
+                    return end.value
+            try:
+                context, step, given = resume, inner.send, (yield item)
+            except BaseException as error:  # Also GeneratorExit, which closes the inner one.
+                context, step, given = resume, inner.throw, error
+
+    async def iterate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        inner = function(*args, **kwargs)
+        context, step, given = start, inner.asend, None
+        while True:
+            with context():
+                try:
+                    item = await step(given)
+                except StopAsyncIteration:
+                    return
+            try:
+                context, step, given = resume, inner.asend, (yield item)
+            except BaseException as error:
+                context, step, given = resume, inner.athrow, error
+
+    kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
+        (inspect.iscoroutinefunction, await_call),
+        (inspect.isgeneratorfunction, iterate),
+        (inspect.isasyncgenfunction, iterate_async),
+    ]
+    wrapper = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), call)
+    return functools.wraps(function)(wrapper)
