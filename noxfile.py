@@ -3,6 +3,8 @@
 import ctypes
 import importlib.util
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,19 @@ ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 NOX = "nox>=2025.2.9"
 TORCH = "2.13.0"
+# Python and torch. The first entry also has every dependency at its declared floor.
+MATRIX = [("3.10", "2.6"), ("3.11", "2.10"), ("3.12", "2.13"), ("3.13", "2.14")]
 CUDA_TORCHES = ["2.6.0", "2.10.0", TORCH, "2.14.1"]
+# These try the repository and its packaging, which no version of torch changes.
+REPOSITORY_TESTS = ["tests-integration/test_installs.py", "tests-integration/test_repository.py"]
+# These need no fork, no POSIX signal and no /proc.
+PORTABLE_TESTS = [
+    *(f"packages/ckptio/tests/test_{name}.py" for name in ("damage", "format", "partial", "rng")),
+    *(f"packages/statecache/tests/test_{name}.py" for name in ("cacher", "restore")),
+    "packages/depcheck",
+    "packages/schedcb",
+    *(f"tests-integration/test_stored_{name}.py" for name in ("ckptio", "schedcb")),
+]
 NO_GPU = "tests-cuda needs an NVIDIA GPU, and found none. `-s tests` runs the suites on the CPU."
 
 
@@ -46,37 +60,91 @@ import nox  # noqa: E402
 nox.needs_version = NOX.removeprefix("nox")
 nox.options.default_venv_backend = "virtualenv"  # uv would ignore pip's settings and local wheels.
 nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = True
 
 
 def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
-def install(session: nox.Session, group_name: str, torch: str = f"torch=={TORCH}") -> None:
+def floors() -> list[str]:
+    """Return a pin of each dependency and extra to the oldest version that a package allows."""
+    pins = set()
+    for package in PACKAGES:
+        project = nox.project.load_toml(package / "pyproject.toml")["project"]
+        for requirements in (
+            project["dependencies"],
+            *project.get("optional-dependencies", {}).values(),
+        ):
+            for requirement in requirements:
+                if floor := re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement):
+                    pins.add(f"{floor[1]}=={floor[2]}")
+    return sorted(pins | {f"pytorch-{pin}" for pin in pins if pin.startswith("lightning==")})
+
+
+def install(
+    session: nox.Session, group_name: str, torch: str = f"torch=={TORCH}", *options: str
+) -> None:
     """Install the packages and a dependency group; with `--no-venv`, use the checkout as it is."""
     if session.venv_backend == "none":
         paths = [*(str(package / "src") for package in PACKAGES), os.environ.get("PYTHONPATH")]
         session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return
     session.install(torch)  # First and alone, so that nothing else picks another build.
-    session.install(*group(group_name), *(f"--editable={package}" for package in PACKAGES))
+    editables = (f"--editable={package}" for package in PACKAGES)
+    # And once more, or a dependency that wants a newer torch would replace it.
+    session.install(torch, *options, *group(group_name), *editables)
+
+
+def pytest(session: nox.Session, *options: str) -> None:
+    """Run pytest with the arguments after `--`, in which a package's name selects its tests."""
+    folders = {package.name: f"packages/{package.name}" for package in PACKAGES}
+    words = session.posargs
+    arguments = [
+        word if before in ("-k", "-m") else folders.get(word, word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
+    session.run("python", "-m", "pytest", *options, *arguments)
+
+
+IN_PARALLEL = "--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"
+WITHOUT_REPOSITORY = [f"--ignore={path}" for path in REPOSITORY_TESTS]
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run every suite on the CPU. Arguments after `--` go to pytest."""
+    """Run every suite on the CPU. After `--` come a package's name or arguments for pytest."""
     install(session, "test")
-    session.run("python", "-m", "pytest", *session.posargs)
+    pytest(session, *IN_PARALLEL)
+
+
+@nox.session(name="tests-cpu", default=False, venv_backend="micromamba|virtualenv")
+@nox.parametrize("python,torch", MATRIX, ids=[torch for _, torch in MATRIX])
+def tests_cpu(session: nox.Session, torch: str) -> None:
+    """Run the suites on this version of torch."""
+    if session.venv_backend == "micromamba":
+        session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge")
+    pins = Path(session.create_tmp(), "constraints.txt")
+    pins.write_text("\n".join(floors() if torch == MATRIX[0][1] else []))
+    install(session, "test", f"torch=={torch}.*", f"--constraint={pins}")
+    pytest(session, *IN_PARALLEL, *WITHOUT_REPOSITORY)
 
 
 @nox.session(name="tests-cuda", default=False)
 @nox.parametrize("torch", ["installed"] if "--no-venv" in sys.argv else CUDA_TORCHES)
 def tests_cuda(session: nox.Session, torch: str) -> None:
-    """Run every suite on the GPU, with the tests that only a GPU can run."""
+    """Run the suites on the GPU, with the tests that only a GPU can run."""
     if not has_gpu():
         session.error(NO_GPU)
     install(session, "test", f"torch==={torch}")  # `==` would also accept a `+cpu` build.
-    session.run("python", "-m", "pytest", "--device=cuda", *session.posargs)
+    pytest(session, "--device=cuda", *WITHOUT_REPOSITORY)
+
+
+@nox.session(name="tests-portable", default=False)
+def tests_portable(session: nox.Session) -> None:
+    """Run the tests that are meant for macOS and Windows too."""
+    install(session, "test")
+    pytest(session, *PORTABLE_TESTS)
 
 
 @nox.session
@@ -94,10 +162,48 @@ def typecheck(session: nox.Session) -> None:
     session.run("python", "-m", "mypy")
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and fail on any warning."""
+    session.install(*group("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(default=False)
+def api(session: nox.Session) -> None:
+    """Fail if a public API breaks that of the git revision after `--`, by default main."""
+    session.install(*group("api"))
+    session.run("python", "tools/compare_api.py", *(session.posargs or ["main"]))
+
+
+@nox.session(default=False)
+def build(session: nox.Session) -> None:
+    """Build into dist/ the wheel and sdist for the tag after `--`, such as ckptio-v0.1.0."""
+    session.install(*group("build"))
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run("python", "tools/build_release.py", *session.posargs)
+
+
+@nox.session(default=False)
+def release(session: nox.Session) -> None:
+    """Build for the tag after `--`, and attach the files to a new GitHub release of it."""
+    build(session)
+    files = [*ROOT.glob("dist/*.whl"), *ROOT.glob("dist/*.tar.gz")]
+    options = "--verify-tag", "--notes-file=dist/notes.md"
+    session.run("gh", "release", "create", *session.posargs, *options, *files, external=True)
+
+
+@nox.session(default=False, venv_backend="micromamba")
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows with actionlint."""
+    session.conda_install("actionlint", channel="conda-forge")
+    session.run("actionlint")
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure against the peers. Arguments after `--` select scripts by a part of their path."""
-    install(session, "bench")
+    install(session, "bench", f"torch==={TORCH}" if has_gpu() else f"torch=={TORCH}")
     for script in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py")):
         path = script.relative_to(ROOT).as_posix()
         if any(word in path for word in session.posargs or [""]):

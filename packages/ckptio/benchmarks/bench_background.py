@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ckptio
 from ckptio.lightning import CheckpointIO
 from testkit.bench import Report, race
-from testkit.workloads import gpt2_weights, many_tensors
+from testkit.workloads import gpt2_weights, gpu_weights, host_buffer, many_tensors
 
 DCP, LIGHTNING = "torch.distributed.checkpoint.async_save", "Lightning's AsyncCheckpointIO"
 
@@ -38,7 +38,7 @@ def pauses(report, title, state, folder, names, rounds=5):
         AsyncCheckpointIO(TorchCheckpointIO()),
         [],
     )
-    target = {name: torch.empty_like(tensor) for name, tensor in state.items()}
+    target = {name: host_buffer(tensor) for name, tensor in state.items()}
     savers = {
         "ckptio": ours.save_checkpoint if len(names) > 1 else ckptio.save_async,
         LIGHTNING: theirs.save_checkpoint,
@@ -138,6 +138,8 @@ def main(folder):
     endurance(report, weights, folder)
     del weights
     fine_tune(report, folder)
+    if weights := gpu_weights():
+        pauses(report, "GPT-2 on the GPU", weights, folder, ["a"])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
 
 import ckptio
 from testkit.bench import Report, extra_memory, race
-from testkit.workloads import gpt2_weights, many_tensors, with_adamw_state
+from testkit.workloads import gpt2_weights, gpu_weights, many_tensors, with_adamw_state
 
 fast_save = partial(ckptio.save, durable=False)
 
@@ -120,6 +120,10 @@ def main(path):
     scaling(report, "2,000 and 20,000 tensors", many_tensors(2_000), state, path)
     small, large = many_tensors(50, 4_000_000), many_tensors(50, 40_000_000)
     scaling(report, "200 MB and 2 GB", small, large, path)
+
+    if state := gpu_weights():
+        saves(report, "GPT-2 on the GPU", state, path, flat=True)
+        loads(report, "GPT-2 on the GPU", state, path)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from monai.utils import StateCacher as MonaiCacher
 
 from statecache import StateCacher
 from testkit.bench import Report, race
-from testkit.workloads import gpt2_weights, many_tensors
+from testkit.workloads import gpt2_weights, gpu_weights, host_buffer, many_tensors
 
 COPY = "one memory copy"
 
@@ -25,7 +25,7 @@ def measure(report, title, module, *, in_memory):
     """Return the times of stores over an existing key, and of restores."""
     state, ours, theirs = module.state_dict(), StateCacher(in_memory), MonaiCacher(in_memory)
     tensors = list(state.values())
-    spare = [torch.empty_like(tensor) for tensor in tensors]
+    spare = [host_buffer(tensor) for tensor in tensors]
 
     def change_all():
         torch._foreach_add_(tensors, 1)
@@ -73,6 +73,10 @@ def main():
     store, restore = measure(report, "20,000 tensors, disk", module, in_memory=False)
     ours, theirs = (store[name] + restore[name] for name in ("statecache", "MONAI"))
     report.at_least("store + restore, times faster than MONAI", theirs / ours, 4)
+
+    if weights := gpu_weights():
+        title = "GPT-2 on the GPU, where MONAI and deepcopy keep their copies"
+        measure(report, title, holding(weights), in_memory=True)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,8 @@ def describe_machine() -> str:
     if sys.platform == "linux":
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         processor = model[1] if model else processor
+    if torch.cuda.is_available():
+        processor = f"{torch.cuda.get_device_name()}, {processor}"
     return (
         f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{platform.system()}, Python {platform.python_version()}, torch {torch.__version__}"
@@ -100,11 +102,18 @@ class Report:
 def _time(job: Job, before: Job) -> float:
     before()
     _release_free_memory()
+    _wait_for_gpu()
     start = time.perf_counter()
     result = job()
+    _wait_for_gpu()
     seconds = time.perf_counter() - start
     del result
     return seconds
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def _release_free_memory() -> None:

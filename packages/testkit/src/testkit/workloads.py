@@ -15,6 +15,18 @@ def gpt2_weights() -> dict[str, torch.Tensor]:
     return {name: t.clone() for name, t in tensors.items() if not name.endswith(".attn.bias")}
 
 
+def gpu_weights() -> dict[str, torch.Tensor] | None:
+    """Return GPT-2's weights on the GPU, if there is one."""
+    if not torch.cuda.is_available():
+        return None
+    return {name: tensor.cuda() for name, tensor in gpt2_weights().items()}
+
+
+def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the host memory that is fastest to copy `tensor` to."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+
+
 def with_adamw_state(weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Return `weights` with the state of an AdamW that has taken one step, on random gradients."""
     parameters = [torch.nn.Parameter(weight) for weight in weights.values()]

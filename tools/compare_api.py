@@ -1,0 +1,51 @@
+"""Fail if a package's public API breaks the one that it had at a git revision.
+
+Usage, from the repository's root: python tools/compare_api.py REVISION [PACKAGE...]
+"""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import griffe
+
+
+def exists(git_object: str) -> bool:
+    asking = ["git", "cat-file", "-e", "--end-of-options", git_object]
+    return subprocess.run(asking, capture_output=True).returncode == 0
+
+
+def published_at(revision: str) -> list[str]:
+    listing = ["git", "ls-tree", "--name-only", f"{revision}:packages"]
+    return [
+        name for name in subprocess.check_output(listing, text=True).split() if name != "testkit"
+    ]
+
+
+def breaks(name: str, revision: str) -> Iterator[str]:
+    source = Path("packages", name, "src")
+    if not source.is_dir():
+        yield f"{name}: the package was removed"
+        return
+    old = griffe.load_git(name, ref=revision, search_paths=[source], allow_inspection=False)
+    new = griffe.load(name, search_paths=[source], allow_inspection=False)
+    for change in griffe.find_breaking_changes(old, new):
+        # griffe takes the expression that sets an attribute, as in `self.x = f(x)`, for its value.
+        if change.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
+            yield change.explain(griffe.ExplanationStyle.MARKDOWN)
+
+
+def main(revision: str, *names: str) -> None:
+    if not exists(f"{revision}:packages"):
+        sys.exit(f"{revision!r} is no git revision with a packages folder.")
+    published = published_at(revision)
+    if unknown := set(names) - set(published):
+        sys.exit(f"{revision} has no package {sorted(unknown)}. It has {published}.")
+    if found := [line for name in names or published for line in breaks(name, revision)]:
+        sys.exit("\n".join([f"These changes break programs written against {revision}:", *found]))
+    print(f"No break since {revision} in {', '.join(names or published)}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
