@@ -1,12 +1,14 @@
-"""A real Ray that stays on loopback: one node, or two."""
+"""A real Ray that stays on loopback, of one node or two; and a Tune trial that needs no Ray."""
 
 import contextlib
 import os
+import shutil
 import site
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -61,12 +63,53 @@ def two_nodes(*, cpus: int = 1) -> Iterator[Path]:
             cluster.shutdown()
 
 
+class StubTrial:
+    """Stands in for Tune's session behind `ray.tune.report` and `ray.tune.get_checkpoint`.
+
+    Attributes:
+        reports: The metrics of each report, over all attempts.
+        folders: For each report, the stored copy of its checkpoint, or None.
+        checkpoint: What the next attempt starts from.
+    """
+
+    def __init__(self, storage: Path) -> None:
+        self.reports: list[dict[str, Any]] = []
+        self.folders: list[Path | None] = []
+        self.checkpoint: Any = None
+        self._storage = storage
+
+    @contextlib.contextmanager
+    def attempt(self, *, stop_after: int | None = None) -> Iterator[None]:
+        """Run the block as the trial, and stop it as Tune does, inside its Nth report."""
+        from ray.tune import Checkpoint
+
+        last = None if stop_after is None else len(self.reports) + stop_after
+
+        def report(metrics: dict[str, Any], checkpoint: Any = None) -> None:
+            folder = None
+            if checkpoint is not None:
+                folder = shutil.copytree(checkpoint.path, self._storage / str(len(self.reports)))
+                self.checkpoint = session.loaded_checkpoint = Checkpoint.from_directory(folder)
+            self.reports.append(metrics)
+            self.folders.append(folder)
+            if len(self.reports) == last:
+                sys.exit(0)
+
+        session = SimpleNamespace(world_rank=None, loaded_checkpoint=self.checkpoint, report=report)
+        with (
+            mock.patch("ray.train._internal.session._session", session),
+            contextlib.suppress(SystemExit),
+        ):
+            yield
+
+
 @contextlib.contextmanager
 def _private_ray() -> Iterator[tuple[Any, Path]]:
     # Not under pytest's folder, whose name is too long for the path of a socket.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as name:
         (folder := Path(name, "tmp")).mkdir()
-        own = {"RAY_TMPDIR": name, "TMPDIR": str(folder)}
+        # With this process's path, the workers can import test modules.
+        own = {"RAY_TMPDIR": name, "TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
         with mock.patch.dict(os.environ, loopback_settings(Path(name, "home")) | own):
             import ray
 

@@ -94,15 +94,16 @@ class Run:
 
 def current_run() -> Run | None:
     """Return the run that this thread belongs to, or None outside Tune and Ray Train."""
-    if getattr(_this_thread, "run", None) is None:
-        _this_thread.run = _find_run()
+    session = get_session()
+    if getattr(_this_thread, "run", None) is None or _this_thread.session is not session:
+        _this_thread.run, _this_thread.session = _find_run(session), session
     run: Run | None = _this_thread.run
     return run
 
 
-def _find_run() -> Run | None:
+def _find_run(session: Any) -> Run | None:
     # In a trial, Train's functions raise; in a worker, Tune's only warn.
-    if (session := get_session()) is not None:
+    if session is not None:
         rank = session.world_rank
         return Run(ray.tune) if rank is None else Run(ray.train, rank=rank)
     if ray.train.report.__module__.startswith("ray.train.v2"):  # Its workers have no session.

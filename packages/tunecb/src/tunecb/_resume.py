@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tunecb import _lightning_compat, _mutations
+from tunecb import _lightning_compat, _mutations, _settings
 from tunecb._metrics import as_number
 from tunecb._ray import Run
 
@@ -63,7 +63,7 @@ class Resumer(_lightning_compat.CallbackBase):
             self._hook = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._fresh = _mutations.record(trainer)
+        self._fresh = _settings.record(trainer)
         if self._saved is None and not trainer.strategy.restore_checkpoint_after_setup:
             return
         for callback in trainer.callbacks:
@@ -103,6 +103,7 @@ class Resumer(_lightning_compat.CallbackBase):
             "version": _VERSION,
             "metrics": {name: value for name, value in stored.items() if value is not None},
             "reported_at": [self._hook, *_lightning_compat.position(trainer)],
+            "should_stop": bool(trainer.should_stop),
             "fresh": self._fresh,
             "batches": trainer.num_training_batches,
         }
@@ -137,18 +138,18 @@ class Resumer(_lightning_compat.CallbackBase):
         assert saved is not None
         assert fresh is not None
 
-        def restore_metrics() -> None:
+        def restore() -> None:
+            if self._is_own_choice:  # Whoever passes a path means to train on.
+                trainer.should_stop = saved["should_stop"]
             for name, value in saved["metrics"].items():
                 is_tensor = isinstance(value, torch.Tensor)
                 device = trainer.strategy.root_device
                 trainer.callback_metrics[name] = value.to(device) if is_tensor else value
 
         def adopt_config() -> None:
-            _mutations.apply(trainer, saved["fresh"], fresh, saved["batches"], self._foreign)
+            _mutations.adopt(trainer, saved["fresh"], fresh, saved["batches"], self._foreign)
 
-        _lightning_compat.continue_loops(
-            trainer, on_restored=restore_metrics, on_data_ready=adopt_config
-        )
+        _lightning_compat.continue_loops(trainer, on_restored=restore, on_data_ready=adopt_config)
 
 
 def _storable(value: object) -> object:

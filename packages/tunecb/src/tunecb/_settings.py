@@ -1,0 +1,84 @@
+"""Record what `configure_optimizers` has built, so that a later attempt can see what changed."""
+
+import copy
+import functools
+import math
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+Record = dict[str, Any]
+
+
+def record(trainer: Any) -> Record:
+    """Describe the optimizers and schedulers, which must not have been restored or stepped."""
+    return {
+        "accumulate": trainer.accumulate_grad_batches,
+        "optimizers": [
+            {
+                "groups": copy.deepcopy(groups_of(optimizer)),
+                "code": [_describe_code(c.scheduler) for c in configs_of(optimizer, trainer)],
+                "schedulers": [
+                    copy_state(config.scheduler.state_dict(), trainer)
+                    for config in configs_of(optimizer, trainer)
+                ],
+            }
+            for optimizer in trainer.optimizers
+        ],
+    }
+
+
+def changes(old: Record, new: Record) -> Record:
+    """Return the items of `new` that `old` lacks, or has with another value."""
+    return {k: value for k, value in new.items() if k not in old or _plain(old[k]) != _plain(value)}
+
+
+def configs_of(optimizer: Any, trainer: Any) -> list[Any]:
+    return [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is optimizer]
+
+
+def groups_of(optimizer: Any) -> list[Record]:
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+
+
+def copy_state(state: Record, trainer: Any) -> Record:
+    """Copy a scheduler's state, apart from the large things that a custom one may refer to."""
+    large = trainer, trainer.lightning_module, *trainer.optimizers
+    return copy.deepcopy(state, {id(each): each for each in large})
+
+
+def _describe_code(scheduler: Any) -> list[Any]:
+    """Describe what a scheduler's state leaves out: its class, and its functions' settings."""
+    found: list[Any] = [type(scheduler).__name__]
+    for value in getattr(scheduler, "__dict__", {}).values():
+        for item in value if isinstance(value, (list, tuple)) else [value]:
+            if isinstance(item, LRScheduler):
+                found.append(_describe_code(item))
+            elif isinstance(item, functools.partial):
+                found.append(_plain([item.args, item.keywords]))
+            elif isinstance(item, (types.FunctionType, types.MethodType)):
+                cells = [cell.cell_contents for cell in item.__closure__ or ()]
+                found.append(_plain([cells, item.__defaults__, getattr(item, "__self__", None)]))
+    return found
+
+
+def _plain(value: Any, depth: int = 12) -> Any:
+    """Reduce a value to built-in types that compare by `==`. What has no such form is None."""
+    if depth == 0 or value is None or type(value) in (bool, int, str):
+        return value if depth else None
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, depth - 1) for item in value]
+    if isinstance(value, torch.nn.Module):  # As in `lambda step: step / self.hparams.warmup`.
+        numbers = {key: item for key, item in vars(value).items() if type(item) in (int, float)}
+        return _plain([getattr(value, "hparams", None), numbers], depth - 1)
+    return _plain(value.tolist(), depth - 1) if hasattr(value, "tolist") else None
