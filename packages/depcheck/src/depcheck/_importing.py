@@ -1,4 +1,7 @@
-"""Import a module, and tell its absence from a failure inside it."""
+"""Import a module safely among threads, and tell its absence from a failure inside it.
+
+The private names of Python's import system that depcheck needs all stand here.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,9 @@ from depcheck._names import lineage
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
+    from typing import Any
+
+_bootstrap: Any = vars(importlib)["_bootstrap"]
 
 
 def import_if_present(name: str) -> ModuleType | None:
@@ -19,10 +25,7 @@ def import_if_present(name: str) -> ModuleType | None:
     # would deadlock with one whose import of the parent leads to the child.
     for each in lineage(name):
         try:
-            module = importlib.import_module(each)
-            if sys.modules.get(each) is not module:
-                # Python hands a waiting thread the remains of another thread's failed import.
-                return import_if_present(name)
+            module = _import_whole(each)
         except ModuleNotFoundError as error:
             if error.name == each and locate(each) is None:
                 return None
@@ -31,9 +34,22 @@ def import_if_present(name: str) -> ModuleType | None:
 
 
 def wait_for_import(name: str) -> None:
-    """Return when no other thread is importing this module. No public function does only that."""
-    importlib._bootstrap._lock_unlock_module(name)  # type: ignore[attr-defined]
+    """Return when no other thread is importing this module, without importing it."""
+    _bootstrap._lock_unlock_module(name)
 
 
 def is_importing(module: object) -> bool:
     return bool(getattr(getattr(module, "__spec__", None), "_initializing", False))
+
+
+def _import_whole(name: str) -> ModuleType:
+    while True:
+        try:
+            module = importlib.import_module(name)
+        except _bootstrap._DeadlockError:
+            if name not in sys.modules:
+                raise
+            return sys.modules[name]  # A cycle across threads, which `import` ends the same way.
+        # A thread that waited for another's failed import is handed the remains.
+        if sys.modules.get(name) is module:
+            return module

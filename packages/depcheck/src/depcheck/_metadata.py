@@ -115,8 +115,8 @@ class Distribution:
     def _record_text(self) -> str:
         # It is searched as text, since parsing torch's 12,000 rows would double a check's time.
         if self._record is None:
-            text = f"\n{read_text(self._file('RECORD'))}".replace("\\", "/").replace("\n./", "\n")
-            self._record = text.replace('"', "")
+            text = f"\n{read_text(self._file('RECORD'))}".replace("\\", "/")
+            self._record = text.replace('"', "").replace("\n./", "\n")
         return self._record
 
 

@@ -1,0 +1,101 @@
+"""First and repeated checks beside their peers', in fresh interpreters among 250 distributions."""
+
+import compileall
+import statistics
+import tempfile
+from pathlib import Path
+
+from testkit.bench import Report
+from testkit.wheels import Environment, copy_packages
+
+ROUNDS = 21
+LIBRARIES = "depcheck", "packaging", "lazy_loader", "lightning_utilities", "typing_extensions"
+# Timed inside the child, since starting Python costs more than what is measured.
+FIRST = """
+import time
+start = time.perf_counter()
+{}
+time.perf_counter() - start
+"""
+REPEATED = """
+import timeit
+from depcheck import check
+assert check({0!r})
+min(timeit.repeat(lambda: check({0!r}), number=2000, repeat=5)) / 2000
+"""
+OURS = "import depcheck; assert depcheck.check({!r})"
+LIGHTNING = (
+    "from lightning_utilities.core.imports import RequirementCache; assert RequirementCache({!r})"
+)
+LAZY_LOADER = "import lazy_loader; lazy_loader.load({!r}, require={!r}, error_on_import=True)"
+
+
+def populate(env):
+    """Install distributions with lists of files as long as real ones, the largest like torch's."""
+
+    def add(name, module, version, files, **options):
+        code = {f"{module}/part{number}.txt": "" for number in range(files)}
+        env.add(name, version, code | {f"{module}/__init__.py": ""}, **options)
+
+    for number in range(245):
+        add(f"filler{number}", f"filler{number}", "1.0", 60)
+    add("large", "large", "2.13.0+cpu", 12_000)
+    add("numpy", "numpy", "2.3.0", 900)
+    add("PyYAML", "yaml", "6.0.2", 40)
+    add("unrelated", "odd", "1.0", 40)
+    extra = [f"filler{number}>=1; extra == 'tune'" for number in range(6)]
+    add("ray", "ray", "2.50.0", 3000, requires=extra, extras=["tune"])
+    compileall.compile_dir(env.site, quiet=2)
+
+
+def first_times(report, env, title, contenders):
+    """Return the median seconds of each contender's code. They take turns."""
+    samples = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, code in contenders.items():
+            samples[name].append(env.evaluate(FIRST.format(code)))
+    times = {name: statistics.median(each) for name, each in samples.items()}
+    report.figures(title, {name: f"{each * 1e3:.1f} ms" for name, each in times.items()})
+    return times
+
+
+def measure(report, env):
+    baseline = "importlib.metadata, version()"
+    contenders = {
+        "depcheck, an import name": OURS.format("yaml"),
+        "depcheck, a distribution name": OURS.format("PyYAML"),
+        "depcheck, a missing package": "import depcheck; assert not depcheck.check('absent')",
+        baseline: "import importlib.metadata; importlib.metadata.version('PyYAML')",
+    }
+    times = first_times(report, env, "Import and a first check with no version", contenders)
+    theirs = times.pop(baseline)
+    report.at_most("slowest, as a share of importlib's time", max(times.values()) / theirs, 0.333)
+
+    names = {"numpy": "numpy", "large": "large", "yaml": "PyYAML", "odd": "unrelated"}
+    for module, name in names.items():
+        contenders = {
+            "depcheck": OURS.format(f"{module}>=1"),
+            "RequirementCache": LIGHTNING.format(f"{name}>=1"),
+            "lazy_loader": LAZY_LOADER.format(module, f"{name}>=1"),
+        }
+        title = f"Import and a first check of {module}>=1, from the distribution {name}"
+        times = first_times(report, env, title, contenders)
+        ours = times.pop("depcheck")
+        report.at_least("times faster than the faster peer", min(times.values()) / ours, 1)
+
+    requirements = "yaml", "numpy>=2", "PyYAML>=6", "ray[tune]>=2.43"
+    micros = {each: env.evaluate(REPEATED.format(each)) * 1e6 for each in requirements}
+    report.figures("A repeated check", {name: f"{each:.1f} us" for name, each in micros.items()})
+    report.at_most("slowest, in microseconds", max(micros.values()), 50)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        env = Environment(Path(folder))
+        copy_packages(env.site, *LIBRARIES)
+        populate(env)
+        measure(Report(), env)
+
+
+if __name__ == "__main__":
+    main()
