@@ -416,6 +416,15 @@ def test_changes_that_leave_a_folders_time_alone_are_seen(env):
     """) == [False, False, True, True, False, True, False]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not delete a working folder")
+def test_a_deleted_working_folder_is_no_error(env):
+    env.add("lone", files={"lone.py": ""})
+    assert env.ask("os.rmdir(os.getcwd()); facts('lone>=1'), facts('no')") == (
+        (None, "1.0"),
+        MISSING,
+    )
+
+
 def test_a_plain_check_imports_nothing_slow(env):
     env.add("PyYAML", "6.0", {"yaml/__init__.py": ""})
     plain, versioned = env.evaluate("""

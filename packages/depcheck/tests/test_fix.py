@@ -46,11 +46,16 @@ def test_the_fix_names_the_distribution_and_never_the_module(env):
         "google.protobuf": "protobuf",
         "ray.tune": "ray",
         "zope.interface": "zope-interface",
+        "google.auth.transport": "google-auth",
+        "azure.storage.blob.aio": "azure-storage-blob",
     }
     env.add("sklearn", "0.0", {}, requires=["scikit-learn"])  # The placeholder on the index.
     fixes = env.ask(f"[check(name).fix for name in {[*names]}]")
     assert [fix.partition(" -m pip install ")[2] for fix in fixes] == [*names.values()]
-    assert env.ask("check('_private').fix") is None
+    assert env.ask("check('_private').fix, check('google').fix") == (None, None)
+    for _ in "without the namespace", "with it":
+        assert env.ask("failure(import_object, 'google.protobuf')")[1].endswith(" protobuf\n")
+        env.add("google-auth", files={"google/auth/__init__.py": ""})
 
 
 def test_the_fix_uses_the_environments_installer(env, env_without_pip):

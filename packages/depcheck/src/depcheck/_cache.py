@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from depcheck._files import absolute
 from depcheck._locate import is_standard_folder
 from depcheck._names import lineage
 
@@ -53,7 +54,7 @@ class _Entry:
         if all(each.module and each.module.file for each in subjects):
             # What comes after the last folder that was used can't change the answer.
             roots = {module.roots[0] for module in modules}
-            folders = [os.path.abspath(each) for each, _ in before]
+            folders = [absolute(each) for each, _ in before]
             if roots and roots.issubset(folders):
                 del before[max(map(folders.index, roots)) + 1 :]
         own = [each.file or each.folders[0] for each in modules[:1] if each.file or each.folders]

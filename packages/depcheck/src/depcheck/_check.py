@@ -125,11 +125,17 @@ def _unmet_extras(
     problems = [each._problem for each in below if each._problem]
     if not problems:
         return None
-    fact = ", and ".join(dict.fromkeys(each.fact for each in problems))
+    fact = "; ".join(dict.fromkeys(_own_fact(each) for each in below if not each))
     for each in problems:
         if each.remedy and each.remedy[0] != "reinstall":
             return Problem(each.reason, fact, ("install", request, distribution))
     return Problem(problems[0].reason, fact, problems[0].remedy)
+
+
+def _own_fact(status: Status) -> str:
+    assert status._problem is not None
+    is_version = status.reason == "wrong-version" and not status.requirements
+    return status._problem.fact + (f", and not {status.requirement}" if is_version else "")
 
 
 def _examine_deeply(wanted: Requirement, module: str | None) -> Status:

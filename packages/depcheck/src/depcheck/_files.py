@@ -55,7 +55,14 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def real(path: str) -> str:
-    return os.path.normcase(os.path.realpath(path))
+    return os.path.normcase(os.path.realpath(absolute(path)))
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:  # The working folder was deleted, so nothing is in it.
+        return os.path.join(os.devnull, path)
 
 
 def _in_archive(path: str) -> zipfile.Path | None:

@@ -45,7 +45,7 @@ def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
         Requirement(requirement)
     caller = sys._getframe(1)
     origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-    return _LazyModule(_Loader(name, requirement, origin))
+    return LazyModule(_Loader(name, requirement, origin))
 
 
 def import_object(name: str, *, default: Any = ...) -> Any:
@@ -58,8 +58,7 @@ def import_object(name: str, *, default: Any = ...) -> Any:
     path, *rest = name.split(".")
     found = _import(path)
     if found is _ABSENT and default is ...:
-        # The last part is an attribute, and would spoil the advice.
-        raise _missing(name.rpartition(".")[0] or name, None, name)
+        raise _missing(name, None, None)
     while rest and found is not _ABSENT:
         part = rest.pop(0)
         found, path = _member(found, path, part, is_last=not rest), f"{path}.{part}"
@@ -68,8 +67,9 @@ def import_object(name: str, *, default: Any = ...) -> Any:
     if default is not ...:
         return default
     parent, _, part = path.rpartition(".")
-    if rest and parent in sys.modules:
-        raise _missing(path, None, name)
+    holder = locate(parent) if parent in sys.modules else None
+    if holder and (rest or holder.is_namespace):  # Then it was to be a module.
+        raise _missing(path, None, name if rest else None)
     raise ImportError(f"Can't import {name}: {parent} has no {part!r}.", name=parent)
 
 
@@ -100,7 +100,9 @@ class _Loader:
         return _Loader, (self.name, self.requirement, self.origin)
 
 
-class _LazyModule(ModuleType):
+class LazyModule(ModuleType):
+    """Passes every use on to the real module."""
+
     def __init__(self, loader: _Loader) -> None:
         super().__init__(loader.name)
         object.__setattr__(self, "_loader", loader)
@@ -123,10 +125,10 @@ class _LazyModule(ModuleType):
         return f"<lazy module {self.__name__!r}>"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _LazyModule, (_loader_of(self),)
+        return LazyModule, (_loader_of(self),)
 
 
-def _loader_of(module: _LazyModule) -> _Loader:
+def _loader_of(module: LazyModule) -> _Loader:
     loader: _Loader = object.__getattribute__(module, "_loader")
     return loader
 
@@ -163,10 +165,10 @@ def _member(parent: Any, path: str, name: str, *, is_last: bool) -> Any:
     return _import(f"{path}.{name}") if is_module and is_last else _ABSENT
 
 
-def _missing(name: str, requirement: str | None, feature: str) -> ImportError:
+def _missing(name: str, requirement: str | None, feature: str | None) -> ImportError:
     for status in check(requirement or name, module=name), check(name, module=name):
         if not status:
             error = error_for(status, feature)
             error.name = name
             return error
-    return ModuleNotFoundError(f"{feature} needs {name}, which can't be imported.", name=name)
+    return ModuleNotFoundError(f"{name} is there, but can't be imported.", name=name)

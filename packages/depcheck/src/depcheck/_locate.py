@@ -6,7 +6,7 @@ import os
 import sys
 from importlib import machinery
 
-from depcheck._files import list_names, read_text, real
+from depcheck._files import absolute, list_names, read_text, real
 from depcheck._names import lineage
 
 TYPE_CHECKING = False
@@ -32,8 +32,8 @@ class Module:
 
     def __init__(self, name: str, file: str | None, folders: Iterable[str] | None) -> None:
         self.name = name
-        self.file = file and os.path.abspath(file)
-        self.folders = [os.path.abspath(folder) for folder in folders or ()]
+        self.file = file and absolute(file)
+        self.folders = [absolute(folder) for folder in folders or ()]
 
     @property
     def is_namespace(self) -> bool:
@@ -81,7 +81,7 @@ def hidden_by(module: Module) -> Module | None:
 
 
 def search_path() -> list[str]:
-    return list(dict.fromkeys(os.path.abspath(each) for each in sys.path if isinstance(each, str)))
+    return list(dict.fromkeys(absolute(each) for each in sys.path if isinstance(each, str)))
 
 
 def is_standard_folder(folder: str) -> bool:

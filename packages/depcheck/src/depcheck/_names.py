@@ -38,8 +38,21 @@ ALIASES = {
     "yaml": "PyYAML",
     "zmq": "pyzmq",
 }
-# Many distributions share each of these, and have the whole import path as their name.
-_NAMESPACES = {"azure", "backports", "google", "jaraco", "ruamel", "sphinxcontrib", "zope"}
+# Many distributions share each of these, and are named after their package inside it.
+_NAMESPACES = {
+    "azure",
+    "azure.ai",
+    "azure.keyvault",
+    "azure.mgmt",
+    "azure.storage",
+    "backports",
+    "google",
+    "google.cloud",
+    "jaraco",
+    "ruamel",
+    "sphinxcontrib",
+    "zope",
+}
 _FILLERS = {"py", "python"}
 
 
@@ -68,11 +81,9 @@ def alias_of(module: str) -> str | None:
 
 
 def distribution_for(module: str) -> str:
-    """Return the likeliest name of the distribution that provides a module."""
-    top, *rest = module.split(".")
-    if top in _NAMESPACES:
-        top = "-".join([top, *rest[: 2 if top in ("azure", "google") else 1]])
-    return alias_of(module) or top
+    """Return the likeliest name of a module's distribution, or "" for a shared namespace."""
+    package = next((name for name in lineage(module) if name not in _NAMESPACES), "")
+    return alias_of(module) or package.replace(".", "-")
 
 
 def resemble(module: str, distribution: str) -> bool:

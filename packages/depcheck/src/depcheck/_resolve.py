@@ -124,5 +124,5 @@ def _absent(
 
 def _not_installed(wanted: Requirement, name: str) -> Problem:
     if not is_distribution_name(name):
-        return Problem("missing", f"there is no module {name}")
+        return Problem("missing", f"there is no module {wanted.name}")
     return Problem("missing", f"{name} is not installed", ("install", wanted.named(name), None))

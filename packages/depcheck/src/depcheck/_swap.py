@@ -11,6 +11,7 @@ from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from depcheck._importing import is_importing, wait_for_import
+from depcheck._lazy import LazyModule
 from depcheck._names import is_import_name
 from depcheck._wrapping import wrap
 
@@ -39,8 +40,8 @@ class Swap:
         self, module: str | ModuleType, alternatives: Mapping[str, str], *, strict: bool = True
     ) -> None:
         self._name = module.__name__ if isinstance(module, ModuleType) else module
-        # A module that is in no `sys.modules` can't be found by its name.
-        self._given = module if type(module) is ModuleType else None
+        # Kept, since a module that is not in `sys.modules` can't be found by its name.
+        self._given = None if isinstance(module, str | LazyModule) else module
         self._alternatives, self._strict = dict(alternatives), strict
         if not isinstance(self._name, str) or not is_import_name(self._name):
             raise ValueError(f"{module!r} is neither a module nor an absolute import name.")
