@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import py_compile
 import shutil
 import sys
 import zipfile
@@ -331,6 +332,14 @@ def test_a_distribution_needs_no_module_and_no_list_of_files(env):
     assert env.facts(*names, deep=True) == [(None, "1.0")] * 5
 
 
+def test_a_package_that_was_stripped_to_bytecode_keeps_its_version(env):
+    env.add("slim")
+    source = env.site / "slim/__init__.py"
+    py_compile.compile(source, source.with_suffix(".pyc"))
+    source.unlink()
+    assert env.facts("slim>=1") == [(None, "1.0")]
+
+
 def test_an_eggs_extras(env):
     info = {"PKG-INFO": "Name: egg\nVersion: 1", "requires.txt": '[a]\nno\n[b:os_name=="x"]\nno'}
     write_files(env.site, {"egg.py": "", **{f"egg.egg-info/{k}": v for k, v in info.items()}})
@@ -489,8 +498,9 @@ def test_specifiers_mean_what_they_mean_to_packaging(pieces):
         lambda text: f"\n{text}".replace("description", "déscription").encode("latin-1"),
         lambda text: text.replace("odd/", "odd\\").replace("Version:", "version: ").encode(),
         lambda text: text.replace("odd/__init__.py", '"./odd/__init__.py"').encode(),
+        lambda text: text.replace(",0\n", ",0,\n").encode(),
     ],
-    ids=["crlf", "cr", "bom", "utf-16", "latin-1", "backslash", "quoted"],
+    ids=["crlf", "cr", "bom", "utf-16", "latin-1", "backslash", "quoted", "fourth-column"],
 )
 def test_metadata_is_read_however_it_was_saved(env, rewrite):
     info = env.add("other", "1.5", {"odd/__init__.py": ""}, requires=["no; extra == 'x'"])

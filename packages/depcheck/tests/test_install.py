@@ -100,13 +100,15 @@ def test_a_record_cannot_reach_outside_the_target_or_take_a_shared_file(env, tmp
     env.add("other", files={"shared.py": ""})
     info = env.add("tool", files={"tool.py": "", "shared.py": ""})
     kept = [env.site.parent / "outside.txt", tmp_path / "absolute.txt", env.site / "outside.txt"]
+    kept.append(env.site / "a")
+    (env.site / "a,b").touch()
     for path in kept:
         path.write_text("mine")
     with (info / "RECORD").open("a") as record:
-        record.write(f"../outside.txt,,\n{kept[1]},,\n.,,\n")
+        record.write(f'../outside.txt,,\n{kept[1]},,\n.,,\n"a,b",,\n')
     assert env.ask(f"uninstall('tool', target={str(env.site)!r})")
-    assert [path.exists() for path in (*kept, env.site / "shared.py")] == [True] * 4
-    assert not (env.site / "tool.py").exists()
+    assert [path.exists() for path in (*kept, env.site / "shared.py")] == [True] * 5
+    assert not {"tool.py", "a,b"} & set(os.listdir(env.site))
 
 
 class PrivateIndex(http.server.SimpleHTTPRequestHandler):

@@ -58,7 +58,7 @@ def has_pip() -> bool:
 
 def _is_made_by_uv() -> bool:
     settings = read_lines(os.path.join(sys.prefix, "pyvenv.cfg"))
-    return any(line.partition("=")[0].strip() == "uv" for line in settings)
+    return any(line.partition("=")[0].strip().lower() == "uv" for line in settings)
 
 
 def _conda_command(action: Action, requirement: str, present: Distribution | None) -> list[str]:

@@ -68,7 +68,7 @@ class Distribution:
 
     @property
     def has_record(self) -> bool:
-        return bool(self._record_text().strip())
+        return "," in self._record_text()
 
     def records(self, path: str) -> bool:
         """Say whether it installed this file, or a file below a path that ends in a slash."""
@@ -76,8 +76,8 @@ class Distribution:
 
     def files(self) -> dict[str, str]:
         """Return each installed file's path from `root`, and its digest or ""."""
-        rows = (line.rsplit(",", 2) for line in self._record_text().split("\n") if line.strip())
-        return {row[0]: "".join(row[1:2]).strip() for row in rows}
+        rows = map(_parse_row, read_text(self._file("RECORD")).replace("\\", "/").split("\n"))
+        return {row[0].removeprefix("./"): row[1].strip() for row in rows if row[1:] and row[0]}
 
     def digest_of(self, path: str) -> str:
         return self._record_text().partition(f"\n{path},")[2].partition(",")[0].strip()
@@ -141,6 +141,14 @@ def has_digest(path: str, digest: str) -> bool:
     found = hashlib.new(algorithm, data, usedforsecurity=False).digest()
     encoded = binascii.b2a_base64(found).decode().rstrip("=\n").replace("+", "-").replace("/", "_")
     return expected.rstrip("=") in (encoded, found.hex())
+
+
+def _parse_row(line: str) -> list[str]:
+    if '"' not in line:
+        return line.split(",")
+    import csv
+
+    return next(csv.reader([line]))
 
 
 def _parse_headers(text: str) -> dict[str, list[str]]:

@@ -71,7 +71,9 @@ def _owns(distribution: Distribution, module: Module) -> bool:
 def _recorded_path(distribution: Distribution, module: Module) -> str:
     if module.file is None:
         return f"{module.name.replace('.', '/')}/"
-    return os.path.relpath(module.file, distribution.root).replace(os.sep, "/")
+    path = os.path.relpath(module.file, distribution.root).replace(os.sep, "/")
+    is_stripped = path.endswith(".pyc") and not distribution.records(path)  # As in slim images.
+    return path[:-1] if is_stripped else path
 
 
 def _is_unchanged(distribution: Distribution, module: Module) -> bool:
