@@ -5,9 +5,9 @@ import functools
 import lightning.pytorch as pl
 import pytest
 import torch
+from packages.tunecb.tests.small_runs import fit, make_module
 from torch.optim import lr_scheduler as schedulers
 
-from packages.tunecb.tests.small_runs import fit, make_module
 from testkit.compare import assert_identical
 from tunecb import TuneReportCheckpointCallback as Report
 

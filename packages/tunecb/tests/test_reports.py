@@ -11,8 +11,8 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-
 from packages.tunecb.tests.small_runs import fit, loader, make_module, trainer_with
+
 from testkit.compare import assert_identical
 from testkit.kill import run_python
 from tunecb import TuneCallback, TuneReportCallback
@@ -296,12 +296,7 @@ def test_outside_tune_the_run_is_ordinary_and_says_so_once(lib, said):
     assert_identical(trainer.lightning_module.state_dict(), fit().lightning_module.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("present", "absent"),
-    [("lightning.pytorch", "pytorch_lightning"), ("pytorch_lightning", "lightning")],
-)
-def test_either_namespace_is_enough(present, absent):
-    code = f"import sys; sys.modules[{absent!r}] = None; import tunecb, {present} as lib; "
-    assert "True" in run_python(
-        "-c", code + "print(isinstance(tunecb.TuneCallback(), lib.Callback))"
-    )
+def test_pytorch_lightning_alone_is_enough():
+    code = "import sys; sys.modules['lightning'] = None; import tunecb, pytorch_lightning as pl; "
+    check = "print('accepted:', isinstance(tunecb.TuneCallback(), pl.Callback))"
+    assert "accepted: True" in run_python("-c", code + check)

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow.fs
 import pytest
 import torch
+from packages.tunecb.tests.small_runs import fit, loader, make_module, plain_sgd, trainer_with
 from ray import tune
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
-from packages.tunecb.tests.small_runs import fit, loader, make_module, plain_sgd, trainer_with
 from testkit.compare import assert_identical
 from testkit.trainers import outcome
 from tunecb import TuneReportCheckpointCallback as Report

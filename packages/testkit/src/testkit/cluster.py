@@ -106,7 +106,8 @@ class StubTrial:
 @contextlib.contextmanager
 def _private_ray() -> Iterator[tuple[Any, Path]]:
     # Not under pytest's folder, whose name is too long for the path of a socket.
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as name:
+    tempfile.gettempdir()  # So that this process settles on its temp folder before that changes.
+    with tempfile.TemporaryDirectory("", "ray", "/tmp", ignore_cleanup_errors=True) as name:
         (folder := Path(name, "tmp")).mkdir()
         # With this process's path, the workers can import test modules.
         own = {"RAY_TMPDIR": name, "TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -12,7 +12,7 @@ import ray.train
 import ray.tune
 
 # Private, since each public way to ask for a session warns or raises where there is none.
-from ray.train._internal.session import get_session
+from ray.train._internal import session as sessions
 
 _FIT_NUMBER = "tunecb_fit"
 # Ray starts a thread for each run, also in an actor that it reuses.
@@ -94,7 +94,7 @@ class Run:
 
 def current_run() -> Run | None:
     """Return the run that this thread belongs to, or None outside Tune and Ray Train."""
-    session = get_session()
+    session = sessions.get_session()
     if getattr(_this_thread, "run", None) is None or _this_thread.session is not session:
         _this_thread.run, _this_thread.session = _find_run(session), session
     run: Run | None = _this_thread.run
@@ -106,7 +106,7 @@ def _find_run(session: Any) -> Run | None:
     if session is not None:
         rank = session.world_rank
         return Run(ray.tune) if rank is None else Run(ray.train, rank=rank)
-    if ray.train.report.__module__.startswith("ray.train.v2"):  # Its workers have no session.
+    if ray.train.report is not sessions.report:  # The second Ray Train, which has no sessions.
         with contextlib.suppress(RuntimeError):
             return Run(ray.train, rank=ray.train.get_context().get_world_rank())
     return None
