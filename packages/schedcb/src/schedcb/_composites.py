@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -28,7 +27,10 @@ class _Composite(NamedSchedule):
             raise ValueError(f"{type(self).__name__} needs at least one schedule.")
         for number, member in enumerate(members):
             self._check_member(f"schedulers[{number}]", member)
-        options = {**options, "interval": self._common_interval(options, members)}
+        if asked := _intervals_asked_for(options, members):
+            options = {**options, "interval": self._only(asked)}
+        else:
+            self._default_interval = self._only({member.interval for member in members})
         super().__init__(options, schedulers=members, **arguments)
 
     def _check_member(self, name: str, member: object) -> None:
@@ -50,22 +52,13 @@ class _Composite(NamedSchedule):
         if member.total_steps is not None and not is_own_argument:
             raise ValueError(f"{name} has total_steps=. Give that to the {whole} instead.")
 
-    def _common_interval(self, options: Mapping[str, Any], members: list[Schedule]) -> Interval:
-        """Return the interval that was asked for, or else the one that all have by default."""
-        intervals = {options["interval"]} if "interval" in options else set()
-        intervals |= {
-            member.interval
-            for member in members
-            if not isinstance(member, NamedSchedule) or "interval" in member._options
-        }
-        intervals = intervals or {member.interval for member in members}
+    def _only(self, intervals: set[Interval]) -> Interval:
         if len(intervals) > 1:
             raise ValueError(
                 f"The members of a {type(self).__name__} step together, but some go by steps and "
                 "some by epochs. Give interval= to the whole, and no other to a member."
             )
-        interval: Interval = intervals.pop()
-        return interval
+        return intervals.pop()
 
     def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
         members = zip(self._arguments["schedulers"], arguments["schedulers"], strict=True)
@@ -74,6 +67,14 @@ class _Composite(NamedSchedule):
 
     def _try_out(self) -> None:
         """The members have checked their own arguments."""
+
+
+def _intervals_asked_for(options: Mapping[str, Any], members: list[Schedule]) -> set[Interval]:
+    return ({options["interval"]} if "interval" in options else set()) | {
+        member.interval
+        for member in members
+        if not isinstance(member, NamedSchedule) or "interval" in member._options
+    }
 
 
 class SequentialLR(_Composite):
@@ -103,7 +104,7 @@ class SequentialLR(_Composite):
         arguments = super()._resolve(ruler)
         if (milestones := arguments["milestones"]) != sorted(milestones):
             raise ValueError(f"The milestones must be in order, and they come to {milestones}.")
-        phases = [ruler.phase(*ends) for ends in pairwise([0, *milestones, None])]
+        phases = map(ruler.phase, [0, *milestones], [*milestones, None])
         members = zip(arguments["schedulers"], phases, strict=True)
         return arguments | {"schedulers": [member._resolve(phase) for member, phase in members]}
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from schedcb._bare import is_bare, resume_bare
 from schedcb._groups import Group, all_or_nothing
 from schedcb._plain import plain
-from schedcb._resume import VERSION, State, begin_late, check_version, resume, state_of
+from schedcb._resume import KEYS, VERSION, State, begin_late, check_version, resume, state_of
 from schedcb._run import Recipe, Run, runs_on, without_warmup
 
 
@@ -19,7 +19,7 @@ def checked(state: object) -> State:
             return dict(plain(dict(state)))
         if isinstance(state.get("version"), int):
             check_version(state)
-            if "kind" in state or len(state) == 1:
+            if state.keys() >= KEYS or len(state) == 1:
                 return dict(plain(dict(state)))
     found = f"has the keys {list(state)}" if isinstance(state, Mapping) else f"is {state!r:.80}"
     raise ValueError(

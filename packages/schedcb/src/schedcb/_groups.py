@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +13,10 @@ from schedcb._plain import plain, same
 
 Group = dict[str, Any]
 Param = str | tuple[str, int]
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return type(value) is not float and isinstance(value, Tensor)  # The latter is slow to say no.
 
 
 class Slot(NamedTuple):
@@ -47,13 +51,13 @@ class Slot(NamedTuple):
     def put(self, group: Group, value: Any) -> None:
         """Set the value. A tensor is filled in place, since a captured graph may read it."""
         old = group.get(self.key) if self.element is None else group[self.key][self.element]
-        if isinstance(old, Tensor):
+        if is_tensor(old):
             if isinstance(value, Tensor):
                 old.copy_(value.reshape(old.shape))
             else:
                 old.fill_(value)
             return
-        if isinstance(value, Tensor):
+        if is_tensor(value):
             value = value.clone()
         if self.element is None:
             group[self.key] = value
@@ -143,6 +147,8 @@ def all_or_nothing(groups: list[Group]) -> Iterator[None]:
 
 
 def _is_number(value: object) -> bool:
+    if type(value) is float:
+        return True
     if isinstance(value, Tensor):
         return value.numel() == 1
     return isinstance(value, Real) and not isinstance(value, bool)

@@ -21,7 +21,7 @@ def slots_set_by(scheduler: object, before: list[Group], after: list[Group]) -> 
     for old, new in zip(before, after, strict=True):
         found += changed_slots(old, new)
     # These may have held the very value that the scheduler wrote.
-    if "initial_lr" in after[0]:
+    if any(hasattr(each, "base_lrs") for each in walk(scheduler)):
         found.append(Slot("initial_lr"))
     if any(getattr(each, "cycle_momentum", False) for each in walk(scheduler)):
         found.append(Slot("betas", 0) if "betas" in after[0] else Slot("momentum"))

@@ -36,13 +36,14 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     return operator.index(value)
 
 
-def checked_length(name: str, length: Any) -> Length:
+def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
     """Return `length` as an int or a well-formed string."""
     if isinstance(length, float) and length.is_integer() and length != 1:  # 1.0 may mean "100%".
         length = int(length)
     if not isinstance(length, str | float):
-        return whole_number(name, length, least=0)
-    if isinstance(length, str) and _RELATIVE.fullmatch(length):
+        return whole_number(name, length, least=least)
+    if isinstance(length, str) and (match := _RELATIVE.fullmatch(length)):
+        whole_number(name, math.ceil(Fraction(match[1])), least=least)
         return length
     raise ValueError(
         f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', or a share "

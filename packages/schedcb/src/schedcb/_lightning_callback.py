@@ -30,6 +30,14 @@ class ScheduleCallback(compat.CallbackBase):
         optimizer: Which of the Trainer's optimizers it is for.
     """
 
+    # What belongs to one call of `fit`.
+    _saved: dict[str, Any] | None
+    _configured: list[Group]  # The groups as `configure_optimizers` made them.
+    _measurements: Measurements | None
+    _adopts_config: bool
+    _has_started: bool
+    _has_trained: bool
+
     def __init__(self, schedule: Schedule, *, optimizer: int = 0) -> None:
         super().__init__()
         if not isinstance(schedule, Schedule):
@@ -96,26 +104,29 @@ class ScheduleCallback(compat.CallbackBase):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Lightning has restored the optimizer by now, and knows the loader's length.
         saved = self._saved
-        if saved and saved["schedule"]:
-            run = self._resume(trainer, saved)
-        else:
-            run = self._begin(trainer)
+        run = self._resume(trainer, saved) if saved and saved["schedule"] else self._begin(trainer)
         self._saved, self._has_started = None, True
         if run.recipe.monitor is not None:
-            self._measurements = Measurements(run, saved and saved["measurements"])
-        if compat.has_trained_the_epoch(trainer):
-            self._end_epochs(trainer.current_epoch)
+            self._measurements = Measurements(
+                self.schedule._engine, saved and saved["measurements"]
+            )
+        # Each restore sets the saved values, so nothing may step before the last one.
+        if all(each._has_started for each in _schedules_of(trainer)):
+            paid = [each.pay_known_debt() for each in _measurements_of(trainer)]
+            if all(paid) and compat.has_trained_the_epoch(trainer):
+                _catch_up(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._end_epochs(trainer.current_epoch)
+        _catch_up(trainer)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._end_epochs(trainer.current_epoch)  # A restart may skip both hooks of an epoch.
+        if not self._has_trained:  # A restart may skip a validation and both hooks of an epoch.
+            _catch_up(trainer)
+            self._has_trained = True
         if self._measurements:
-            listeners = [each for each in trainer.callbacks if isinstance(each, ScheduleCallback)]
-            self._measurements.begin_batch(trainer, listeners)
+            self._measurements.begin_batch()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._measurements and not self._is_evaluating:
@@ -124,14 +135,14 @@ class ScheduleCallback(compat.CallbackBase):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         # The sanity check comes before `on_train_start`, so it finds no measurements.
         if self._measurements and not self._is_evaluating:
-            self._measurements.measure(trainer, self._run)
+            self._measurements.measure(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         is_whole = compat.has_trained_the_epoch(trainer)  # Or a longer run would go on with it.
-        if self._measurements:
+        for measurements in _measurements_of(trainer):  # Metrics come first, in any order of ours.
             if is_whole and not trainer.enable_validation:
-                self._measurements.measure(trainer, self._run)
-            self._measurements.end_epoch()
+                measurements.measure(trainer)
+            measurements.end_epoch()
         if is_whole:
             self._end_epochs(trainer.current_epoch + 1)
 
@@ -150,15 +161,14 @@ class ScheduleCallback(compat.CallbackBase):
         return self.schedule._engine.attached
 
     def _forget_fit(self) -> None:
-        self._saved: dict[str, Any] | None = None
-        self._configured: list[Group] = []  # The groups as `configure_optimizers` made them.
-        self._measurements: Measurements | None = None
-        self._adopts_config = self._has_started = False
+        self._saved = self._measurements = None
+        self._configured = []
+        self._adopts_config = self._has_started = self._has_trained = False
 
     def _optimizer_of(self, trainer: Any) -> Optimizer:
         if self.optimizer >= len(trainer.optimizers):
             raise ValueError(
-                f"The schedule is for optimizer={self.optimizer}, and configure_optimizers returned "
+                f"The schedule is for optimizer={self.optimizer}, and the Trainer has "
                 f"{len(trainer.optimizers)}. They count from 0."
             )
         return innermost(trainer.optimizers[self.optimizer])
@@ -200,7 +210,7 @@ class ScheduleCallback(compat.CallbackBase):
         recipe = schedule._recipe(extent)
         if recipe.on_change == "warn":
             recipe = replace(recipe, on_change="adopt")
-        fresh = reconfigured(state["fresh"], recipe.slot, old, new)
+        fresh = reconfigured(state, recipe.slot, old, new)
         run = schedule._engine.start(recipe, optimizer, state, fresh)
         reconfigure_siblings(run, old, new)
         return run
@@ -209,3 +219,19 @@ class ScheduleCallback(compat.CallbackBase):
         run = self._run
         while run.epochs < count:
             run.end_epoch()
+
+
+def _schedules_of(trainer: Any) -> list[ScheduleCallback]:
+    return [each for each in trainer.callbacks if isinstance(each, ScheduleCallback)]
+
+
+def _measurements_of(trainer: Any) -> list[Measurements]:
+    return [each._measurements for each in _schedules_of(trainer) if each._measurements]
+
+
+def _catch_up(trainer: Any) -> None:
+    """Do for all schedules what a restart has skipped, in the order of an unbroken run."""
+    for measurements in _measurements_of(trainer):
+        measurements.measure_debt(trainer, _schedules_of(trainer))
+    for callback in _schedules_of(trainer):
+        callback._end_epochs(trainer.current_epoch)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from schedcb._groups import RATE, Group, Slot, StandIn, changed_slots, hyperparameters, write
 from schedcb._lengths import TRIAL_EXTENT, Extent
 from schedcb._plain import plain
+from schedcb._resume import State
 from schedcb._run import Run, runs_on
 from schedcb._schedule import Schedule
 
@@ -39,16 +40,19 @@ def keys_set_by(schedule: Schedule, optimizer: Optimizer) -> list[str]:
     return list(dict.fromkeys(each.key for each in run.owned if each.key in groups[0]))
 
 
-def reconfigured(fresh: list[Group], slot: Slot, old: list[Group], new: list[Group]) -> list[Group]:
+def reconfigured(state: State, slot: Slot, old: list[Group], new: list[Group]) -> list[Group]:
     """Return a run's first groups as they would be had the optimizer been made as `new`."""
-    groups: list[Group] = plain(fresh)
+    groups: list[Group] = plain(state["fresh"])
     for group, was, now in zip(groups, old, new, strict=False):
-        changed = changed_slots(was, now)
+        changed, first = changed_slots(was, now), group["lr"]
         if slot == RATE:
             write([group], [now], changed)
         if slot in changed:
             group["lr"] = slot.get(now)
-            group.pop("initial_lr", None)
+            if state["is_shared"] and slot.get(was):  # Another schedule may have scaled it first.
+                group["lr"] = group["lr"] * (first / slot.get(was))
+            if "initial_lr" in group:
+                group["initial_lr"] = plain(slot.get(now))
     return groups
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from schedcb import _lightning_compat as compat
-from schedcb._run import Run
+from schedcb._engine import Engine
 
 
 class Measurements:
@@ -16,31 +16,38 @@ class Measurements:
     the debt, with the metric if that has been measured. Without it, the resumed run validates.
     """
 
-    def __init__(self, run: Run, saved: dict[str, Any] | None) -> None:
-        self._name = str(run.recipe.monitor)
+    def __init__(self, engine: Engine, saved: dict[str, Any] | None) -> None:
+        self._engine, self._name = engine, str(engine.attached.recipe.monitor)
         self._debt: dict[str, Any] | None = saved and saved["debt"]
         self._is_open = self._debt is not None  # No metric was given since the last batch began.
         self.is_validated = False
         if saved and saved["is_partial"]:
             self._warn("Lightning does not save its average over the epoch so far")
-        if self._debt and self._debt["metric"] is not None:
-            self._give(run, self._debt["metric"])
 
-    def begin_batch(self, trainer: Any, listeners: list[Any]) -> None:
+    def pay_known_debt(self) -> bool:
+        """Give the metric that the checkpoint holds, and tell whether nothing more is owed."""
+        if self._debt and self._debt["metric"] is not None:
+            self._give(self._debt["metric"])
+        return self._debt is None
+
+    def measure_debt(self, trainer: Any, listeners: list[Any]) -> None:
         if self._debt and trainer.enable_validation:  # Lightning's restart has skipped it.
             compat.validate(trainer, self._debt["epoch"], listeners)
         if self._debt:
             self._warn("it was due when the checkpoint was taken, and can't be measured again")
-        self._debt, self._is_open, self.is_validated = None, True, False
+            self._debt, self._is_open = None, False
 
-    def measure(self, trainer: Any, run: Run) -> None:
+    def begin_batch(self) -> None:
+        self._is_open, self.is_validated = True, False
+
+    def measure(self, trainer: Any) -> None:
         if not self._is_open:
             return
         metrics = dict(trainer.callback_metrics)
         if (fresh := self._logged(trainer)) is not None:
             metrics[self._name] = fresh
         if self._name in metrics or not self._debt:
-            self._give(run, _agreed(trainer, run.read(metrics)))
+            self._give(_agreed(trainer, self._engine.attached.read(metrics)))
 
     def end_epoch(self) -> None:
         self._is_open = self._debt is not None
@@ -61,8 +68,8 @@ class Measurements:
         metric = compat.validation_metric(trainer, self._name) if self.is_validated else None
         return compat.training_metric(trainer, self._name) if metric is None else metric
 
-    def _give(self, run: Run, metric: float) -> None:
-        run.observe(metric)
+    def _give(self, metric: float) -> None:
+        self._engine.attached.observe(metric)
         self._debt, self._is_open = None, False
 
     def _warn(self, reason: str) -> None:

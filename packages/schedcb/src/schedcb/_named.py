@@ -18,6 +18,9 @@ from schedcb._resume import State, other_class
 from schedcb._run import OnChange
 from schedcb._schedule import Schedule
 
+_MAY_BE_NONE = {"T_max", "timescale", "total_iters", "total_steps"}
+_MAY_BE_ZERO = {"milestones", "step_size_down", "step_size_up", "total_iters"}
+
 
 class CommonOptions(TypedDict, total=False):
     """The options of `Schedule` that no scheduler has among its own arguments."""
@@ -38,7 +41,7 @@ class NamedSchedule(Schedule):
     """A schedule that builds `_scheduler_class` from named arguments."""
 
     _scheduler_class: ClassVar[type[LRScheduler]]
-    _default_interval: ClassVar[Interval] = "epoch"
+    _default_interval: Interval = "epoch"
     # The arguments that are lengths, or lists of them. None stands for the schedule's whole span.
     _lengths: ClassVar[tuple[str, ...]] = ()
 
@@ -50,9 +53,10 @@ class NamedSchedule(Schedule):
         self._arguments = {name: _without_numpy(value) for name, value in arguments.items()}
         for name in self._lengths:
             for length in _listed(self._arguments[name]):
-                # A fraction of an interval is torch's to accept or refuse.
-                if length is not None and not (isinstance(length, float) and length >= 1):
-                    checked_length(name, length)
+                # A float such as 2.5 is torch's to accept or refuse.
+                is_for_torch = isinstance(length, float) and length >= 1
+                if not is_for_torch and not (length is None and name in _MAY_BE_NONE):
+                    checked_length(name, length, least=0 if name in _MAY_BE_ZERO else 1)
         settings: dict[str, Any] = {"interval": self._default_interval, **options}
         super().__init__(self._scheduler_class, monitor=monitor, **settings)
         self._try_out()

@@ -20,6 +20,8 @@ def is_numpy(value: object) -> bool:
 
 def plain(value: Any) -> Any:
     """Return a copy of `value` that shares nothing with it, and has no NumPy value and no code."""
+    if value is None or type(value) in (float, int, bool, str):
+        return value
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if is_numpy(value):
@@ -63,6 +65,8 @@ def holds_code(value: Any) -> bool:
 
 def same(first: Any, second: Any) -> bool:
     """Compare two plain values. Objects that have no `==` of their own count as equal."""
+    if type(first) is type(second) is float and first == second:
+        return True
     if isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor):
         return same(*(_readable(each) for each in (first, second)))
     if isinstance(first, dict) and isinstance(second, dict):

@@ -13,6 +13,8 @@ from schedcb._plain import differences, plain, revive, same
 from schedcb._run import OnChange, Recipe, Run, without_warmup
 
 VERSION = 1
+KEYS = {"kind", "param", "options", "arguments", "fresh", "start", "owned", "joined", "is_shared"}
+KEYS |= {"steps", "epochs", "position", "scheduler", "groups", "shown"}
 Change = tuple[str, Any, Any]
 State = dict[str, Any]
 
@@ -33,6 +35,7 @@ def state_of(run: Run) -> State:
             "start": run.start,  # and the scheduler just after.
             "owned": [list(slot) for slot in run.owned],
             "joined": run.joined,
+            "is_shared": run.is_shared,
             "steps": run.counted_steps(),
             "epochs": run.epochs,
             "position": run.position,
@@ -108,6 +111,13 @@ def resume(
         load_keywords(run.scheduler, saved["start"])
         run.start = plain(saved["start"])
     run.steps, run.epochs, run.joined = saved["steps"], saved["epochs"], list(saved["joined"])
+    run.is_shared = saved["is_shared"]
+    if is_new and changes and run.is_shared and recipe.monitor is None:
+        warnings.warn(
+            f"Several schedules set {recipe.slot}, and one can't be replayed without the others. "
+            f"The new {saved['kind']} goes on from the saved value. Chain them to replay them all.",
+            stacklevel=2,
+        )
     if not is_new:
         _continue(run, saved, stale)
     elif recipe.monitor is None:
@@ -179,6 +189,8 @@ def _replay(run: Run, saved: State) -> None:
         position = run.steps if interval == "step" else run.epochs
         run.joined = [round(each * position / max(1, saved["position"])) for each in run.joined]
     run.replay(position)
+    if run.is_shared:  # The replay lacks what the others have done.
+        _carry_values_over(run, saved)
     run.refresh()
 
 
@@ -190,6 +202,12 @@ def _keep_reductions(run: Run, saved: State) -> None:
         # What starts out as it did before is either progress or an argument that has not changed.
         unchanged = [key for key in new if key in old and same(old[key], new[key])]
         load(run.scheduler, {key: saved["scheduler"][key] for key in unchanged})
+    _carry_values_over(run, saved)
+    run.refresh()
+
+
+def _carry_values_over(run: Run, saved: State) -> None:
+    """Set the saved values, in proportion to any change of the optimizer's own."""
     floors = getattr(run.scheduler, "min_lrs", [0.0] * len(run.groups))
     for number, group in enumerate(run.groups):
         value = saved["groups"][number]["lr"]
@@ -197,4 +215,3 @@ def _keep_reductions(run: Run, saved: State) -> None:
         if was != now:
             value = now * (float(value) / was) if was else now
         RATE.put(group, max(value, min(now, floors[number])))
-    run.refresh()

@@ -91,13 +91,15 @@ class Run:
         self.joined = [0] * len(self.fresh)  # The position at which each group was added.
         self.steps = self.epochs = 0  # Those of the optimizer and of the trainer.
         self.position = 0  # The steps of the scheduler.
+        self.is_shared = False  # Whether another schedule has set the same value.
         self.fit: object = None  # Under Poutyne, a token for the `fit` that this belongs to.
         self._unread_steps: Tensor | int = 0
         self._is_in_step = False
         self._peers = runs_on(optimizer)
         self._handles: list[RemovableHandle] = []
         self._restored: tuple[tuple[int, int], list[Group], list[Any]] | None = None
-        self._build(list(stale))
+        self._stale = list(stale)
+        self._build()
 
     @property
     def groups(self) -> list[Group]:
@@ -114,6 +116,9 @@ class Run:
 
     def connect(self) -> None:
         self.disconnect()
+        for run in self._peers:
+            if run.recipe.slot == self.recipe.slot:
+                run.is_shared = self.is_shared = True
         self._peers.append(self)
         self._handles = [
             self.optimizer.register_step_pre_hook(self._before_step),
@@ -128,11 +133,10 @@ class Run:
             self._handles.pop().remove()
 
     def end_step(self) -> None:
-        was_warming_up = self.is_warming_up
         self.steps += 1
         if self.recipe.interval == "step":
             self._advance()
-        elif was_warming_up:
+        elif self.steps < self.recipe.warmup:
             self.refresh()
 
     def end_epoch(self) -> None:
@@ -187,7 +191,7 @@ class Run:
         known = len(self.fresh)
         if len(self.optimizer.param_groups) <= known:
             return
-        self.binding.add_new_groups(len(self.groups) if self.recipe.slot != RATE else known)
+        self.binding.add_new_groups(known)
         added = self.groups[known:]
         fresh = self.fresh + hyperparameters(added)
         stand_in = StandIn(fresh, self.binding.view.defaults)
@@ -204,33 +208,29 @@ class Run:
         self.fresh = fresh
         self.joined += [self.position] * len(added)
         self.start = describe(wider, stand_in.param_groups, self.owned)
-        self._note_initial_values()
+        self.binding.publish_initial_values()
         self.refresh()
 
-    def _build(self, stale: list[Slot]) -> None:
-        groups = self.groups
+    def _build(self) -> None:
+        groups, stale = self.groups, self._stale
+        self._drop_numpy()
         found = hyperparameters(groups)
         for group, fresh in zip(groups, self.fresh, strict=True):
             write([group], [fresh], [*stale, *changed_slots(group, fresh)])
         before = hyperparameters(groups)
+        allow_stepping(self.binding.view)
         with keeping_tensors(groups):
             self.scheduler = self.recipe.build(self.binding.view, self.recipe.arguments)
-        allow_stepping(self.binding.view)
-        self._drop_numpy()
         self.owned = slots_set_by(self.scheduler, before, groups)
+        write(groups, hyperparameters(groups), self.owned)  # As plain numbers.
         self.start = describe(self.scheduler, groups, self.owned)
         for group, old in zip(groups, found, strict=True):  # The rest is other people's.
             write([group], [old], set(slots(old)).difference(self.owned, stale))
-        self._note_initial_values()
-
-    def _note_initial_values(self) -> None:
-        """Do for another slot what torch does for the rate with "initial_lr"."""
-        if self.recipe.slot != RATE:
-            for group, fresh in zip(self.optimizer.param_groups, self.fresh, strict=True):
-                group[self.recipe.slot.initial] = plain(fresh["lr"])
+        self.binding.publish_initial_values()
 
     def _ramp(self) -> float:
-        return (self.steps + 1) / self.recipe.warmup if self.is_warming_up else 1.0
+        count, warmup = self.steps + 1, self.recipe.warmup
+        return count / warmup if count < warmup else 1.0
 
     def _advance(self, *metric: float) -> None:
         if len(self._peers) > 1 and any(run.is_warming_up for run in self._peers):
@@ -279,7 +279,7 @@ class Run:
         if self._restored and self._restored[0] == (self.counted_steps(), self.position):
             _, groups, shown = self._restored
             if len(shown) == len(optimizer.param_groups):
-                write(self.groups, groups, self.owned)
+                write(self.groups, groups, self.owned + self._stale)
                 for group, value in zip(optimizer.param_groups, shown, strict=True):
                     self.recipe.slot.put(group, value)
-                self._note_initial_values()
+                self.binding.publish_initial_values()

@@ -26,7 +26,7 @@ class Schedule(PoutyneCallback):
     This class wraps any scheduler; those of torch have classes of their own, with the same options.
 
     Example:
-        >>> Schedule(lambda optimizer, length: CosineAnnealingLR(optimizer, length), interval="step")
+        >>> Schedule(lambda optimizer, length: SWALR(optimizer, 0.01, length), interval="epoch")
 
     Args:
         factory: Makes the scheduler from the optimizer and the run's length in intervals. It is
@@ -116,7 +116,7 @@ class Schedule(PoutyneCallback):
         run = self._engine.attached
         if not isinstance(metrics, Mapping | None):
             raise TypeError(
-                f"end_epoch takes metrics by name, such as {{{self.monitor or 'val_loss'!r}: 0.3}}, "
+                "end_epoch takes metrics by name, such as {'val_loss': 0.3}, "
                 f"not {type(metrics).__name__}."
             )
         if run.recipe.monitor is not None:

@@ -1,0 +1,102 @@
+"""Schedules in a real Poutyne `Model`, beside Poutyne's own."""
+
+import poutyne
+import pytest
+import torch
+
+from schedcb import CosineAnnealingLR, ExponentialLR, OneCycleLR, ReduceLROnPlateau, StepLR
+
+
+def test_each_hook_that_poutyne_calls_is_there():
+    hooks = [name for name in vars(poutyne.Callback) if name.startswith(("on_", "set_"))]
+    assert [name for name in hooks if not hasattr(StepLR(1), name)] == []
+
+
+def test_it_replaces_poutynes_own_and_opens_its_files(case, rig, tmp_path):
+    if case.members:  # Poutyne's can't be made, since their members need the optimizer.
+        return
+    theirs = getattr(poutyne, case.name)(**case.arguments)
+    expected = rig().fit_poutyne(poutyne.LRSchedulerCheckpoint(theirs, f"{tmp_path}/{{epoch}}"))
+    assert rig().fit_poutyne(case.ours(interval="epoch")).used == expected.used
+    schedule = case.ours(interval="epoch")
+    schedule.load_state(tmp_path / "2")
+    assert rig().fit_poutyne(schedule, initial_epoch=3).used == expected.used[6:]
+
+
+@pytest.mark.parametrize("is_new_object", [False, True])
+@pytest.mark.parametrize("options", [{"warmup": 8}, {"param": "weight_decay"}], ids=str)
+def test_a_second_fit_with_initial_epoch_continues(case, options, is_new_object, rig):
+    if is_new_object and case.name == "ReduceLROnPlateau":  # Its past can't be replayed.
+        return
+    run, schedule = rig(), case.ours(**options)
+    run.fit_poutyne(schedule, epochs=2)
+    run.fit_poutyne(case.ours(**options) if is_new_object else schedule, initial_epoch=3)
+    assert run.used == rig().fit_poutyne(case.ours(**options)).used
+
+
+def test_a_second_fit_from_epoch_one_starts_again_as_poutynes_does(rig):
+    runs = []
+    for schedule in StepLR(3), poutyne.StepLR(3):
+        runs.append(rig().fit_poutyne(schedule).fit_poutyne(schedule).used)
+    assert runs[0] == runs[1]
+
+
+def test_a_longer_second_fit_is_a_change(rig):
+    run, schedule = rig(), CosineAnnealingLR(on_change="adopt")
+    run.fit_poutyne(schedule, epochs=2).fit_poutyne(schedule, initial_epoch=3)
+    assert run.used[6:] == rig().fit_poutyne(CosineAnnealingLR()).used[6:]
+
+
+def test_a_delayed_schedule_starts_after_the_delay(rig):
+    ours, theirs = (
+        rig().fit_poutyne(poutyne.DelayCallback(schedule, epoch_delay=2))
+        for schedule in (ExponentialLR(0.5), poutyne.ExponentialLR(0.5))
+    )
+    assert ours.used == theirs.used
+
+
+def test_a_fit_that_raised_leaves_no_schedule_behind(rig):
+    def interrupt(number, logs):
+        raise KeyboardInterrupt
+
+    run = rig()
+    with pytest.raises(KeyboardInterrupt):
+        run.fit_poutyne(
+            ExponentialLR(0.1, interval="step"), poutyne.LambdaCallback(on_epoch_begin=interrupt)
+        )
+    run.fit_poutyne(ExponentialLR(0.5, interval="step"), epochs=1).optimizer.step()
+    assert run.values()[0]["lr"] == 0.1 / 8
+
+
+def test_a_state_saved_before_the_schedule_had_its_turn(rig):
+    def resume(make):
+        schedule, other, states = make(), make(), []
+        save = poutyne.LambdaCallback(on_epoch_end=lambda *_: states.append(schedule.state_dict()))
+        whole = rig().fit_poutyne(save, schedule)
+        other.load_state_dict(states[1])
+        return rig().fit_poutyne(other, initial_epoch=3).used == whole.used[6:]
+
+    assert resume(lambda: ExponentialLR(0.5))
+    with pytest.warns(UserWarning, match="List the schedule before"):
+        resume(ReduceLROnPlateau)
+
+
+def test_batches_per_step_needs_total_steps(rig):
+    ours, oracle = rig(), rig()
+    ours.fit_poutyne(OneCycleLR(1.0, total_steps=8, warmup="1ep"), batches_per_step=2)
+    oracle.run_bare(torch.optim.lr_scheduler.OneCycleLR(oracle.optimizer, 1.0, 8), "step", epochs=2)
+    assert ours.column()[:6] == [oracle.column()[0] / 2, *oracle.column()[1:]]
+    assert len(ours.used) == 8
+    with pytest.warns(UserWarning, match="give it total_steps=8"):
+        rig().fit_poutyne(OneCycleLR(1.0), batches_per_step=2)
+    rig().fit_poutyne(CosineAnnealingLR(warmup=3), batches_per_step=2)  # Nothing here is reckoned.
+
+
+def test_data_without_a_length(rig):
+    class Stream:
+        def __iter__(self):
+            yield torch.ones(1, 1), torch.ones(1, 1)
+
+    with pytest.raises(ValueError, match="total_steps="):
+        rig().fit_poutyne(OneCycleLR(1.0), data=Stream())
+    assert len(set(rig().fit_poutyne(CosineAnnealingLR(), data=Stream()).column())) == 4
