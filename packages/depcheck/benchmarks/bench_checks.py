@@ -21,7 +21,7 @@ REPEATED = """
 import timeit
 from depcheck import check
 assert check({0!r})
-min(timeit.repeat(lambda: check({0!r}), number=2000, repeat=5)) / 2000
+min(timeit.repeat(lambda: check({0!r}), number=200, repeat=50)) / 200
 """
 OURS = "import depcheck; assert depcheck.check({!r})"
 LIGHTNING = (

@@ -86,9 +86,9 @@ def search_path() -> list[str]:
 
 def is_standard_folder(folder: str) -> bool:
     library = os.path.dirname(getattr(os, "__file__", ""))
-    return folder in (library, os.path.join(sys.base_exec_prefix, "DLLs")) or (
-        os.path.basename(folder) == "lib-dynload"
-    )
+    archive = f"python{sys.version_info.major}{sys.version_info.minor}.zip"
+    is_library = folder in (library, os.path.join(sys.base_exec_prefix, "DLLs"))
+    return is_library or os.path.basename(folder) in ("lib-dynload", archive)
 
 
 def is_program_folder(folder: str) -> bool:
