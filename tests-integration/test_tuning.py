@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -55,6 +56,17 @@ def test_without_exact_resume_the_random_state_is_lost(trial):
     trainer = stopping_at_every_report(trial, lambda: fit([Report()]))
     assert trainer.global_step == 12
     assert differences(outcome(trainer)["weights"], outcome(fit([]))["weights"])
+
+
+@pytest.mark.parametrize("on", ["validation_end", "train_epoch_start"])
+def test_with_exact_resume_a_new_batch_size_skips_and_repeats_no_epoch(on, trial):
+    warnings.filterwarnings("ignore", "The resumed run may not be")
+    for batch_size, stop_after in (4, 1), (2, None):
+        with trial.attempt(stop_after=stop_after):
+            data = torch.utils.data.DataLoader(torch.ones(8, 4), batch_size)
+            trainer = make_trainer(pl, "cpu", None, [Report(on=on), ExactResume()])
+            trainer.fit(make_model(pl), data, data)
+    assert trainer.global_step == 2 + 4 + 4
 
 
 def test_a_background_write_lands_before_its_report(trial, monkeypatch):

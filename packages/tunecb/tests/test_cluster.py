@@ -164,17 +164,15 @@ def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, 
 
     if HAS_ASYNC_UPLOAD:
         grid, results = sweep(drive, {}, tmp_path)
-        last = results[-1]["checkpoint_path"]
     else:  # In the first Ray Train, the trainer itself is the trial.
         grid, results = sweep(make_trainer(), {}, tmp_path, failure_config=tune.FailureConfig(1))
-        last = grid[0].checkpoint.path
     assert not grid.errors
-    reports = [(each["at"], each["rank"], each["only_first"]) for each in results[:-1]]
+    reports = [(each["at"], each["rank"], each["only_first"]) for each in results if "at" in each]
     assert reports == [(epoch, 0, 1) for epoch in range(4)]
     for rank in 0, 1:
         assert torch.load(tmp_path / f"events{rank}")[:2] == [("end", 1), ("start", 2)]
     assert_identical(torch.load(tmp_path / "weights"), torch.load(tmp_path / "undisturbed"))
-    assert sorted(os.listdir(Path(last, "checkpoint"))) == ["0.pt", "1.pt"]
+    assert sorted(path.name for path in tmp_path.rglob("checkpoint/*.pt")) == ["0.pt", "1.pt"]
     assert not list(cluster.glob("tunecb*"))
 
 

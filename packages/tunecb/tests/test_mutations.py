@@ -223,3 +223,40 @@ def test_a_trial_that_passes_its_own_checkpoint_takes_the_change_too(trial, tmp_
     path = tmp_path / "storage" / "1" / "checkpoint"
     trainer = exploit(trial, make, OLD | {"lr": 0.02}, ckpt_path=path)
     assert rates(groups_from(0, trainer)) == [0.02, 0.01] * 9
+
+
+def test_a_lambda_that_reads_the_modules_hparams_takes_the_change_at_once(trial):
+    def make(config):
+        def configure(module):
+            optimizer = torch.optim.SGD(module.parameters(), 0.01)
+            decay = schedulers.LambdaLR(optimizer, lambda epoch: module.hparams.gamma**epoch)
+            return [optimizer], [decay]
+
+        module = make_module(configure)
+        module.hparams.update(config)
+        return module
+
+    trainer = exploit(trial, make, OLD | {"gamma": 0.5})
+    assert rates(groups_from(0, trainer))[::3] == [0.01 / 4, 0.01 / 8, 0.01 / 16]
+
+
+def test_layers_that_were_unfrozen_on_the_way_do_not_pass_for_a_change(trial):
+    class Unfreezing(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, pl_module):
+            self.freeze(pl_module.extra)
+
+        def finetune_function(self, pl_module, epoch, optimizer):
+            optimizer.param_groups[0]["lr"] /= 2
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(pl_module.extra, optimizer)
+
+    def make(config):
+        module = make_module(lambda module: torch.optim.SGD(module.layer.parameters(), 0.01))
+        module.extra = torch.nn.Linear(1, 1)
+        return module
+
+    with trial.attempt(stop_after=2):
+        fit(Unfreezing(), Report(), module=make(OLD))
+    with trial.attempt():
+        trainer = fit(Unfreezing(), Report(), module=make(OLD))
+    assert groups_from(0, trainer) == groups_from(2, fit(Unfreezing(), module=make(OLD)))

@@ -207,3 +207,13 @@ def test_a_trainer_that_resumed_with_nothing_left_can_train_on(trial):
         trainer.fit_loop.max_epochs = 2
         trainer.fit(trainer.lightning_module, loader(), loader())
     assert [report["at"] for report in trial.reports] == [0, 1]
+
+
+def test_a_rate_finder_before_the_fit_does_not_use_up_the_checkpoint(trial, tmp_path):
+    for stop_after in 2, None:
+        with trial.attempt(stop_after=stop_after):
+            trainer = trainer_with(Report("at"), root=tmp_path)
+            finder, module = pl.tuner.Tuner(trainer), make_module()
+            finder.lr_find(module, loader(), num_training=4, update_attr=False)
+            trainer.fit(module, loader(), loader())
+    assert [report["at"] for report in trial.reports] == [0, 1, 2]

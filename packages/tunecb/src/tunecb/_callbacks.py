@@ -86,7 +86,7 @@ class TuneReportCheckpointCallback(TuneCallback):
         if stage == "fit":
             self._progress = _Progress()
             self._selection.start_over()
-        if self is not team[0]:
+        if team[:1] != [self]:
             return
         if run is None:
             self._say_outside(trainer)

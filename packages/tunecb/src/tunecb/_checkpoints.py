@@ -18,7 +18,7 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
     run.wait_for_uploads()
     with _shared_folder(trainer) as (folder, keep):
         path = folder / filename
-        trainer.save_checkpoint(path)
+        trainer.save_checkpoint(path, weights_only=False)
         _wait_for_writes(trainer.strategy.checkpoint_io)
         if trainer.is_global_zero and not path.exists():
             raise FileNotFoundError(

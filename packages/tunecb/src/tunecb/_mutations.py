@@ -45,7 +45,7 @@ class _Mutation:
 
     def __init__(self, trainer: Any, optimizer: Any, old: Record, new: Record) -> None:
         self._trainer, self._optimizer, self._old, self._new = trainer, optimizer, old, new
-        self._configs = configs_of(optimizer, trainer)
+        self._configs = configs_of(optimizer, trainer)[: len(new["schedulers"])]
         self._schedulers = [config.scheduler for config in self._configs]
         self._has_same_code = old["code"] == new["code"]
 

@@ -108,7 +108,7 @@ class Resumer(_lightning_compat.CallbackBase):
             "batches": trainer.num_training_batches,
         }
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _lightning_compat.release(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 Record = dict[str, Any]
+_UNBOUND = types.CellType()
 
 
 def record(trainer: Any) -> Record:
@@ -62,9 +63,11 @@ def _describe_code(scheduler: Any) -> list[Any]:
                 found.append(_describe_code(item))
             elif isinstance(item, functools.partial):
                 found.append(_plain([item.args, item.keywords]))
-            elif isinstance(item, (types.FunctionType, types.MethodType)):
-                cells = [cell.cell_contents for cell in item.__closure__ or ()]
-                found.append(_plain([cells, item.__defaults__, getattr(item, "__self__", None)]))
+            elif isinstance(item, types.MethodType):
+                found.append(_plain(item.__self__))
+            elif isinstance(item, types.FunctionType):
+                cells = [cell for cell in item.__closure__ or () if cell != _UNBOUND]
+                found.append(_plain([item.__defaults__, *(cell.cell_contents for cell in cells)]))
     return found
 
 
@@ -81,4 +84,4 @@ def _plain(value: Any, depth: int = 12) -> Any:
     if isinstance(value, torch.nn.Module):  # As in `lambda step: step / self.hparams.warmup`.
         numbers = {key: item for key, item in vars(value).items() if type(item) in (int, float)}
         return _plain([getattr(value, "hparams", None), numbers], depth - 1)
-    return _plain(value.tolist(), depth - 1) if hasattr(value, "tolist") else None
+    return _plain(value.tolist(), depth - 1) if hasattr(type(value), "tolist") else None
