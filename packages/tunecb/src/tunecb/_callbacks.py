@@ -110,8 +110,8 @@ class TuneReportCheckpointCallback(TuneCallback):
     def _report_at(self, hook: str, trainer: Any, pl_module: Any) -> None:
         self._progress.has_reached_hook = True
         resumer = _resumer(trainer)
-        is_over = self._progress.has_diverged and trainer.state.fn == "fit"
-        if is_over or self._reporting_at or (resumer and resumer.is_repeat(hook, trainer)):
+        is_needless = self._progress.has_diverged or (resumer and resumer.is_repeat(hook, trainer))
+        if self._reporting_at or (is_needless and trainer.state.fn == "fit"):
             return
         # This stays set if Tune stops the trial, since a report at `on_exception` would block.
         self._reporting_at = hook

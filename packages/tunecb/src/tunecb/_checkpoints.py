@@ -31,9 +31,9 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
             run.report(metrics, folder if trainer.local_rank == 0 and path.exists() else None)
             trainer.strategy.barrier()
         elif run.rank > 0:
-            run.report(metrics)
             if not trainer.is_global_zero:
                 keep()  # The folder is rank 0's, which may still be uploading it.
+            run.report(metrics)
         elif run.can_upload_later:
             run.report_later(metrics, folder)
             keep()

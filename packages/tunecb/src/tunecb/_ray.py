@@ -1,7 +1,6 @@
 """The run that this code is in, a Tune trial or a Ray Train worker. Nothing else talks to Ray."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -77,7 +76,7 @@ class Run:
         while len(self._uploads) > 1:
             oldest, newest = self._uploads.pop(0), str(self._uploads[-1])
             # Train's local mode uploads and deletes nothing: the folder itself is the checkpoint.
-            while os.path.exists(oldest) and self._latest_path() != newest:
+            while oldest.exists() and self._latest_path() != newest:
                 time.sleep(0.01)
 
     def _latest_path(self) -> str | None:

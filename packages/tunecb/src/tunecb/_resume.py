@@ -48,10 +48,7 @@ class Resumer(_lightning_compat.CallbackBase):
     def is_repeat(self, hook: str, trainer: Any) -> bool:
         """Tell whether the loops have come once more to the very hook that saved the checkpoint."""
         place = [hook, *_lightning_compat.position(trainer)]
-        if self._saved is None or self._saved["reported_at"] != place:
-            return False
-        self._saved["reported_at"] = None
-        return True
+        return self._saved is not None and self._saved["reported_at"] == place
 
     @contextlib.contextmanager
     def reporting_at(self, hook: str | None) -> Iterator[None]:
@@ -87,7 +84,7 @@ class Resumer(_lightning_compat.CallbackBase):
             return
         if saved["version"] > _VERSION:
             raise ValueError(f"A later tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
-        self._saved = dict(saved)
+        self._saved = saved
         if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
             self._continue(trainer)
 
