@@ -189,6 +189,6 @@ def pytest_itemcollected(item):
         "ignore::UserWarning",
         "ignore:.*LeafSpec",
         "error::UserWarning:schedcb",
-        "error:.*scheduler.step",
+        "error:Detected call of",
     ):
         item.add_marker(pytest.mark.filterwarnings(rule))

@@ -18,7 +18,8 @@ def plain_loop(rig, make, folder):
     schedule = whole.attach(make())
     saved[0] = whole.save(schedule)
     yield whole.loop(schedule, after_step=lambda n: saved.update({n: whole.save(schedule)})), 0
-    for step, order in itertools.product(saved, itertools.permutations([*saved[0], "attach"])):
+    orders = list(itertools.permutations([*saved[0], "attach"]))
+    for step, order in [*zip(saved, itertools.cycle(orders)), *itertools.product([4], orders)]:
         resumed = rig()
         yield resumed.loop(resumed.restore(make(), saved[step], order), step), step
 

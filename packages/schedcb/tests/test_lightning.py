@@ -265,6 +265,23 @@ def test_a_checkpoint_from_lightnings_own_scheduler_is_caught_up(fit, checkpoint
         assert fit(halving(), resume=file).used == old.used[6:]
 
 
+def test_a_group_that_a_finetuning_callback_adds_resumes(fit, checkpoint, rig):
+    class Thaw(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            module.extra = torch.nn.Linear(1, 1).requires_grad_(False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(
+                    module.extra, optimizer, lr=0.4, initial_denom_lr=1
+                )
+
+    whole = fit(Thaw(), OneCycleLR(1.0))
+    assert whole.used[5][2] == whole.used[5][0]
+    file = checkpoint(Thaw(), OneCycleLR(1.0))
+    assert fit(Thaw(), OneCycleLR(1.0), resume=file).used == whole.used[6:]
+
+
 def test_a_fit_that_raises_detaches(fit, rig):
     run = rig()
     with pytest.raises(ZeroDivisionError):

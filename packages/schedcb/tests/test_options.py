@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import transformers
-from matplotlib.figure import Figure
+from matplotlib import pyplot
 from torch.optim import lr_scheduler
 
 from schedcb import (
@@ -263,7 +263,9 @@ def test_simulate_names_what_it_lacks():
 
 
 def test_plot_draws_the_simulated_values():
-    axes = Figure().subplots()
-    assert plot(StepLR(1, 0.5, param=("betas", 1)), initial=0.8, epochs=3, ax=axes) is axes
-    assert list(axes.lines[0].get_ydata()) == [0.8, 0.4, 0.2]
+    pyplot.switch_backend("agg")
+    axes = plot(StepLR(1, 0.5, param=("betas", 1)), initial=0.8, epochs=3)
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("epoch", "betas[1]")
+    assert plot(StepLR(1, 0.25), initial=1, epochs=2, ax=axes) is axes
+    assert [list(line.get_ydata()) for line in axes.lines] == [[0.8, 0.4, 0.2], [1, 0.25]]
+    pyplot.close(axes.figure)

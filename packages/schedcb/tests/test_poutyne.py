@@ -12,9 +12,11 @@ def test_each_hook_that_poutyne_calls_is_there():
     assert [name for name in hooks if not hasattr(StepLR(1), name)] == []
 
 
-def test_it_replaces_poutynes_own_and_opens_its_files(case, rig, tmp_path):
-    if case.members:  # Poutyne's can't be made, since their members need the optimizer.
-        return
+@pytest.mark.parametrize(
+    "name", ["StepLR", "LambdaLR", "MultiStepLR", "CyclicLR", "OneCycleLR", "ReduceLROnPlateau"]
+)
+def test_it_replaces_poutynes_own_and_opens_its_files(name, cases, rig, tmp_path):
+    case = cases[name]
     theirs = getattr(poutyne, case.name)(**case.arguments)
     expected = rig().fit_poutyne(poutyne.LRSchedulerCheckpoint(theirs, f"{tmp_path}/{{epoch}}"))
     assert rig().fit_poutyne(case.ours(interval="epoch")).used == expected.used
@@ -23,15 +25,14 @@ def test_it_replaces_poutynes_own_and_opens_its_files(case, rig, tmp_path):
     assert rig().fit_poutyne(schedule, initial_epoch=3).used == expected.used[6:]
 
 
-@pytest.mark.parametrize("is_new_object", [False, True])
 @pytest.mark.parametrize("options", [{"warmup": 8}, {"param": "weight_decay"}], ids=str)
-def test_a_second_fit_with_initial_epoch_continues(case, options, is_new_object, rig):
-    if is_new_object and case.name == "ReduceLROnPlateau":  # Its past can't be replayed.
-        return
-    run, schedule = rig(), case.ours(**options)
-    run.fit_poutyne(schedule, epochs=2)
-    run.fit_poutyne(case.ours(**options) if is_new_object else schedule, initial_epoch=3)
-    assert run.used == rig().fit_poutyne(case.ours(**options)).used
+def test_a_second_fit_with_initial_epoch_continues(case, options, rig):
+    expected = rig().fit_poutyne(case.ours(**options)).used
+    first = case.ours(**options)
+    assert rig().fit_poutyne(first, epochs=2).fit_poutyne(first, initial_epoch=3).used == expected
+    if first.monitor is None:  # A new object can replay the past, unless that hung on a metric.
+        run = rig().fit_poutyne(case.ours(**options), epochs=2)
+        assert run.fit_poutyne(case.ours(**options), initial_epoch=3).used == expected
 
 
 def test_a_second_fit_from_epoch_one_starts_again_as_poutynes_does(rig):

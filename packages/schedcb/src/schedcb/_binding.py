@@ -22,6 +22,7 @@ class Binding:
         # For each group, the scheduler's value and what the optimizer was given for it. It is
         # empty while those are one and the same entry.
         self._pairs: list[tuple[Any, Any]] = []
+        self.is_indirect = False  # Whether a step needs `withdraw` and `publish`.
         self.add_new_groups(0)
 
     def add_new_groups(self, known: int) -> None:
@@ -71,7 +72,8 @@ class Binding:
 
     def publish(self, factor: float) -> None:
         """Give the optimizer the scheduler's values, after `withdraw`."""
-        if factor == 1 and self.view is self.optimizer:
+        self.is_indirect = factor != 1 or self.view is not self.optimizer
+        if not self.is_indirect:
             return
         own_groups, key = self.view.param_groups, self.slot.key
         for number, group in enumerate(self.optimizer.param_groups):
@@ -83,7 +85,7 @@ class Binding:
 
     def show(self, values: list[Any]) -> None:
         """Give the optimizer `values` for the scheduler's, as they were when a state was saved."""
-        self._pairs.clear()
+        self._pairs, self.is_indirect = [], True
         groups = zip(self.optimizer.param_groups, self.view.param_groups, values, strict=True)
         for group, own_group, value in groups:
             self._show(group, own_group["lr"], value)

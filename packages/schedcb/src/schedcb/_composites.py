@@ -10,6 +10,7 @@ from torch.optim import Optimizer, lr_scheduler
 from schedcb._lengths import Interval, Length, Ruler
 from schedcb._named import NamedSchedule, Options
 from schedcb._schedule import Schedule
+from schedcb._torch_compat import unaliased_initial_rates
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -63,7 +64,8 @@ class _Composite(NamedSchedule):
     def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
         members = zip(self._arguments["schedulers"], arguments["schedulers"], strict=True)
         built = [member._build(optimizer, own) for member, own in members]
-        return super()._build(optimizer, arguments | {"schedulers": built})
+        with unaliased_initial_rates(optimizer, built):
+            return super()._build(optimizer, arguments | {"schedulers": built})
 
     def _try_out(self) -> None:
         """The members have checked their own arguments."""

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 import uuid
 from collections.abc import Mapping
 from typing import IO, Any
@@ -19,12 +20,18 @@ def write_state(state: Mapping[str, Any], file: File) -> None:
         file.write(buffer.getvalue())
         return
     path = os.path.realpath(file)
+    if os.path.exists(file) and not os.path.isfile(file):  # A device or a pipe must stay one.
+        with open(file, "wb") as stream:
+            stream.write(buffer.getvalue())
+        return
     temporary = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as stream:
             stream.write(buffer.getvalue())
             stream.flush()
             os.fsync(stream.fileno())
+        if os.path.exists(path):
+            shutil.copymode(path, temporary)
         os.replace(temporary, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(file)) from error

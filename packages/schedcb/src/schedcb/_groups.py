@@ -2,15 +2,16 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from schedcb._plain import plain, same
+from schedcb._plain import is_numpy, plain, same
 
+T = TypeVar("T")
 Group = dict[str, Any]
 Param = str | tuple[str, int]
 
@@ -117,15 +118,25 @@ def write(groups: Iterable[Group], sources: Iterable[Group], places: Iterable[Sl
                 slot.put(group, slot.get(source))
 
 
-@contextlib.contextmanager
-def keeping_tensors(groups: list[Group]) -> Iterator[None]:
-    """Keep each tensor rate the same object, though some schedulers of torch 2.6 replace it."""
-    rates = [group["lr"] for group in groups]
-    yield
-    for group, rate in zip(groups, rates, strict=True):
-        if isinstance(rate, Tensor) and group["lr"] is not rate:
-            value, group["lr"] = group["lr"], rate
+def call_keeping_types(groups: list[Group], function: Callable[..., T], arguments: Any) -> T:
+    """Call what sets the rates, and leave each a Python number or the tensor that it was.
+
+    Some schedulers of torch 2.6 replace a tensor. A NumPy rate would end up in the optimizer's
+    state, which `weights_only` would then refuse.
+    """
+    tensors = []
+    for group in groups:  # This runs at each step, where a comprehension costs too much.
+        if type(group["lr"]) is not float and is_tensor(group["lr"]):
+            tensors.append((group, group["lr"]))
+    result = function(*arguments)
+    for group in groups:
+        if type(group["lr"]) is not float and is_numpy(group["lr"]):
+            group["lr"] = float(group["lr"])
+    for group, tensor in tensors:
+        if (value := group["lr"]) is not tensor:
+            group["lr"] = tensor
             RATE.put(group, value)
+    return result
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The hooks that let a schedule go into Poutyne's `Model.fit(callbacks=[...])`."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -71,14 +72,14 @@ class PoutyneCallback:
     on_test_begin = on_test_end = on_test_batch_begin = on_test_batch_end = _ignore
     on_predict_begin = on_predict_end = on_predict_batch_begin = on_predict_batch_end = _ignore
 
-    def end_epoch(self, metrics: Mapping[str, Any] | None = None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def end_epoch(self, metrics: Mapping[str, Any] | None = None) -> None: ...
 
-    def _recipe(self, extent: Extent) -> Recipe:
-        raise NotImplementedError
+    @abstractmethod
+    def _recipe(self, extent: Extent) -> Recipe: ...
 
-    def _start(self, optimizer: Any, extent: Extent, saved: State | None) -> Run:
-        raise NotImplementedError
+    @abstractmethod
+    def _start(self, optimizer: Any, extent: Extent, saved: State | None) -> Run: ...
 
     def _extent(self, steps: int | None = None) -> Extent:
         params = self.params or {}

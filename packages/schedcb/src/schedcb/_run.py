@@ -16,15 +16,15 @@ from schedcb._groups import (
     Group,
     Slot,
     StandIn,
+    call_keeping_types,
     changed_slots,
     hyperparameters,
-    keeping_tensors,
     slots,
     write,
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
 from schedcb._lengths import Interval
-from schedcb._plain import is_numpy, plain
+from schedcb._plain import plain
 from schedcb._torch_compat import allow_stepping
 
 OnChange = Literal["warn", "error", "adopt"]
@@ -158,8 +158,7 @@ class Run:
 
     def observe(self, metric: float) -> None:
         self.admit_new_groups()
-        with keeping_tensors(self.groups):
-            self._advance(metric)
+        self._advance((metric,))
 
     def counted_steps(self) -> int:
         self.steps += int(self._unread_steps)
@@ -175,7 +174,8 @@ class Run:
     def replay(self, position: int) -> None:
         """Step a new scheduler to `position`."""
         while self.position < position:
-            self._step_scheduler()
+            call_keeping_types(self.groups, self.scheduler.step, ())
+            self.position += 1
             if self.position in self.joined:
                 for group, fresh, joined in zip(self.groups, self.fresh, self.joined, strict=True):
                     if joined == self.position:
@@ -213,14 +213,14 @@ class Run:
 
     def _build(self) -> None:
         groups, stale = self.groups, self._stale
-        self._drop_numpy()
         found = hyperparameters(groups)
+        write(groups, found, [RATE])  # As a plain number, which is what a resumed run will have.
         for group, fresh in zip(groups, self.fresh, strict=True):
             write([group], [fresh], [*stale, *changed_slots(group, fresh)])
         before = hyperparameters(groups)
         allow_stepping(self.binding.view)
-        with keeping_tensors(groups):
-            self.scheduler = self.recipe.build(self.binding.view, self.recipe.arguments)
+        build, arguments = self.recipe.build, self.recipe.arguments
+        self.scheduler = call_keeping_types(groups, build, (self.binding.view, arguments))
         self.owned = slots_set_by(self.scheduler, before, groups)
         write(groups, hyperparameters(groups), self.owned)  # As plain numbers.
         self.start = describe(self.scheduler, groups, self.owned)
@@ -232,30 +232,23 @@ class Run:
         count, warmup = self.steps + 1, self.recipe.warmup
         return count / warmup if count < warmup else 1.0
 
-    def _advance(self, *metric: float) -> None:
-        if len(self._peers) > 1 and any(run.is_warming_up for run in self._peers):
+    def _advance(self, metric: tuple[float, ...] = ()) -> None:
+        if self.is_shared and any(run.is_warming_up for run in self._peers):
             with without_warmup(self.optimizer, self.recipe.slot, but=self):
-                self._step_under_ramp(*metric)
+                self._step_scheduler(metric)
         else:
-            self._step_under_ramp(*metric)
+            self._step_scheduler(metric)
 
-    def _step_under_ramp(self, *metric: float) -> None:
-        self.binding.withdraw()
+    def _step_scheduler(self, metric: tuple[float, ...]) -> None:
+        binding = self.binding
+        if is_indirect := binding.is_indirect:
+            binding.withdraw()
         try:
-            self._step_scheduler(*metric)
+            call_keeping_types(binding.view.param_groups, self.scheduler.step, metric)
         finally:
-            self.binding.publish(self._ramp())
-
-    def _step_scheduler(self, *metric: float) -> None:
-        self.scheduler.step(*metric)
+            if is_indirect:
+                binding.publish(self._ramp())
         self.position += 1
-        self._drop_numpy()
-
-    def _drop_numpy(self) -> None:
-        """Keep a NumPy rate out of the optimizer's state, which `weights_only` would refuse."""
-        for group in self.binding.view.param_groups:
-            if type(group["lr"]) is not float and is_numpy(group["lr"]):
-                group["lr"] = float(group["lr"])
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_in_step = True

@@ -88,7 +88,7 @@ class ConstantLR(NamedSchedule):
     def __init__(
         self,
         factor: float = 1.0 / 3,
-        total_iters: Length = 5,
+        total_iters: Length | None = 5,
         last_epoch: int = -1,
         **options: Unpack[Options],
     ) -> None:
@@ -105,7 +105,7 @@ class LinearLR(NamedSchedule):
         self,
         start_factor: float = 1.0 / 3,
         end_factor: float = 1.0,
-        total_iters: Length = 5,
+        total_iters: Length | None = 5,
         last_epoch: int = -1,
         **options: Unpack[Options],
     ) -> None:
@@ -135,7 +135,7 @@ class PolynomialLR(NamedSchedule):
 
     def __init__(
         self,
-        total_iters: Length = 5,
+        total_iters: Length | None = 5,
         power: float = 1.0,
         last_epoch: int = -1,
         **options: Unpack[Options],

@@ -1,5 +1,7 @@
 """Every private torch name that schedcb uses. Checked against torch 2.6 to 2.14."""
 
+import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,6 +41,19 @@ def walk_state(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield state
     for member in state.get(MEMBERS, ()):
         yield from walk_state(member)
+
+
+@contextlib.contextmanager
+def unaliased_initial_rates(optimizer: Optimizer, schedulers: list[Any]) -> Iterator[None]:
+    """Keep the SequentialLR of torch 2.6 from writing into the tensors with the initial rates."""
+    for each in (each for scheduler in schedulers for each in walk(scheduler)):
+        if hasattr(each, "base_lrs"):
+            each.base_lrs = copy.deepcopy(each.base_lrs)
+    groups = [group for group in optimizer.param_groups if "initial_lr" in group]
+    rates = [copy.deepcopy(group["initial_lr"]) for group in groups]
+    yield
+    for group, rate in zip(groups, rates, strict=True):
+        group["initial_lr"] = rate
 
 
 def allow_stepping(optimizer: Optimizer) -> None:
