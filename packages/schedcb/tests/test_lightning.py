@@ -334,15 +334,18 @@ def test_adopt_config_with_several_schedules_and_then_a_plain_resume(
     assert fit(*make(), resume=saver.files[1][0]).used == expected.used[8:]
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_adopt_config_with_two_schedules_for_the_rate(order, fit, checkpoint, rig):
+@pytest.mark.parametrize(("order", "number"), [(1, float), (-1, float), (1, torch.tensor)])
+def test_adopt_config_with_two_schedules_for_the_rate(order, number, fit, checkpoint, rig):
     def make(factor=0.25):
         return [LinearLR(factor), plateau()][::order]
 
-    file, expected = checkpoint(*make()), fit(*make(), on=rig(**NEW_CONFIG))
-    assert fit(Tuner(), *make(), on=rig(**NEW_CONFIG), resume=file).used == expected.used[6:]
+    file, expected = (
+        checkpoint(*make(), on=rig(lr=number(0.1))),
+        fit(*make(), on=rig(lr=number(0.4))),
+    )
+    assert fit(Tuner(), *make(), on=rig(lr=number(0.4)), resume=file).used == expected.used[6:]
     with pytest.warns(UserWarning, match="goes on from the saved value"):
-        fit(Tuner(), *make(0.5), resume=file)
+        fit(Tuner(), *make(0.5), on=rig(lr=number(0.1)), resume=file)
 
 
 def test_adopt_config_is_exact_when_nothing_changed_and_may_still_raise(fit, checkpoint):

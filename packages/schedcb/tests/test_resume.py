@@ -237,6 +237,15 @@ def test_an_added_group_decays_as_in_bare_torch_also_in_a_replay(rig):
     assert resumed.loop(resumed.restore(new, run.save(schedule)), 7).used == oracle.used[7:]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_added_group_is_not_ramped_twice_by_two_schedules(order, rig):
+    run = rig()
+    for schedule in [StepLR(99, warmup=8), LambdaLR(lambda _: 1, interval="step")][::order]:
+        run.attach(schedule)
+    add_group(run)
+    assert run.loop(schedule).column(group=2)[1::6] == [0.1, 0.4]
+
+
 def test_a_list_for_each_group_cannot_take_in_another(rig):
     run = rig()
     run.attach(OneCycleLR([0.1, 0.2]))

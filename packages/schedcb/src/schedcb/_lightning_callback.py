@@ -94,9 +94,8 @@ class ScheduleCallback(compat.CallbackBase):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._measurements:
-            checkpoint["callbacks"][self.state_key]["measurements"] = self._measurements.state(
-                trainer
-            )
+            state = checkpoint["callbacks"][self.state_key]
+            state["measurements"] = self._measurements.state(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._configured = hyperparameters(self._optimizer_of(trainer).param_groups)

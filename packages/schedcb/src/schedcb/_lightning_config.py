@@ -44,7 +44,7 @@ def reconfigured(state: State, slot: Slot, old: list[Group], new: list[Group]) -
     """Return a run's first groups as they would be had the optimizer been made as `new`."""
     groups: list[Group] = plain(state["fresh"])
     for group, was, now in zip(groups, old, new, strict=False):
-        changed, first = changed_slots(was, now), group["lr"]
+        changed, first = changed_slots(was, now), plain(group["lr"])
         if slot == RATE:
             write([group], [now], changed)
         if slot in changed:

@@ -188,9 +188,11 @@ class Run:
 
     def admit_new_groups(self) -> None:
         """Have the scheduler take in what `add_param_group` added, as if it had been there."""
-        known = len(self.fresh)
-        if len(self.optimizer.param_groups) <= known:
-            return
+        if len(self.optimizer.param_groups) > len(self.fresh):
+            with without_warmup(self.optimizer, self.recipe.slot, but=self):
+                self._admit(len(self.fresh))
+
+    def _admit(self, known: int) -> None:
         self.binding.add_new_groups(known)
         added = self.groups[known:]
         fresh = self.fresh + hyperparameters(added)
