@@ -16,7 +16,7 @@ def test_a_sweep_with_a_killed_trial_ends_bit_identical(s3):
     bucket = s3.new_bucket()
     with Child(ROOT / "docs/examples/sweep_killed.py", f"{bucket}/sweeps", timeout=900) as child:
         assert child.wait() == 0, child.output
-        assert child.output.count("SIGKILL, resumed after epoch 3") == 1
+        assert child.output.count("SIGKILL after epoch 3, resumed, ran to epoch 6") == 1
         assert "optimizer states, bit for bit" in child.output
 
     # The same verdict from the stored files, by plain torch. They sort by sweep, then by trial.

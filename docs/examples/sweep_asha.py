@@ -1,4 +1,4 @@
-"""Search for a learning rate with ASHA, which stops the weak trials early.
+"""Search for a learning rate with ASHA, which stops the weak trials early. The best is killed once.
 
 Usage: python sweep_asha.py STORAGE
 """
@@ -16,11 +16,13 @@ EPOCHS = 8
 def train(config):
     lightning.seed_everything(0, verbose=False)
     report = TuneReportCheckpointCallback(["val_loss", "accuracy"], stop_on_nan="val_loss")
-    trainer = sweep_digits.quiet_trainer(max_epochs=EPOCHS, callbacks=[report])
+    callbacks = [report, sweep_digits.Kill()]
+    trainer = sweep_digits.quiet_trainer(max_epochs=EPOCHS, callbacks=callbacks)
     trainer.fit(sweep_digits.Classifier(config["lr"]), *sweep_digits.loaders())
 
 
-def sweep(storage):
+def sweep(storage, witness):
+    retry = tune.FailureConfig(max_failures=1)
     return tune.Tuner(
         train,
         # The last one ends in NaN, which ASHA by itself would let run to the end.
@@ -32,17 +34,18 @@ def sweep(storage):
             max_concurrent_trials=1,
             reuse_actors=True,
         ),
-        run_config=tune.RunConfig(storage_path=storage, verbose=0),
+        run_config=tune.RunConfig(
+            storage_path=storage, failure_config=retry, callbacks=[witness], verbose=0
+        ),
     ).fit()
 
 
 def main():
-    storage = sweep_digits.storage_argument()
+    storage, witness = sweep_digits.storage_argument(), sweep_digits.Witness()
     with sweep_digits.local_ray():
-        results = sweep(storage)
-    for result in results:
-        rate, last = result.config["lr"], result.metrics
-        print(f"lr {rate:g}: {last['training_iteration']} epochs, val_loss {last['val_loss']:.3f}")
+        results = sweep(storage, witness)
+    for rate, losses in witness.losses.items():
+        print(f"lr {rate:g}: {witness.story(rate)}; val_loss {losses[-1]:.3f}")
     best = results.get_best_result()
     with best.checkpoint.as_directory() as folder:
         model = sweep_digits.Classifier.load_from_checkpoint(f"{folder}/checkpoint")

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import signal
 import site
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 # Left alone, Ray finds its own address by way of a public one. It reads this on import.
@@ -15,6 +17,7 @@ if "ray" in sys.modules and not sys.modules["ray"].is_initialized():
 import lightning
 import ray
 import torch
+from ray import tune
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,6 +43,32 @@ class Classifier(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), **self.hparams)
+
+
+class Kill(lightning.Callback):
+    """Kills the process in the middle of its fourth epoch, unless the run has been resumed."""
+
+    def on_train_batch_start(self, trainer, pl_module, batch, index):
+        if (trainer.current_epoch, index) == (3, 7) and trainer.ckpt_path is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Witness(tune.Callback):
+    """Notes each learning rate's losses, and the process that each came from."""
+
+    def __init__(self):
+        self.losses, self.processes = defaultdict(list), defaultdict(list)
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.losses[trial.config["lr"]].append(result["val_loss"])
+        self.processes[trial.config["lr"]].append(result["pid"])
+
+    def story(self, rate):
+        pids = self.processes[rate]
+        before = pids.count(pids[0])
+        if before == len(pids):
+            return f"ran to epoch {before}"
+        return f"SIGKILL after epoch {before}, resumed, ran to epoch {len(pids)}"
 
 
 def loaders():

@@ -3,8 +3,6 @@
 Usage: python sweep_killed.py STORAGE    (a folder, or a URL such as s3://bucket/sweeps)
 """
 
-import os
-import signal
 import sys
 
 import lightning
@@ -21,14 +19,6 @@ from tunecb import TuneReportCheckpointCallback
 EPOCHS, RATES = 6, [3e-3, 2e-2]
 
 
-class Kill(lightning.Callback):
-    """Kills the process in the middle of epoch 3, unless the run has been resumed."""
-
-    def on_train_batch_start(self, trainer, pl_module, batch, index):
-        if (trainer.current_epoch, index) == (3, 7) and trainer.ckpt_path is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
 def train(config):
     lightning.seed_everything(0, verbose=False)
     callbacks = [
@@ -37,26 +27,15 @@ def train(config):
         ExactResume(),
     ]
     if config["lr"] == config["victim"]:
-        callbacks.append(Kill())
+        callbacks.append(sweep_digits.Kill())
     plugins = [CheckpointIO(durable=False)]  # Ray copies each file to the storage anyway.
     trainer = sweep_digits.quiet_trainer(max_epochs=EPOCHS, callbacks=callbacks, plugins=plugins)
     trainer.fit(sweep_digits.Classifier(config["lr"]), *sweep_digits.loaders())
 
 
-class Witness(tune.Callback):
-    """Notes each trial's losses, and the process that each came from."""
-
-    def __init__(self):
-        self.losses, self.processes = {rate: [] for rate in RATES}, {rate: [] for rate in RATES}
-
-    def on_trial_result(self, iteration, trials, trial, result, **info):
-        self.losses[trial.config["lr"]].append(result["val_loss"])
-        self.processes[trial.config["lr"]].append(result["pid"])
-
-
 def sweep(storage, victim):
     """Return, for each rate, the losses and the state in the last checkpoint."""
-    witness, retry = Witness(), tune.FailureConfig(max_failures=1)
+    witness, retry = sweep_digits.Witness(), tune.FailureConfig(max_failures=1)
     results = tune.Tuner(
         train,
         param_space={"lr": tune.grid_search(RATES), "victim": victim},
@@ -70,10 +49,8 @@ def sweep(storage, victim):
     outcome = {}
     for result in sorted(results, key=lambda result: result.config["lr"]):
         rate = result.config["lr"]
-        pids = witness.processes[rate]
-        first = pids.count(pids[0])
-        fate = "undisturbed" if first == len(pids) else f"SIGKILL, resumed after epoch {first}"
-        print(f"  lr {rate:g}: {fate}; held-out accuracy {result.metrics['accuracy']:.1%}")
+        accuracy = result.metrics["accuracy"]
+        print(f"  lr {rate:g}: {witness.story(rate)}; held-out accuracy {accuracy:.1%}")
         with result.checkpoint.as_directory() as folder:
             state = ckptio.load(f"{folder}/checkpoint")
         outcome[rate] = witness.losses[rate], state["state_dict"], state["optimizer_states"]

@@ -60,7 +60,7 @@ class Racing(pl.Callback):
             OURS: partial(report, ours, plain),
             WITH_CKPTIO: partial(report, ours, CheckpointIO(durable=False)),
         }
-        self.times = race(contenders, rounds=7, before=before)
+        self.times = race(contenders, before=before)
 
 
 def measure(theirs, settle=lambda: None):
@@ -84,7 +84,8 @@ def in_worker(config):
 
 def main():
     report = Report()
-    with local_ray(cpus=2) as folder:
+    os.environ["TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S"] = "0"
+    with local_ray(cpus=2, quiet=True) as folder:
         keep = tune.CheckpointConfig(num_to_keep=2)
         run = tune.RunConfig(storage_path=str(folder), checkpoint_config=keep, verbose=0)
         trial = tune.Tuner(in_trial, run_config=run).fit()[0].metrics["times"]
@@ -93,8 +94,7 @@ def main():
         TorchTrainer(in_worker, train_loop_config={"path": folder / "times"}, run_config=run).fit()
         worker = torch.load(folder / "times")
     report.times("A Tune trial: the pause for a report with 100 MB", trial)
-    # The same work, so the target leaves room for noise.
-    report.at_most("alone, share of Ray's pause", trial[OURS] / trial[RAY], 1.05)
+    report.at_least("alone, times faster than Ray", trial[RAY] / trial[OURS], 1)
     report.at_least("with ckptio, times faster than Ray", trial[RAY] / trial[WITH_CKPTIO], 1.5)
     report.times("A Ray Train worker: the same, beside RayTrainReportCallback", worker)
     report.at_least("alone, times faster than Ray", worker[RAY] / worker[OURS], 1)

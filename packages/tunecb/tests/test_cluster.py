@@ -1,5 +1,6 @@
 """Trials and Ray Train workers on a real Ray."""
 
+import json
 import os
 import signal
 import time
@@ -57,25 +58,28 @@ class KillOnce(pl.Callback):
 class History(tune.Callback):
     """Keeps every result. Tune's own files can lose rows when a trial starts again."""
 
-    def __init__(self):
-        self.results = []
+    def __init__(self, folder):
+        self.path = folder / "history"  # A file, since a restored sweep has a copy of this object.
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
-        self.results.append(result)
+        with self.path.open("a") as file:
+            print(json.dumps(result, default=str), file=file)
+
+    def read(self):
+        return list(map(json.loads, self.path.read_text().splitlines()))
 
 
 def sweep(trainable, space, storage, **options):
-    history = History()
+    history = History(storage)
     run = tune.RunConfig(storage_path=str(storage), callbacks=[history], verbose=0, **options)
-    grid = tune.Tuner(trainable, param_space=space, run_config=run).fit()
-    return grid, history.results
+    return tune.Tuner(trainable, param_space=space, run_config=run).fit(), history.read()
 
 
 def weights_in(folder):
     return torch.load(Path(folder, "checkpoint"), weights_only=True)["state_dict"]
 
 
-def test_a_killed_trial_on_two_nodes_continues_where_it_was(cluster, tmp_path):
+def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_path):
     (nodes := tmp_path / "nodes").mkdir()
 
     def train(config):
@@ -84,13 +88,14 @@ def test_a_killed_trial_on_two_nodes_continues_where_it_was(cluster, tmp_path):
         kill = [KillOnce(tmp_path / "killed")] if config["killed"] else []
         fit(Report(["at", "val_loss"]), *kill, max_epochs=9)
 
-    grid, results = sweep(
-        tune.with_resources(train, {"cpu": 2}),
-        {"killed": tune.grid_search([False, True])},
-        tmp_path / "shared",
-        failure_config=tune.FailureConfig(max_failures=1),
-        stop={"at": 3},  # This arrives as SystemExit inside the report, and the process ends.
+    trainable = tune.with_resources(train, {"cpu": 2})
+    # The stop arrives as SystemExit inside the report, and then the process ends.
+    grid, _ = sweep(
+        trainable, {"killed": tune.grid_search([False, True])}, tmp_path, stop={"at": 3}
     )
+    assert grid.num_errors == 1
+    grid = tune.Tuner.restore(grid.experiment_path, trainable, resume_errored=True).fit()
+    results = History(tmp_path).read()
     assert not grid.errors
     expected = fit(max_epochs=4).lightning_module.state_dict()
     for trial in grid:
@@ -137,6 +142,7 @@ def work(config):
         fit(*callbacks, module=module, strategy=strategy, plugins=plugins, batch_size=2, **options)
         return module
 
+    run(Sharded(), Report({"sharded": "at"}), max_epochs=1)
     # An upload that the controller has not yet heard of is rightly lost with its worker.
     settle = getattr(ray.train, "get_all_reported_checkpoints", lambda: None)
     report = Report(["at", "rank", "only_first"], stop_on_nan="risky")
@@ -146,7 +152,6 @@ def work(config):
     torch.save(module.events, config["folder"] / f"events{module.global_rank}")
     torch.save(module.state_dict(), config["folder"] / "weights")
     torch.save(run(RayDDPStrategy(), max_epochs=4).state_dict(), config["folder"] / "undisturbed")
-    run(Sharded(), Report({"sharded": "at"}), max_epochs=1)
 
 
 def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, tmp_path):
@@ -172,7 +177,8 @@ def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, 
     for rank in 0, 1:
         assert torch.load(tmp_path / f"events{rank}")[:2] == [("end", 1), ("start", 2)]
     assert_identical(torch.load(tmp_path / "weights"), torch.load(tmp_path / "undisturbed"))
-    assert sorted(path.name for path in tmp_path.rglob("checkpoint/*.pt")) == ["0.pt", "1.pt"]
+    shards = [sorted(os.listdir(path.parent)) for path in tmp_path.rglob("checkpoint/0.pt")]
+    assert shards == [["0.pt", "1.pt"]] * 2  # The first fit ran in both attempts.
     assert not list(cluster.glob("tunecb*"))
 
 

@@ -17,10 +17,14 @@ def run_example(name, storage):
         return child.output
 
 
-def test_asha_stops_the_weak_trials_and_the_one_with_a_nan(tmp_path):
+def test_asha_stops_weak_and_nan_trials_and_a_killed_one_continues(tmp_path):
     output = run_example("sweep_asha.py", tmp_path)
-    epochs = {float(lr): int(n) for lr, n in re.findall(r"lr (\S+): (\d+) epochs", output)}
-    assert epochs == {1e-2: 8, 1e-3: 2, 1e-4: 2, 1e-5: 2, 1e30: 1}
+    stories = {float(lr): story for lr, story in re.findall(r"lr (\S+): (.*); val_loss", output)}
+    assert stories == {
+        1e-2: "SIGKILL after epoch 3, resumed, ran to epoch 8",
+        **dict.fromkeys([1e-3, 1e-4, 1e-5], "ran to epoch 2"),
+        1e30: "ran to epoch 1",
+    }
     assert "best: lr 0.01" in output
 
 

@@ -300,3 +300,9 @@ def test_pytorch_lightning_alone_is_enough():
     code = "import sys; sys.modules['lightning'] = None; import tunecb, pytorch_lightning as pl; "
     check = "print('accepted:', isinstance(tunecb.TuneCallback(), pl.Callback))"
     assert "accepted: True" in run_python("-c", code + check)
+
+
+def test_the_trainer_keeps_its_own_plugin_for_other_checkpoints(lib, trial):
+    with trial.attempt():
+        trainer = fit(Report(), lib=lib, max_epochs=1)
+    assert type(trainer.strategy.checkpoint_io) is lib.plugins.TorchCheckpointIO

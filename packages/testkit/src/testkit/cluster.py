@@ -12,7 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-_NODE: dict[str, Any] = {"num_gpus": 0, "object_store_memory": 100 * 2**20}
+_NODE: dict[str, Any] = {
+    "include_dashboard": False,
+    "num_gpus": 0,
+    "object_store_memory": 100 * 2**20,
+}
 
 
 def loopback_settings(home: Path) -> dict[str, str]:
@@ -36,11 +40,11 @@ def loopback_settings(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def local_ray(*, cpus: int = 4) -> Iterator[Path]:
+def local_ray(*, cpus: int = 4, quiet: bool = False) -> Iterator[Path]:
     """Run a Ray of one node, connect this process to it, and yield its workers' temp folder."""
     with _private_ray() as (ray, folder):
         try:
-            ray.init("local", num_cpus=cpus, include_dashboard=False, **_NODE)
+            ray.init("local", num_cpus=cpus, log_to_driver=not quiet, **_NODE)
             yield folder
         finally:
             ray.shutdown()
@@ -52,10 +56,10 @@ def two_nodes(*, cpus: int = 1) -> Iterator[Path]:
     with _private_ray() as (ray, folder):
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster()
+        cluster: Any = Cluster()
         try:
             for _ in range(2):
-                cluster.add_node(num_cpus=cpus, include_dashboard=False, **_NODE)
+                cluster.add_node(num_cpus=cpus, **_NODE)
             ray.init(cluster.address)
             yield folder
         finally:

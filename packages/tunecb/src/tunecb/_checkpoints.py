@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tunecb._lightning_compat import ASYNC_PLUGINS
+import torch
+
+from tunecb._lightning_compat import ASYNC_PLUGINS, DEFAULT_PLUGINS
 from tunecb._ray import Run
 
 
@@ -18,13 +20,7 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
     run.wait_for_uploads()
     with _shared_folder(trainer) as (folder, keep):
         path = folder / filename
-        trainer.save_checkpoint(path, weights_only=False)
-        _wait_for_writes(trainer.strategy.checkpoint_io)
-        if trainer.is_global_zero and not path.exists():
-            raise FileNotFoundError(
-                f"The Trainer's checkpoint plugin did not write {path}. If it writes in the "
-                "background, give it a `wait()` method."
-            )
+        _save(trainer, path)
         if trainer.strategy.broadcast(path.is_dir()):
             # A sharded checkpoint, of which each node holds a part.
             trainer.strategy.barrier()
@@ -58,6 +54,33 @@ def _shared_folder(trainer: Any) -> Iterator[tuple[Path, Callable[[], object]]]:
             yield folder, cleanup.pop_all
     finally:
         atexit.unregister(remove)
+
+
+def _save(trainer: Any, path: Path) -> None:
+    strategy, plugin = trainer.strategy, trainer.strategy.checkpoint_io
+    with contextlib.ExitStack() as undo:
+        if type(plugin) in DEFAULT_PLUGINS:
+            undo.callback(setattr, strategy, "checkpoint_io", plugin)
+            strategy.checkpoint_io = _DirectWriter()
+        trainer.save_checkpoint(path, weights_only=False)
+    _wait_for_writes(plugin)
+    if trainer.is_global_zero and not path.exists():
+        raise FileNotFoundError(
+            f"The Trainer's checkpoint plugin did not write {path}. If it writes in the "
+            "background, give it a `wait()` method."
+        )
+
+
+class _DirectWriter:
+    """Stands in for Lightning's default plugin, which first builds the whole file in memory.
+
+    That guards against a part of a file being read, and nobody reads this folder before its report.
+    """
+
+    def save_checkpoint(self, checkpoint: Any, path: Path, storage_options: None = None) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "wb") as file:
+            torch.save(checkpoint, file)
 
 
 def _wait_for_writes(plugin: Any) -> None:

@@ -18,6 +18,7 @@ if not _LIBRARIES:
     raise ImportError("tunecb needs Lightning. Run `pip install lightning`.")
 
 HOOKS = sorted({name for lib in _LIBRARIES for name in dir(lib.Callback) if name.startswith("on_")})
+DEFAULT_PLUGINS = tuple(lib.plugins.TorchCheckpointIO for lib in _LIBRARIES)
 ASYNC_PLUGINS = tuple(lib.plugins.AsyncCheckpointIO for lib in _LIBRARIES)
 
 if TYPE_CHECKING:
