@@ -1,6 +1,8 @@
 """Run a sweep twice, SIGKILL one trial of the second, and show that both end with the same bits.
 
-Usage: python sweep_killed.py STORAGE    (a folder, or a URL such as s3://bucket/sweeps)
+Usage: python sweep_killed.py STORAGE
+
+STORAGE is a folder, or a URL such as s3://bucket/sweeps with its keys in the environment.
 """
 
 import sys

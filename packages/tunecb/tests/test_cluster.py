@@ -62,6 +62,7 @@ class History(tune.Callback):
         self.path = folder / "history"  # A file, since a restored sweep has a copy of this object.
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
+        result = result | {"temp": list(Path(os.environ["TMPDIR"]).glob("tunecb*"))}
         with self.path.open("a") as file:
             print(json.dumps(result, default=str), file=file)
 
@@ -103,7 +104,8 @@ def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_p
         assert [result["at"] for result in own] == [0, 1, 2, 3]
         assert len({result["pid"] for result in own}) == 1 + trial.config["killed"]
         assert_identical(weights_in(trial.checkpoint.path), expected)
-    wait_until(lambda: not list(cluster.glob("tunecb*")))
+    assert results[-1]["temp"] == []  # It is gone before Tune can stop the trial.
+    assert not list(cluster.glob("tunecb*"))
 
 
 @pytest.mark.usefixtures("cluster")

@@ -1,8 +1,6 @@
 """Report with a checkpoint that is complete, and leave no temp folder."""
 
-import atexit
 import contextlib
-import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -30,11 +28,9 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
             if not trainer.is_global_zero:
                 keep()  # The folder is rank 0's, which may still be uploading it.
             run.report(metrics)
-        elif run.can_upload_later:
-            run.report_later(metrics, folder)
-            keep()
         else:
-            run.report(metrics, folder)
+            run.hand_over(metrics, folder)
+            keep()
 
 
 @contextlib.contextmanager
@@ -45,15 +41,9 @@ def _shared_folder(trainer: Any) -> Iterator[tuple[Path, Callable[[], object]]]:
     """
     name = tempfile.mkdtemp(prefix="tunecb-") if trainer.is_global_zero else None
     folder = Path(trainer.strategy.broadcast(name))
-    remove = functools.partial(shutil.rmtree, folder, ignore_errors=True)
-    # When Tune stops a trial, it ends the process without waiting for this thread.
-    atexit.register(remove)
-    try:
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(remove)
-            yield folder, cleanup.pop_all
-    finally:
-        atexit.unregister(remove)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder, cleanup.pop_all
 
 
 def _save(trainer: Any, path: Path) -> None:

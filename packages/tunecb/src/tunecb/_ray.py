@@ -1,6 +1,7 @@
 """The run that this code is in, a Tune trial or a Ray Train worker. Nothing else talks to Ray."""
 
 import contextlib
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -25,14 +26,11 @@ class Run:
         self.rank = rank
         self.is_trial = api is ray.tune
         self._api = api
+        self._can_upload_later = hasattr(api, "CheckpointUploadMode")
         # Kept, since `get_checkpoint` follows the reports: a second fit would load the first's.
         self._start = api.get_checkpoint()
         self._fit_number = -1
         self._uploads: list[Path] = []
-
-    @property
-    def can_upload_later(self) -> bool:
-        return hasattr(self._api, "CheckpointUploadMode")
 
     def begin_fit(self) -> None:
         self._fit_number += 1
@@ -55,21 +53,19 @@ class Run:
 
     def report(self, metrics: Mapping[str, float], folder: Path | None = None) -> None:
         """Report, and return once `folder` is stored. Raises `SystemExit` if Tune ends the run."""
-        if folder is None and self.can_upload_later:
-            self.report_later(metrics, None)  # Or it would wait for the earlier uploads.
+        if folder is None and self._can_upload_later:
+            self._report_later(metrics, None)  # Or it would wait for the earlier uploads.
         else:
             self._api.report(dict(metrics), checkpoint=self._checkpoint(folder))
 
-    def report_later(self, metrics: Mapping[str, float], folder: Path | None) -> None:
-        """Report, and leave it to Ray to upload and then delete `folder`."""
-        self._api.report(
-            dict(metrics),
-            checkpoint=self._checkpoint(folder),
-            checkpoint_upload_mode=self._api.CheckpointUploadMode.ASYNC,
-            delete_local_checkpoint_after_upload=True,
-        )
-        if folder is not None:
+    def hand_over(self, metrics: Mapping[str, float], folder: Path) -> None:
+        """Report, and have `folder` removed once it is stored, in the background if Ray can."""
+        if self._can_upload_later:
+            self._report_later(metrics, folder)
             self._uploads.append(folder)
+        else:
+            with _removed_once_stored(folder):
+                self.report(metrics, folder)
 
     def wait_for_uploads(self) -> None:
         """Wait until at most one upload is left, so that slow storage can't fill the local disk."""
@@ -78,6 +74,14 @@ class Run:
             # Train's local mode uploads and deletes nothing: the folder itself is the checkpoint.
             while oldest.exists() and self._latest_path() != newest:
                 time.sleep(0.01)
+
+    def _report_later(self, metrics: Mapping[str, float], folder: Path | None) -> None:
+        self._api.report(
+            dict(metrics),
+            checkpoint=self._checkpoint(folder),
+            checkpoint_upload_mode=self._api.CheckpointUploadMode.ASYNC,
+            delete_local_checkpoint_after_upload=True,
+        )
 
     def _latest_path(self) -> str | None:
         return getattr(self._api.get_checkpoint(), "path", None)
@@ -109,3 +113,23 @@ def _find_run(session: Any) -> Run | None:
         with contextlib.suppress(RuntimeError):
             return Run(ray.train, rank=ray.train.get_context().get_world_rank())
     return None
+
+
+@contextlib.contextmanager
+def _removed_once_stored(folder: Path) -> Iterator[None]:
+    """Remove `folder` before Tune hears of the report, by a private method of the session.
+
+    Afterwards is too late: Tune ends a stopped trial's process without waiting for this thread.
+    """
+    session: Any = sessions.get_session()
+
+    def remove_and_send(result: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        type(session)._report_training_result(session, result)
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        if hasattr(session, "_report_training_result"):
+            session._report_training_result = remove_and_send
+            cleanup.callback(delattr, session, "_report_training_result")
+        yield
