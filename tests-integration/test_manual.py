@@ -94,7 +94,7 @@ def run_ckptio(arguments, request):
 
 
 def check_install_target(target):
-    """Check a folder of the checkout, or a git URL with a subdirectory, and the extras asked of it."""
+    """Check a folder of the checkout or a git URL, and the extras that are asked of it."""
     if " @ git+" in target:
         requirement, folder = Requirement(target), target.partition("#subdirectory=")[2]
     else:

@@ -40,7 +40,9 @@ def draws():
 def fit(folder, seed_number, *callbacks, **options):
     seed(seed_number)
     trainer = make_trainer(pl, "cpu", folder, [ExactResume(), *callbacks], plugins=CheckpointIO())
-    trainer.fit(make_model(pl), make_loader(), make_loader(shuffle=False), **options)
+    model = make_model(pl)
+    model.network[1].p = 0  # Builds of torch draw other dropout masks, but shuffle alike.
+    trainer.fit(model, make_loader(), make_loader(shuffle=False), **options)
     return trainer.global_step, trainer.lightning_module.state_dict()
 
 
