@@ -212,9 +212,9 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def demo(session: nox.Session) -> None:
-    """Kill a training run twice, and show that it ends with the same bits."""
+    """Kill a training run and a trial of a sweep, and show that they end with the same bits."""
     install(session, "demo")
-    session.run("python", "docs/examples/demo.py")
+    session.run("python", "docs/examples/demo.py", "--sweep")
 
 
 if __name__ == "__main__":

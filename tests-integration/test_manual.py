@@ -41,7 +41,8 @@ def test_a_pages_python_runs(page, tmp_path, request):
     if "s3://" in code:
         provide_bucket(request)
     if "group.WORLD" in code:
-        (tmp_path / "page.py").write_text(f"import testkit.kill as k; k.join_ranks()\n{code}")
+        lines = "from testkit import kill", "kill.join_ranks()", code, "kill.leave_ranks()"
+        (tmp_path / "page.py").write_text("\n".join(lines))
         outputs = run_ranks(2, "page.py")
     else:
         (tmp_path / "page.py").write_text(code)

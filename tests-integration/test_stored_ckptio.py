@@ -15,7 +15,7 @@ import ckptio
 import ckptio.distributed
 from ckptio.lightning import CheckpointIO, ExactResume
 from testkit.compare import assert_identical
-from testkit.kill import join_ranks, run_ranks
+from testkit.kill import join_ranks, leave_ranks, run_ranks
 from testkit.stored import new_folder, releases
 from testkit.trainers import make_loader, make_model, make_trainer
 
@@ -115,7 +115,7 @@ def on_a_rank(task, folder):
     function = ckptio.distributed.save if task == "write" else ckptio.distributed.restore
     function(sharded, f"{folder}/sharded", **options)
     print(f"own: {whole['own']} and {sharded['own']}")
-    dist.destroy_process_group()
+    leave_ranks()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
-"""Kill a training run twice, and show that it ends with the same bits as an undisturbed one."""
+"""Kill a training run twice, and show that it ends with the same bits as an undisturbed one.
 
+With --sweep, go on to do the same to a trial of a Ray Tune sweep.
+"""
+
+import re
 import sys
 import tempfile
 from functools import partial
@@ -49,7 +53,15 @@ def show_speed(path):
         print(f"  {verb}: ckptio {ours:.3f} s, torch {theirs:.3f} s ({theirs / ours:.1f}x)")
 
 
-def main(root):
+def show_sweep(folder):
+    """Run it in a process of its own, and show its lines without Ray's and Lightning's."""
+    with Child(TRAIN.with_name("sweep_killed.py"), folder, timeout=900) as sweep:
+        if sweep.wait() != 0:
+            sys.exit(sweep.output)
+        print(*re.findall(r"(?m)^(?:.* sweeps?\b.*[:.]|  lr .*)$", sweep.output), sep="\n")
+
+
+def main(root, *, with_sweep):
     print("An undisturbed run:")
     tell(run_python(TRAIN, root / "calm"), "finished")
     print("The same run, killed twice:")
@@ -58,8 +70,10 @@ def main(root):
         sys.exit("\n".join(["The final weights differ:", *found]))
     print("The final weights are equal, bit for bit.")
     show_speed(root / "timing.pt")
+    if with_sweep:
+        show_sweep(root / "sweeps")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        main(Path(folder), with_sweep="--sweep" in sys.argv)

@@ -1,6 +1,5 @@
 """Run by test_ranks.py, once for each rank: `python ranked_runs.py SCENARIO FOLDER`."""
 
-import os
 import signal
 import sys
 import time
@@ -17,7 +16,7 @@ import ckptio.distributed
 from ckptio import _linux
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
-from testkit.kill import join_ranks
+from testkit.kill import join_ranks, leave_ranks
 
 join_ranks()
 scenario, folder = sys.argv[1:]
@@ -196,6 +195,5 @@ def lightning():
 
 
 globals()[scenario]()
-dist.barrier()
-print("done", flush=True)
-os._exit(0)  # gloo's threads can abort the interpreter's own teardown.
+print("done")
+leave_ranks()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from schedcb import ReduceLROnPlateau
 from schedcb.lightning import ScheduleCallback
-from testkit.kill import join_ranks
+from testkit.kill import join_ranks, leave_ranks
 from testkit.trainers import make_trainer
 
 # One rank always improves and the other never does. Their mean is 5, 4, 6, 6.
@@ -44,4 +44,4 @@ join_ranks()
 folder = Path(sys.argv[1])
 saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
 print("last rates:", last_rate(folder, saver), last_rate(folder, resume=folder / "step=6.ckpt"))
-torch.distributed.barrier()
+leave_ranks()

@@ -44,7 +44,7 @@ class CheckpointManager:
         per_rank: The entries that differ between ranks. An `RNGState` always counts as one.
         storage_options: Arguments for a URL's fsspec file system.
 
-    Example:
+    Examples:
         state = {"model": model, "optimizer": optimizer, "rng": RNGState()}
         with CheckpointManager("runs/a") as manager:
             done = manager.restore(state) or 0

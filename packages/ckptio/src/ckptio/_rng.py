@@ -23,7 +23,7 @@ class RNGState:
             `numpy.random.Generator` or `numpy.random.RandomState`. Pass them in the same order
             when you restore.
 
-    Example:
+    Examples:
         >>> rng = RNGState()
         >>> state, first = rng.state_dict(), torch.rand(3)
         >>> rng.load_state_dict(state)

@@ -20,7 +20,7 @@ class WarmupStableDecay(NamedSchedule):
     ("linear"), `(1 + cos(pi * p)) / 2` ("cosine") or `1 - sqrt(p)` ("sqrt"). It steps with the
     optimizer by default.
 
-    Example:
+    Examples:
         >>> simulate(WarmupStableDecay(decay=4, warmup=2), initial=1.0, total_steps=7)
         [0.5, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
 
@@ -63,7 +63,7 @@ class InverseSqrt(NamedSchedule):
     With `warmup=` alone this is the schedule of the original Transformer, whose peak is the
     optimizer's rate. It steps with the optimizer by default.
 
-    Example:
+    Examples:
         >>> simulate(InverseSqrt(warmup=4), initial=1.0, total_steps=16)[3::12]
         [1.0, 0.5]
 

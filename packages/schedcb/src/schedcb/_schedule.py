@@ -25,7 +25,7 @@ class Schedule(PoutyneCallback):
 
     This class wraps any scheduler; those of torch have classes of their own, with the same options.
 
-    Example:
+    Examples:
         >>> Schedule(lambda optimizer, length: SWALR(optimizer, 0.01, length), interval="epoch")
 
     Args:

@@ -25,7 +25,7 @@ def simulate(
 
     If the run is given in epochs alone, there is one value for each epoch.
 
-    Example:
+    Examples:
         >>> simulate(StepLR(2, gamma=0.5), initial=1.0, epochs=5)
         [1.0, 1.0, 0.5, 0.5, 0.25]
 

@@ -34,7 +34,7 @@ class StateCacher:
         pickle_protocol: Its protocol.
         max_memory: In bytes, or such as "4GB". Past it, the least recently used tensors go to disk.
 
-    Example:
+    Examples:
         >>> cacher, model = StateCacher(), torch.nn.Linear(2, 2)
         >>> cacher.store("best", model.state_dict())
         >>> cacher.restore("best", model)

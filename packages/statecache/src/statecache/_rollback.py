@@ -105,7 +105,7 @@ def rollback(
         generators: Further generators, such as a DataLoader's.
         cacher: Where the snapshot is kept, such as on disk; by default in memory.
 
-    Example:
+    Examples:
         with rollback(model, optimizer) as snapshot:
             if try_something() < best_loss:
                 snapshot.keep()

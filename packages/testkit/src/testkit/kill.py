@@ -179,3 +179,11 @@ def join_ranks() -> None:
     dist.init_process_group(
         "gloo", f"file://{store}", datetime.timedelta(seconds=90), int(count), int(rank)
     )
+
+
+def leave_ranks() -> None:
+    """End a rank once all are done, without Python's teardown, in which gloo can hang or abort."""
+    import torch.distributed as dist
+
+    dist.barrier()
+    os._exit(0)
