@@ -90,10 +90,11 @@ def install(
         paths = [*(str(package / "src") for package in PACKAGES), os.environ.get("PYTHONPATH")]
         session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Only what is imported gets compiled, but once.
     session.install(torch)  # First and alone, so that nothing else picks another build.
     editables = (f"--editable={package}" for package in PACKAGES)
     # And once more, or a dependency that wants a newer torch would replace it.
-    session.install(torch, *options, *group(group_name), *editables)
+    session.install(torch, "--no-compile", *options, *group(group_name), *editables)
 
 
 def pytest(session: nox.Session, *options: str) -> None:

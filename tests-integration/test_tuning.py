@@ -25,10 +25,10 @@ def trial(tmp_path):
     return StubTrial(tmp_path / "storage")
 
 
-def fit(callbacks, *, lib=pl, model=None, stateful=False, **options):
+def fit(callbacks, *, lib=pl, model=None, stateful=False, device="cpu", **options):
     torch.manual_seed(0)
     model = model or make_model(lib)
-    trainer = make_trainer(lib, "cpu", None, callbacks, **options)
+    trainer = make_trainer(lib, device, None, callbacks, **options)
     trainer.fit(model, make_loader(stateful=stateful), make_loader(shuffle=False))
     return trainer
 
@@ -43,8 +43,9 @@ def stopping_at_every_report(trial, run):
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_end", "train_batch_end"])
-def test_with_exact_resume_a_stopped_trial_ends_bit_identical(on, order, namespace, trial):
-    options = {"lib": importlib.import_module(namespace), "stateful": on == "train_batch_end"}
+def test_with_exact_resume_a_stopped_trial_ends_bit_identical(on, order, namespace, trial, device):
+    lib = importlib.import_module(namespace)
+    options = {"lib": lib, "stateful": on == "train_batch_end", "device": device}
     trainer = stopping_at_every_report(
         trial, lambda: fit([Report(on=on), ExactResume()][::order], **options)
     )

@@ -1,4 +1,4 @@
-"""Draw the table under "At a glance" in docs/benchmarks.md, and print the chart's labels.
+"""Draw the main ratios in docs/benchmarks.md, and print the chart's labels.
 
 Usage: python tools/draw_chart.py [OUTPUT.svg]
 """
@@ -11,21 +11,35 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
+# A bar's label, the first cell of its row, and the columns with our time and the peer's.
+BARS = [
+    ("ckptio: save GPT-2, against torch.save", "GPT-2 save, `durable=False`", 1, 2),
+    ("ckptio: load and verify GPT-2, against torch.load", "GPT-2 load", 1, 2),
+    ("ckptio: pause for a background save, against Lightning", "GPT-2", 1, 3),
+    ("ckptio: save to S3 on a slow link, against Lightning", "slow link, save", 1, 2),
+    ("statecache: store GPT-2 in memory, against MONAI", "GPT-2, memory: store", 1, 2),
+    ("statecache: restore GPT-2 from memory, against MONAI", "GPT-2, memory: restore", 1, 2),
+    ("statecache: store GPT-2 on disk, against MONAI", "GPT-2, disk: store", 1, 2),
+    ("schedcb: an idle step, against bare torch", "a step", 2, 1),
+    ("tunecb with ckptio: report 100 MB, against Ray", "in a Tune trial", 3, 1),
+    ("depcheck: a first check of a version, against lazy_loader", "with a version", 1, 2),
+]
 
 
-def headline_rows() -> list[tuple[str, str]]:
-    """Return each row's label and ratio."""
-    section = (DOCS / "benchmarks.md").read_text("utf-8").partition("## At a glance")[2]
-    rows = re.findall(r"^\| (.+?) \| (.+?) \| ([\d.]+x) \|$", section.split("\n## ")[0], re.M)
-    return [(f"{job}, against {peer}".replace("`", ""), ratio) for job, peer, ratio in rows]
+def ratio(first_cell: str, ours: int, theirs: int) -> float:
+    lines = (DOCS / "benchmarks.md").read_text("utf-8").splitlines()
+    (cells,) = (line.split("|")[1:] for line in lines if line.startswith(f"| {first_cell} |"))
+    our_time, their_time = (float(re.findall(r"\d+\.\d+", cells[at])[0]) for at in (ours, theirs))
+    return their_time / our_time
 
 
 def main(output: str | Path = DOCS / "images/benchmarks.svg") -> None:
-    labels, ratios = zip(*headline_rows(), strict=True)
+    labels, ratios = [bar[0] for bar in BARS], [ratio(*bar[1:]) for bar in BARS]
+    texts = [f"{each:.1f}x" for each in ratios]
     figure = Figure(figsize=(9, 0.8 + 0.33 * len(labels)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(labels, [float(ratio[:-1]) for ratio in ratios], color="#3f6fb5")
-    axes.bar_label(bars, ratios, padding=3)
+    bars = axes.barh(labels, ratios, color="#3f6fb5")
+    axes.bar_label(bars, texts, padding=-28, color="white")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("times as fast as the peer")
     axes.invert_yaxis()
@@ -33,7 +47,7 @@ def main(output: str | Path = DOCS / "images/benchmarks.svg") -> None:
     # Text stays text, and the same table gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "holdfast"}):
         figure.savefig(output, metadata={"Date": None, "Creator": None})
-    print(*labels, *ratios, sep="\n")
+    print(*labels, *texts, sep="\n")
 
 
 if __name__ == "__main__":

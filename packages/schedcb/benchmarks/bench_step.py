@@ -1,5 +1,7 @@
 """What a schedule adds to each optimizer step, beside Ignite's and Poutyne's wrappers."""
 
+import statistics
+import timeit
 import types
 from functools import partial
 
@@ -10,9 +12,9 @@ import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import schedcb
-from testkit.bench import Report, race
+from testkit.bench import Report
 
-STEPS, LENGTH = 1000, 10**7
+STEPS, ROUNDS, LENGTH = 100, 500, 10**7
 BARE = "bare torch"
 
 
@@ -66,8 +68,10 @@ def main():
         "schedcb, during warm-up": ours(warmup=LENGTH),
         "schedcb, weight decay": ours(param="weight_decay"),
     }
-    times = race({BARE: bare(), **own, "Ignite": ignites(), "Poutyne": poutynes()}, rounds=15)
-    micros = {name: seconds / STEPS * 1e6 for name, seconds in times.items()}
+    jobs = {BARE: bare(), **own, "Ignite": ignites(), "Poutyne": poutynes()}
+    # Turns of a few milliseconds, since a machine's speed drifts by more than what is measured.
+    rounds = [{name: timeit.timeit(jobs[name], number=1) for name in jobs} for _ in range(ROUNDS)]
+    micros = {name: statistics.median(r[name] for r in rounds) / STEPS * 1e6 for name in jobs}
     report = Report()
     figures = {name: f"{value:.1f} us" for name, value in micros.items()}
     report.figures("An idle optimizer's step and a cosine's, two param groups", figures)

@@ -56,8 +56,8 @@ def loader(batch_size=4):
     return DataLoader(DATA, batch_size=batch_size)
 
 
-def trainer_with(*callbacks, lib=lightning.pytorch, root=None, **options):
-    return make_trainer(lib, "cpu", root, callbacks, **options)
+def trainer_with(*callbacks, lib=lightning.pytorch, root=None, device="cpu", **options):
+    return make_trainer(lib, device, root, callbacks, **options)
 
 
 def fit(*callbacks, module=None, batch_size=4, validates=True, ckpt_path=None, **options):

@@ -113,12 +113,12 @@ def test_early_stopping_stops_at_the_same_epoch(on, monitor, at_epoch_end, trial
 
 
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_end", "fit_end"])
-def test_a_finished_trial_resumes_to_its_metrics_and_no_complaint(on, trial, recwarn):
+def test_a_finished_trial_resumes_to_its_metrics_and_no_complaint(on, trial, recwarn, device):
     with trial.attempt():
-        expected = fit(Report("val_loss", on=on))
+        expected = fit(Report("val_loss", on=on), device=device)
     count = len(trial.reports)
     with trial.attempt():
-        trainer = fit(Report("val_loss", on=on))
+        trainer = fit(Report("val_loss", on=on), device=device)
     assert len(trial.reports) == count
     assert_identical(trainer.callback_metrics["val_loss"], expected.callback_metrics["val_loss"])
     assert not [each for each in recwarn if "report" in str(each.message)]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from testkit.cluster import local_ray
 from testkit.s3 import MISSING_SERVER, S3Server
 from testkit.web import WebServer
 
@@ -74,13 +73,6 @@ def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
         (pytest.fail if os.environ.get("TESTKIT_REQUIRE_S3") else pytest.skip)(MISSING_SERVER)
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def ray_node() -> Iterator[Path]:
-    """A real Ray on loopback, for one module's tests; its value is the workers' temp folder."""
-    with local_ray() as folder:
-        yield folder
 
 
 def _needs_gpu(item: pytest.Item) -> bool:
