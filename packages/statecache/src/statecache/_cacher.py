@@ -40,6 +40,8 @@ class StateCacher:
         >>> cacher.restore("best", model)
     """
 
+    _blobs: Blobs
+
     def __init__(
         self,
         in_memory: bool = True,
@@ -168,7 +170,7 @@ class StateCacher:
 
     def _start_empty(self) -> None:
         self._snapshots: dict[Hashable, Snapshot] = {}
-        self._blobs: Blobs = Blobs()
+        self._blobs = Blobs()
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
