@@ -35,7 +35,9 @@ def cached_files(hub):
     return list((hub / "hub" / "ckptio").glob("*"))
 
 
-@pytest.mark.parametrize("features", [*SERVERS, {"ranges"}, set()], ids=str)
+@pytest.mark.parametrize(
+    "features", [*SERVERS, {"ranges"}, set()], ids=lambda names: "+".join(sorted(names))
+)
 @pytest.mark.parametrize("cache_dir", [None, False])
 def test_any_server_will_do(cache_dir, features, web):
     web.features = features
@@ -44,7 +46,7 @@ def test_any_server_will_do(cache_dir, features, web):
     assert_identical(ckptio.load(f"{web.url}/é 100%.pt", keys=["a"]), {"a": state["a"]})
 
 
-@pytest.mark.parametrize("features", SERVERS, ids=str)
+@pytest.mark.parametrize("features", SERVERS, ids=lambda names: "+".join(sorted(names)))
 def test_an_unchanged_url_is_not_downloaded_again_and_a_changed_one_is(features, web, hub):
     web.features, url = features, f"{web.url}/model.pt"
     for value in 1, 2:
@@ -108,7 +110,7 @@ def test_faults_raise_after_bounded_tries_and_show_no_secret(faults, error, requ
     assert (len(web.requests), cached_files(hub)) == (requests, [])
 
 
-@pytest.mark.parametrize("features", SERVERS[:3], ids=str)
+@pytest.mark.parametrize("features", SERVERS[:3], ids=lambda names: "+".join(sorted(names)))
 def test_passing_faults_are_retried(features, web):
     state = publish(web, 1)
     web.features, web.faults = features, [503, "drop", "drop"]
