@@ -16,8 +16,10 @@ TORCH = "2.13.0"
 # Python and torch. The first entry also has every dependency at its declared floor.
 MATRIX = [("3.10", "2.6"), ("3.11", "2.10"), ("3.12", "2.13"), ("3.13", "2.14")]
 CUDA_TORCHES = ["2.6.0", "2.10.0", TORCH, "2.14.1"]
-# These try the repository and its packaging, which no version of torch changes.
-REPOSITORY_TESTS = ["tests-integration/test_installs.py", "tests-integration/test_repository.py"]
+# These try the repository, its packaging and its demo, for which one version of torch is enough.
+REPOSITORY_TESTS = [
+    f"tests-integration/test_{n}.py" for n in ("commands", "installs", "repository")
+]
 # These need no fork, no POSIX signal and no /proc.
 PORTABLE_TESTS = [
     *(f"packages/ckptio/tests/test_{name}.py" for name in ("damage", "format", "partial", "rng")),
@@ -105,7 +107,8 @@ def pytest(session: nox.Session, *options: str) -> None:
         word if before in ("-k", "-m") else folders.get(word, word)
         for before, word in zip(["", *words], words, strict=False)
     ]
-    session.run("python", "-m", "pytest", *options, *arguments)
+    # Idle threads spin, and would take the cores from the other workers and the tests' children.
+    session.run("python", "-m", "pytest", *options, *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
 IN_PARALLEL = "--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"

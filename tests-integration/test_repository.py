@@ -17,13 +17,8 @@ from testkit.kill import run_python
 from testkit.manual import PAGES, PUBLISHED, ROOT
 
 FRAMEWORKS = {"ignite", "lightning", "matplotlib", "monai", "poutyne", "pytorch_lightning", "ray"}
-# The only modules that may import a framework. tunecb is all adapter.
-ADAPTERS = {
-    "ckptio": {"_lightning_compat", "_lightning_io", "_exact_resume", "lightning"},
-    "depcheck": set(),
-    "schedcb": {"_lightning_compat", "_plot", "lightning"},
-    "statecache": set(),
-}
+# Only modules with such a name may import a framework. tunecb is all adapter.
+ADAPTER = re.compile(r"_?lightning.*|_exact_resume|_plot")
 
 
 def modules(name):
@@ -58,11 +53,11 @@ def test_no_package_imports_or_requires_a_sibling(name):
     assert not {each.name.removeprefix("holdfast-") for each in requirements(name)} & siblings
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("name", sorted({*PUBLISHED} - {"tunecb"}))
 def test_only_adapters_import_a_framework(name):
-    core = [path for path in modules(name) if path.stem not in {*ADAPTERS[name], "__main__"}]
+    core = [path for path in modules(name) if not ADAPTER.fullmatch(path.stem)]
     assert {path.stem: found for path in core if (found := imports(path) & FRAMEWORKS)} == {}
-    names = ", ".join(f"{name}.{path.stem}" for path in core if path.stem != "__init__")
+    names = ", ".join(f"{name}.{path.stem}" for path in core if path.stem[:2] != "__")
     loaded = set(run_python("-c", f"import sys, {names}; print(*sys.modules)").split())
     assert not loaded & FRAMEWORKS
     assert ("torch" in loaded) == (name != "depcheck")

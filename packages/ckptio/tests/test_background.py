@@ -187,6 +187,6 @@ def test_one_copy_is_kept_for_reuse_until_it_is_released(device, path):
         future = ckptio.save_async(state, path, durable=False)
     future.result()
     assert 0.8 < (process.memory_info().rss - before) / state.nbytes < 1.3
-    assert process.num_fds() == descriptors
+    assert process.num_fds() <= descriptors
     ckptio.release_buffers()
     assert (process.memory_info().rss - before) / state.nbytes < 0.2

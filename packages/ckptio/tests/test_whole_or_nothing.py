@@ -115,7 +115,7 @@ def test_each_system_call_may_fail(fault, old):
             assert_identical(torch.load(old), OLD)
         assert failed or name not in ("write", "writev", "fsync", "replace", "close")
         assert os.listdir(old.parent) == [old.name], name
-        assert open_descriptors() == descriptors, name
+        assert open_descriptors() <= descriptors, name  # Earlier tests' sockets may close.
         outcomes.add(is_new)
     assert outcomes == {True, False}
 
