@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import fsspec
+import fsspec.asyn
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -20,6 +21,10 @@ _COLLAPSED_URL = re.compile(r"([a-z][\w+.-]+):[/\\]")
 _LOCAL_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?(?:/(?=[a-z]:))?", re.IGNORECASE)
 _QUERY = re.compile(r"\?[\w-]+=.*")
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
+
+if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
+    # Such an fsspec leaves a forked child waiting forever for the parent's event loop.
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 @dataclass(frozen=True, repr=False)
