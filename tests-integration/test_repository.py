@@ -17,8 +17,20 @@ from testkit.kill import run_python
 from testkit.manual import PAGES, PUBLISHED, ROOT
 
 FRAMEWORKS = {"ignite", "lightning", "matplotlib", "monai", "poutyne", "pytorch_lightning", "ray"}
-# Only modules with such a name may import a framework. tunecb is all adapter.
-ADAPTER = re.compile(r"_?lightning.*|_exact_resume|_plot")
+# The only modules that may import a framework. tunecb is all adapter.
+ADAPTERS = {
+    "ckptio": {"_exact_resume", "_lightning_compat", "_lightning_io", "lightning"},
+    "depcheck": set(),
+    "schedcb": {
+        "_lightning_callback",
+        "_lightning_compat",
+        "_lightning_config",
+        "_lightning_plateau",
+        "_plot",
+        "lightning",
+    },
+    "statecache": set(),
+}
 
 
 def modules(name):
@@ -55,7 +67,7 @@ def test_no_package_imports_or_requires_a_sibling(name):
 
 @pytest.mark.parametrize("name", sorted({*PUBLISHED} - {"tunecb"}))
 def test_only_adapters_import_a_framework(name):
-    core = [path for path in modules(name) if not ADAPTER.fullmatch(path.stem)]
+    core = [path for path in modules(name) if path.stem not in ADAPTERS[name]]
     assert {path.stem: found for path in core if (found := imports(path) & FRAMEWORKS)} == {}
     names = ", ".join(f"{name}.{path.stem}" for path in core if path.stem[:2] != "__")
     loaded = set(run_python("-c", f"import sys, {names}; print(*sys.modules)").split())
