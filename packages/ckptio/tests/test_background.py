@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import ckptio
 from ckptio import _memory, _pickling
 from testkit.compare import assert_identical
+from testkit.descriptors import open_descriptors
 from testkit.kill import run_python
 from testkit.zoo import ZOO
 
@@ -182,11 +183,11 @@ def test_one_copy_is_kept_for_reuse_until_it_is_released(device, path):
     process, state = psutil.Process(), torch.ones(20_000_000, device=device)
     ckptio.save_async(state, path, durable=False)
     ckptio.release_buffers()
-    before, descriptors = process.memory_info().rss, process.num_fds()
+    before, descriptors = process.memory_info().rss, open_descriptors()
     for _ in range(8):
         future = ckptio.save_async(state, path, durable=False)
     future.result()
     assert 0.8 < (process.memory_info().rss - before) / state.nbytes < 1.3
-    assert process.num_fds() <= descriptors
+    assert not open_descriptors() - descriptors
     ckptio.release_buffers()
     assert (process.memory_info().rss - before) / state.nbytes < 0.2

@@ -21,6 +21,7 @@ import torch
 import ckptio
 from ckptio import _batches, _linux, _local, _tempfiles
 from testkit.compare import assert_identical, differences
+from testkit.descriptors import open_descriptors
 from testkit.kill import Child
 
 OLD, NEW = {"w": torch.zeros(100)}, {"w": torch.arange(3000.0), "step": 2}
@@ -88,10 +89,6 @@ def reset(path):
     path.chmod(0o640)
 
 
-def open_descriptors():
-    return len(os.listdir("/dev/fd"))
-
-
 @pytest.mark.parametrize("fault", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])
 def test_each_system_call_may_fail(fault, old):
     def fail():
@@ -115,7 +112,7 @@ def test_each_system_call_may_fail(fault, old):
             assert_identical(torch.load(old), OLD)
         assert failed or name not in ("write", "writev", "fsync", "replace", "close")
         assert os.listdir(old.parent) == [old.name], name
-        assert open_descriptors() <= descriptors, name  # Earlier tests' sockets may close.
+        assert not open_descriptors() - descriptors, name
         outcomes.add(is_new)
     assert outcomes == {True, False}
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from statecache import StateCacher, _disk
 from testkit.compare import assert_identical
+from testkit.descriptors import open_descriptors
 from testkit.kill import Child, run_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
@@ -185,11 +186,11 @@ def test_a_full_disk_keeps_the_old_value(options, tmp_path):
 
 
 def test_ten_thousand_keys_need_one_descriptor():
-    cacher, before = StateCacher(False), psutil.Process().num_fds()
+    cacher, before = StateCacher(False), open_descriptors()
     with limited(resource.RLIMIT_NOFILE, 256):
         for key in range(10_000):
             cacher.store(key, torch.tensor(key))
-    assert psutil.Process().num_fds() <= before + 1
+    assert len(open_descriptors() - before) <= 1
     assert [cacher.retrieve(key).item() for key in (0, 4321, 9999)] == [0, 4321, 9999]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from testkit.bench import extra_memory, race
 from testkit.compare import assert_identical, differences
+from testkit.descriptors import open_descriptors
 from testkit.kill import Child, run_python
 from testkit.zoo import ZOO, random_bits
 
@@ -86,6 +87,14 @@ def test_a_race_takes_turns_and_reports_medians(monkeypatch):
 def test_extra_memory_counts_a_spike_but_not_the_result():
     assert 90e6 < extra_memory(lambda: len(b"x" * 100_000_000)) < 110e6
     assert extra_memory(lambda: b"x" * 100_000_000) < 10e6
+
+
+def test_a_leaked_descriptor_shows_although_another_has_closed(tmp_path):
+    with (tmp_path / "earlier").open("w"):
+        before = open_descriptors()
+    with (tmp_path / "leaked").open("w") as file:
+        assert [number for number, _ in open_descriptors() - before] == [file.fileno()]
+    assert not open_descriptors() - before
 
 
 def test_asking_for_a_gpu_that_is_not_there_fails(monkeypatch):
