@@ -42,7 +42,7 @@ jobs:
         shell: bash -el {0}
         env:
           SESSION: ${{ matrix.session }}
-          TESTKIT_REQUIRE_S3: "1"
+          TESTKIT_REQUIRE_ALL: "1"
 
   api:
     if: github.event_name == 'pull_request'

@@ -12,8 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 
 class Child:
@@ -58,6 +57,7 @@ class Child:
 
     def freeze_when(self, condition: Callable[[], object]) -> None:
         """Stop the child at a moment when `condition` holds, judged again once it stands still."""
+        psutil = _psutil()
         process = psutil.Process(self.pid)
         while True:
             self.wait_until(condition)
@@ -84,6 +84,7 @@ class Child:
 
     def is_writing_in(self, folder: Path) -> bool:
         """Tell whether the child has a file in `folder` open for writing, with bytes in it."""
+        psutil = _psutil()
         prefix = f"{folder.resolve()}{os.sep}"
         with contextlib.suppress(OSError, psutil.Error):
             if sys.platform != "linux":
@@ -96,6 +97,13 @@ class Child:
                     if int(info[1]) > 0 and int(info[3], 8) & (os.O_WRONLY | os.O_RDWR):
                         return True
         return False
+
+
+def _psutil() -> Any:
+    """Return psutil, or skip the test. Children import this module too, and need neither."""
+    import pytest
+
+    return pytest.importorskip("psutil")
 
 
 def run_python(*arguments: object) -> str:

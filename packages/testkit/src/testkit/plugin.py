@@ -1,4 +1,4 @@
-"""The pytest plugin: the shared fixtures, the `cuda` marker and seeded property tests."""
+"""The pytest plugin: shared fixtures, markers, the rules for skips, and seeded property tests."""
 
 import importlib.util
 import os
@@ -10,6 +10,8 @@ import pytest
 from testkit.s3 import MISSING_SERVER, S3Server
 from testkit.web import WebServer
 
+_IMPORT_SKIP = "could not import"  # How the reason of `pytest.importorskip` starts.
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
@@ -19,6 +21,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --device=cuda")
+    config.addinivalue_line("markers", "slow: left out of `nox -s quick`")
+    config.addinivalue_line("markers", "compat: runs on the oldest torch even if it is slow")
     if config.getoption("device") == "cuda":
         # cuBLAS is deterministic only with a fixed workspace, set before it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -45,12 +49,28 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Fail a GPU test that skips, so that a green run means that it ran."""
     report = yield
-    if report.skipped and _needs_gpu(item):
-        report.outcome = "failed"
-        report.longrepr = f"A GPU test may not skip: {report.longrepr}"
+    _fail_if_skipped(report, is_gpu_test=_needs_gpu(item))
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    _fail_if_skipped(report, is_gpu_test=False)
+    return report
+
+
+def _fail_if_skipped(
+    report: pytest.TestReport | pytest.CollectReport, *, is_gpu_test: bool
+) -> None:
+    """Make a green run mean that the GPU tests ran, and in CI that nothing was left uninstalled."""
+    if not report.skipped:
+        return
+    reason = str(report.longrepr)
+    lacks_a_dependency = _IMPORT_SKIP in reason or MISSING_SERVER in reason
+    if os.environ.get("TESTKIT_REQUIRE_ALL") if lacks_a_dependency else is_gpu_test:
+        report.outcome, report.longrepr = "failed", f"This test may not skip here: {reason}"
 
 
 @pytest.fixture
@@ -69,8 +89,9 @@ def web(tmp_path: Path) -> Iterator[WebServer]:
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
     """A real S3 server on loopback."""
+    pytest.importorskip("s3fs")
     if not S3Server.is_installed():
-        (pytest.fail if os.environ.get("TESTKIT_REQUIRE_S3") else pytest.skip)(MISSING_SERVER)
+        pytest.skip(MISSING_SERVER)
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
