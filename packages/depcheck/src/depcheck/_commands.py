@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from depcheck._files import read_lines
 from depcheck._locate import is_program_folder, search_path
@@ -17,7 +17,8 @@ from depcheck._text import redact
 
 if TYPE_CHECKING:
     from depcheck._metadata import Distribution
-    from depcheck._status import Action
+
+Action = Literal["install", "upgrade", "reinstall"]
 
 _CONDA_NAMES = {
     "opencv-python": "opencv",

@@ -10,11 +10,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
 
+    from depcheck._commands import Action
     from depcheck._locate import Module
     from depcheck._metadata import Distribution
 
     Reason = Literal["missing", "wrong-version", "broken"]
-    Action = Literal["install", "upgrade", "reinstall"]
 
 
 class Subject:

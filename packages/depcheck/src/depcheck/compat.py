@@ -144,7 +144,7 @@ def install_package(
     if cache_dir:
         _cache_dirs[normalize(name)] = os.path.abspath(cache_dir)
     _drop(module_name or name.replace("-", "_"))
-    _install.ask_for_restart([module for module in outdated if module in sys.modules])
+    _install.warn_to_restart([module for module in outdated if module in sys.modules])
 
 
 def uninstall_package(package_name: str, module_name: str | None = None) -> None:

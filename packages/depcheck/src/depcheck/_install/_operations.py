@@ -7,10 +7,11 @@ import sys
 import sysconfig
 import warnings
 
-from depcheck import _cache, _folder
+from depcheck import _cache
 from depcheck._check import check_distribution
 from depcheck._files import list_names, real
-from depcheck._installer import refuse_if_externally_managed, run_installer
+from depcheck._install._folder import merge, remove, restore_version_on_failure, scratch_in
+from depcheck._install._installer import refuse_if_externally_managed, run_installer
 from depcheck._locate import search_path
 from depcheck._metadata import Distribution, distributions_in
 from depcheck._names import ALIASES, is_distribution_name, normalize
@@ -42,7 +43,7 @@ def install(
         RuntimeError: The installer failed, or this Python is externally managed.
     """
     status, outdated = install_quietly(requirement, target, index_url)
-    ask_for_restart(outdated)
+    warn_to_restart(outdated)
     return status
 
 
@@ -64,7 +65,7 @@ def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
     found = _copies(distribution, roots)
     try:
         if target is not None and found:
-            _folder.remove(found, roots[0])
+            remove(found, roots[0])
         elif found:
             _uninstall_from_environment(distribution, found)
     finally:
@@ -89,7 +90,7 @@ def install_quietly(
     try:
         if target is None:
             refuse_if_externally_managed("install", request)
-            with _folder.kept_working(installed(name, folders)):
+            with restore_version_on_failure(installed(name, folders)):
                 run_installer("install", request, index_url=index_url)
         else:
             _install_into(folders[0], request, index_url)
@@ -101,7 +102,7 @@ def install_quietly(
     return check_distribution(wanted), _outdated(versions)
 
 
-def ask_for_restart(modules: list[str]) -> None:
+def warn_to_restart(modules: list[str]) -> None:
     if modules:
         warnings.warn(
             f"Another version of {', '.join(modules)} was already imported, and stays in use. "
@@ -113,9 +114,9 @@ def ask_for_restart(modules: list[str]) -> None:
 
 def _install_into(target: str, request: str, index_url: str | None) -> None:
     os.makedirs(target, exist_ok=True)
-    with _folder.scratch_in(target) as staged:
+    with scratch_in(target) as staged:
         run_installer("install", request, "--target", str(staged), index_url=index_url)
-        _folder.merge(staged, target)
+        merge(staged, target)
 
 
 def _uninstall_from_environment(name: str, copies: list[Distribution]) -> None:

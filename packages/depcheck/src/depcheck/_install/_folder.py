@@ -46,7 +46,7 @@ def restored_on_failure(paths: list[Path], folder: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def kept_working(old: Distribution | None) -> Iterator[None]:
+def restore_version_on_failure(old: Distribution | None) -> Iterator[None]:
     """Bring an installed version back if its replacement fails halfway, which uv does not do."""
     if old is None or not os.access(old.root, os.W_OK):
         yield
