@@ -79,6 +79,17 @@ def test_a_checkpoint_with_a_status_and_a_lazy_module(stored):
     assert (settings["status"].version, settings["backend"].loads("[1]")) == ("1.5", [1])
 
 
+def test_weights_only_opens_a_status_under_its_old_and_its_new_name(stored, tmp_path):
+    # The second entry is the changelog's upgrade step.
+    allowed = [depcheck.Status, (depcheck.Status, "depcheck._status.Status")]
+    with torch.serialization.safe_globals(allowed):
+        assert "not needed" in str(torch.load(stored / "not-needed.pt", weights_only=True))
+    torch.save(statuses := load(stored, "statuses"), tmp_path / "again.pt")
+    with torch.serialization.safe_globals([depcheck.Status]):
+        again = torch.load(tmp_path / "again.pt", weights_only=True)
+    assert [*map(str, again)] == [*map(str, statuses)]
+
+
 def objects_to_store(site):
     extra = {"requires": ["demo-absent>=3; extra == 'plots'"], "extras": ["plots"]}
     faulty = {"demo_faulty.py": "raise OSError('no driver')"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from depcheck._cache import remembered
 from depcheck._importing import import_if_present
 from depcheck._locate import locate
-from depcheck._names import is_import_name
+from depcheck._names import is_import_name, public
 from depcheck._requirement import Requirement
 from depcheck._resolve import broken, resolve, resolve_distribution, title
 from depcheck._status import Problem, Status, Subject
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     Visited = frozenset[tuple[str, str]]
 
 
+@public
 def check(requirement: str, *, module: str | None = None, deep: bool = False) -> Status:
     """Say whether a requirement holds here, and if not, why and what to run.
 
@@ -35,6 +36,7 @@ def check(requirement: str, *, module: str | None = None, deep: bool = False) ->
     return remembered(key, lambda: examine(Requirement(requirement), module))
 
 
+@public
 def is_available(requirement: str, *, module: str | None = None, deep: bool = False) -> bool:
     """Return `check(...)` as a bool."""
     return bool(check(requirement, module=module, deep=deep))

@@ -8,7 +8,7 @@ from types import ModuleType
 from depcheck._check import check
 from depcheck._importing import import_if_present, is_importing
 from depcheck._locate import holds_code, locate
-from depcheck._names import is_import_name
+from depcheck._names import is_import_name, public
 from depcheck._require import require
 from depcheck._requirement import Requirement
 from depcheck._status import error_for
@@ -27,6 +27,7 @@ _OWN_NAMES = frozenset(
         "__isabstractmethod__",
         "__name__",
         "__reduce_ex__",
+        "__setstate__",
         "__test__",
         "__wrapped__",
         "_pytestfixturefunction",
@@ -34,6 +35,7 @@ _OWN_NAMES = frozenset(
 )
 
 
+@public
 def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
     """Return a stand-in that imports the module when one of its attributes is first used.
 
@@ -48,6 +50,7 @@ def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
     return LazyModule(_Loader(name, requirement, origin))
 
 
+@public
 def import_object(name: str, *, default: Any = ...) -> Any:
     """Return the module, or the attribute of one, that `"package.module.attribute"` names.
 
@@ -96,12 +99,12 @@ class _Loader:
             self._module = module
         return module
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Loader, (self.name, self.requirement, self.origin)
-
 
 class LazyModule(ModuleType):
-    """Passes every use on to the real module."""
+    """A proxy that forwards attribute access to the real module.
+
+    Pickles from 0.1.0 call `LazyModule(_Loader(name, requirement, origin))`.
+    """
 
     def __init__(self, loader: _Loader) -> None:
         super().__init__(loader.name)
@@ -125,7 +128,12 @@ class LazyModule(ModuleType):
         return f"<lazy module {self.__name__!r}>"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return LazyModule, (_loader_of(self),)
+        loader = _loader_of(self)
+        return lazy_import, (loader.name,), (loader.requirement, loader.origin)
+
+    def __setstate__(self, state: tuple[str | None, str]) -> None:
+        loader = _loader_of(self)
+        loader.requirement, loader.origin = state
 
 
 def _loader_of(module: LazyModule) -> _Loader:

@@ -1,5 +1,13 @@
 """Import names, distribution names, and the well-known cases in which they differ."""
 
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Exported = TypeVar("Exported")
+
 ALIASES = {
     "Bio": "biopython",
     "Crypto": "pycryptodome",
@@ -54,6 +62,15 @@ _NAMESPACES = {
     "zope",
 }
 _FILLERS = {"py", "python"}
+
+
+def public(obj: Exported) -> Exported:
+    """Make pickles name a function or class as `depcheck.NAME`, whichever module defines it.
+
+    `__init__.py` can't do this for them all, because it imports most modules only on demand.
+    """
+    obj.__module__ = "depcheck"
+    return obj
 
 
 def is_import_name(text: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from depcheck._check import check
+from depcheck._names import public
 from depcheck._requirement import Requirement
 from depcheck._status import Status, error_for
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     Target = TypeVar("Target")
 
 
+@public
 def require(
     requirement: str,
     *,
@@ -37,6 +39,7 @@ def require(
     return status
 
 
+@public
 def requires(
     *requirements: str, feature: str | None = None, install_hint: str | None = None
 ) -> Callable[[Target], Target]:

@@ -1,7 +1,15 @@
-"""The answer to a check, and the error that carries one."""
+"""The result of a check, and the error that carries one.
+
+Pickles from 0.1.0 name every class here, with the attributes of `Status` and `Subject` and the
+arguments of `Problem`. They also name `_locate.Module` and `_metadata.Distribution`.
+"""
 
 from __future__ import annotations
 
+import os
+
+from depcheck._metadata import Distribution
+from depcheck._names import public
 from depcheck._owners import owner_of
 from depcheck._text import printable, redact
 from depcheck._unowned import declared_version
@@ -12,13 +20,14 @@ if TYPE_CHECKING:
 
     from depcheck._commands import Action
     from depcheck._locate import Module
-    from depcheck._metadata import Distribution
 
     Reason = Literal["missing", "wrong-version", "broken"]
 
 
 class Subject:
     """What a requirement's name stands for here. Its distribution is looked up on demand."""
+
+    pickled_version: str | None = None  # An unpickled status has only this.
 
     def __init__(self, module: Module | None, distribution: Distribution | None = None) -> None:
         self.module = module
@@ -35,7 +44,7 @@ class Subject:
     def version(self) -> str | None:
         if self.distribution:
             return self.distribution.version
-        return declared_version(self.module.name) if self.module else None
+        return declared_version(self.module.name) if self.module else self.pickled_version
 
 
 class Problem:
@@ -53,11 +62,20 @@ class Problem:
     def explain(self, need: str, fix: str | None) -> str:
         return printable(redact(f"{need}, but {self.fact}." + (f" Run: {fix}" if fix else "")))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The error must reach a parent process, and a stranger's exception may not pickle.
-        return Problem, (self.reason, self.fact, self.remedy)
+    def to_data(self) -> tuple[Any, ...]:
+        # Leave out the cause: another package's exception may not pickle, and the error must
+        # still reach a parent process.
+        action, requirement, present = self.remedy or (None, None, None)
+        return self.reason, self.fact, action, requirement, present and present.path
+
+    @staticmethod
+    def from_data(data: tuple[Any, ...]) -> Problem:
+        reason, fact, action, requirement, path = data
+        present = path and Distribution(*os.path.split(path))
+        return Problem(reason, fact, action and (action, requirement, present))
 
 
+@public
 class Status:
     """The result of `check`: true if the requirement holds. `str(status)` says it in words."""
 
@@ -123,7 +141,32 @@ class Status:
     def __repr__(self) -> str:
         return f"<Status of {self.requirement!r}: {self.reason or 'holds'}>"
 
+    def __copy__(self) -> Status:
+        # Keeps the cause, which `__getstate__` leaves out.
+        return Status(self._requirement, self._subject, self._problem, self._requirements)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "requirement": self._requirement,
+            "is_needed": self._subject is not None,
+            "version": self.version,
+            "problem": self._problem and self._problem.to_data(),
+            "requirements": self._requirements,
+        }
+
+    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
+        if isinstance(state, tuple):  # 0.1.0 pickled the slots as they were.
+            for name, value in state[1].items():
+                setattr(self, name, value)
+            return
+        self._requirement, self._requirements = state["requirement"], state["requirements"]
+        self._problem = state["problem"] and Problem.from_data(state["problem"])
+        self._subject = Subject(None) if state["is_needed"] else None
+        if self._subject:
+            self._subject.pickled_version = state["version"]
+
+
+@public
 class MissingDependencyError(ModuleNotFoundError):
     """A requirement does not hold.
 

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 
 from depcheck._importing import is_importing, wait_for_import
 from depcheck._lazy import LazyModule
-from depcheck._names import is_import_name
+from depcheck._names import is_import_name, public
 from depcheck._wrapping import wrap
 
 Function = TypeVar("Function")
 _ABSENT = object()
 
 
+@public
 def swap_attributes(module_name: str | ModuleType, alternatives: Mapping[str, str]) -> Swap:
     """Make a module's names point at their alternatives, for a block or a decorated function.
 
@@ -34,7 +35,10 @@ def swap_attributes(module_name: str | ModuleType, alternatives: Mapping[str, st
 
 
 class Swap:
-    """A context manager and decorator, which can be used again and by many threads at once."""
+    """A context manager and decorator. It can be reused, and by many threads at once.
+
+    Pickles from 0.1.0 name this class and its attributes.
+    """
 
     def __init__(
         self, module: str | ModuleType, alternatives: Mapping[str, str], *, strict: bool = True
@@ -77,6 +81,9 @@ class Swap:
         self._close()
         if kind is None:
             self._verify()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return swap_attributes, (self._given or self._name, self._alternatives)
 
     def _module(self) -> Any:
         return self._given or sys.modules.get(self._name)

@@ -14,7 +14,7 @@ from depcheck._install._folder import merge, remove, restore_version_on_failure,
 from depcheck._install._installer import refuse_if_externally_managed, run_installer
 from depcheck._locate import search_path
 from depcheck._metadata import Distribution, distributions_in
-from depcheck._names import ALIASES, is_distribution_name, normalize
+from depcheck._names import ALIASES, is_distribution_name, normalize, public
 from depcheck._owners import installed, modules_of
 from depcheck._requirement import Requirement
 from depcheck._status import Status
@@ -23,6 +23,7 @@ from depcheck._text import redact
 PathLike = str | os.PathLike[str]
 
 
+@public
 def install(
     requirement: str, *, target: PathLike | None = None, index_url: str | None = None
 ) -> Status:
@@ -47,6 +48,7 @@ def install(
     return status
 
 
+@public
 def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
     """Remove the distribution of exactly this name, and say whether there was one.
 
