@@ -51,6 +51,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pip(tmp_path_factory):
+    pytest.importorskip("pip")
     return copy_packages(tmp_path_factory.mktemp("pip"), "pip")
 
 
@@ -69,7 +70,7 @@ def env_without_pip(tmp_path, library):
 def uv_env(env_without_pip):
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     if not shutil.which("uv", path=path):
-        pytest.skip("uv is not installed")
+        pytest.importorskip("uv")  # Either the program or the package that ships it will do.
     return env_without_pip
 
 

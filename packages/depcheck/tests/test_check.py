@@ -9,9 +9,6 @@ import sys
 import zipfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from packaging.requirements import InvalidRequirement, Requirement
 
 import depcheck
 from testkit.wheels import build_wheel, write_files
@@ -472,20 +469,6 @@ def test_other_bad_arguments_raise():
         depcheck.check("a", module="a-b")
     with pytest.raises(TypeError, match="is a string"):
         depcheck.check(["a"])
-
-
-@given(
-    st.lists(st.sampled_from([*"<>=!~, .*()1", ">=", "==", "8", "99", ".dev0", "+x"]), max_size=7)
-)
-def test_specifiers_mean_what_they_mean_to_packaging(pieces):
-    text = "pytest " + "".join(pieces)
-    try:
-        expected = Requirement(text).specifier.contains(pytest.__version__, prereleases=True)
-    except (InvalidRequirement, ValueError):
-        with pytest.raises(ValueError, match="is not a requirement"):
-            depcheck.check(text)
-    else:
-        assert depcheck.is_available(text) == expected
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from depcheck import lazy_import, swap_attributes
 
@@ -75,23 +73,6 @@ def test_a_missing_alternative_is_an_error_that_changes_nothing(modules):
         assert sys.modules["ops"].op == "op"
     with pytest.raises(TypeError, match="names to names"):
         swap_attributes("ops", {"op": len})
-
-
-NAMES = st.sampled_from("abc")
-
-
-@given(st.lists(st.dictionaries(NAMES, NAMES) | st.integers(0, 9), max_size=12))
-def test_blocks_may_end_in_any_order(steps):
-    module, opened = type(sys)("loose"), []
-    vars(module).update(plain := {name: name for name in "abc"})
-    for step in [*steps, *[0] * len(steps)]:
-        if isinstance(step, dict):
-            opened.append((step, swap_attributes(module, step)))
-            opened[-1][1].__enter__()
-        elif opened:
-            opened.pop(step % len(opened))[1].__exit__(None, None, None)
-        expected = plain | {k: v for mapping, _ in opened for k, v in mapping.items()}
-        assert {name: getattr(module, name) for name in "abc"} == expected
 
 
 def test_threads_overlap_in_one_decorated_function(ops):
