@@ -1,7 +1,8 @@
-"""True answers about optional dependencies, lazy imports, and installs that harm nothing."""
+"""Check optional dependencies, import them lazily, and install them safely."""
 
-# A library pays for this import on every start. So the modules that a plain check needs import
-# only what Python has loaded anyway, which rules out even `typing`, and the rest load on demand.
+# Libraries import depcheck every time they start, so this import must be fast. The modules that a
+# plain check needs import only what Python has already loaded, which excludes even `typing`. The
+# other modules load on demand.
 from depcheck._check import check, is_available
 from depcheck._status import MissingDependencyError, Status
 

@@ -1,4 +1,4 @@
-"""Remember the checks that held, for as long as nothing that they rest on has changed."""
+"""Cache successful checks until `sys.path`, `sys.modules` or the files behind them change."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 from depcheck._files import absolute
 from depcheck._locate import is_standard_folder
-from depcheck._names import lineage
+from depcheck._names import with_parents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,39 +17,39 @@ if TYPE_CHECKING:
 
     Stamp = tuple[int, int, int] | None
 
-_MOST_ENTRIES = 1024
+_MAX_ENTRIES = 1024
 _entries: dict[Hashable, _Entry] = {}
 
 
-def remembered(key: Hashable, examine: Callable[[], Status]) -> Status:
+def cached(key: Hashable, run_check: Callable[[], Status]) -> Status:
     entry = _entries.get(key)
     if entry is not None and entry.is_current():
         return entry.status
-    entry = _Entry(examine)
-    if len(_entries) >= _MOST_ENTRIES:
-        forget()
+    entry = _Entry(run_check)
+    if len(_entries) >= _MAX_ENTRIES:
+        clear()
     if entry.status:
         _entries[key] = entry
     return entry.status
 
 
-def forget() -> None:
+def clear() -> None:
     _entries.clear()
 
 
 class _Entry:
     """An installer adds or removes an entry of a folder on `sys.path`, which changes its stamp."""
 
-    def __init__(self, examine: Callable[[], Status]) -> None:
+    def __init__(self, run_check: Callable[[], Status]) -> None:
         self._path, self._finders = list(sys.path), list(sys.meta_path)
         entries = (each or os.curdir for each in self._path if isinstance(each, str))
         # Taken first, so that an install during the check counts as a change.
         before = [(each, _stamp(each)) for each in entries if not is_standard_folder(each)]
-        self.status = examine()
+        self.status = run_check()
 
         subjects = list(_subjects(self.status))
         modules = [each.module for each in subjects if each.module]
-        names = {name for module in modules for name in lineage(module.name)}
+        names = {name for module in modules for name in with_parents(module.name)}
         self._modules = [(name, sys.modules.get(name, ...)) for name in names]
         if all(each.module and each.module.file for each in subjects):
             # What comes after the last folder that was used can't change the answer.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from depcheck._cache import remembered
+from depcheck._cache import cached
 from depcheck._importing import import_if_present
 from depcheck._locate import locate
 from depcheck._names import is_import_name, public
 from depcheck._requirement import Requirement
-from depcheck._resolve import broken, resolve, resolve_distribution, title
+from depcheck._resolve import broken, name_and_version, resolve, resolve_distribution
 from depcheck._status import Problem, Status, Subject
 from depcheck._text import redact
 
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 
 @public
 def check(requirement: str, *, module: str | None = None, deep: bool = False) -> Status:
-    """Say whether a requirement holds here, and if not, why and what to run.
+    """Say whether a requirement is satisfied, and if not, why and which command fixes it.
 
     Args:
         requirement: An import name or a distribution name, with optional extras, specifier and
             marker: `"yaml"`, `"PyYAML>=6"`, `"ray[tune]>=2.43"`. An import name wins if both fit.
-        module: The import name, if the requirement's name is to be the distribution's.
-        deep: Also import it. Without this, none of its code runs, nor its parents'.
+        module: The import name. With it, the name in `requirement` is a distribution name.
+        deep: Also import the module. Otherwise neither it nor its parent packages are run.
 
     Raises:
         ValueError: The requirement or the module's name is malformed.
     """
-    examine = _examine_deeply if deep else _examine
+    run_check = _check_deep if deep else _check_shallow
     key = (requirement, module, deep) if isinstance(requirement, str) else None
-    return remembered(key, lambda: examine(Requirement(requirement), module))
+    return cached(key, lambda: run_check(Requirement(requirement), module))
 
 
 @public
@@ -43,31 +43,32 @@ def is_available(requirement: str, *, module: str | None = None, deep: bool = Fa
 
 
 def check_distribution(wanted: Requirement, visited: Visited = frozenset()) -> Status:
-    """Check a requirement whose name can only be a distribution's."""
-    return _judge(wanted, *resolve_distribution(wanted), visited)
+    """Check a requirement, taking its name as a distribution name and never as an import name."""
+    return _evaluate(wanted, *resolve_distribution(wanted), visited)
 
 
-def _examine(wanted: Requirement, module: str | None) -> Status:
+def _check_shallow(wanted: Requirement, module: str | None) -> Status:
     if module is not None and not is_import_name(module):
         raise ValueError(f"module={module!r} is not an import name, such as 'cv2' or 'ray.tune'.")
     if not wanted.applies():
         return Status(wanted.text, None)
-    return _judge(wanted, *resolve(wanted, module), frozenset())
+    return _evaluate(wanted, *resolve(wanted, module), frozenset())
 
 
-def _judge(
+def _evaluate(
     wanted: Requirement, subject: Subject, problem: Problem | None, visited: Visited
 ) -> Status:
     if wanted.specifier and not wanted.allows(subject.version):
         if problem is None:
             problem = _wrong_version(wanted, subject)
-        elif problem.remedy and subject.distribution:  # Reinstalling this version would not do.
+        elif problem.remedy and subject.distribution:
+            # Reinstalling the same version would not satisfy the specifier.
             problem.remedy = _wrong_version(wanted, subject).remedy
     if not wanted.extras or (problem and not subject.distribution):
         return Status(wanted.text, subject, problem)
     distribution = subject.distribution
     if distribution is None:
-        problem = Problem("broken", f"{wanted.name} has no metadata to say what its extras need")
+        problem = Problem("broken", f"{wanted.name} has no metadata that lists its extras")
         return Status(wanted.text, subject, problem)
     below = _check_extras(distribution, wanted.extras, visited)
     problem = problem or _unmet_extras(wanted, distribution, below)
@@ -76,13 +77,15 @@ def _judge(
 
 def _wrong_version(wanted: Requirement, subject: Subject) -> Problem:
     if owner := subject.distribution:
-        # Under the owner's name: opencv-python would write over opencv-python-headless.
+        # Upgrade the distribution that is installed. For example, installing opencv-python would
+        # overwrite the files of opencv-python-headless.
         remedy = wanted.named(owner.name)
-        return Problem("wrong-version", f"{title(owner)} is installed", ("install", remedy, owner))
+        detail = f"{name_and_version(owner)} is installed"
+        return Problem("wrong-version", detail, ("install", remedy, owner))
     assert subject.module is not None
     place = f"the copy at {subject.module.file}" if subject.module.file else subject.module.name
-    version = f"is version {subject.version}" if subject.version else "states no version"
-    # No fix, since that copy would still come first.
+    version = f"is version {subject.version}" if subject.version else "declares no version"
+    # Suggest no command: after an install, this copy would still be imported first.
     return Problem("wrong-version", f"{place} {version}")
 
 
@@ -104,7 +107,8 @@ def _requirements_of(distribution: Distribution) -> list[Requirement]:
 
     found = []
     for text in distribution.requirements:
-        # Old metadata has specifiers that no longer parse, such as ">=1.0.*". Its names count.
+        # Old metadata has specifiers that no longer parse, such as ">=1.0.*". Drop such a
+        # specifier, and still check the name.
         for attempt in text, re.sub(r"[\s(]*[<>=!~][^;]*", "", text, count=1):
             try:
                 requirement = Requirement(attempt)
@@ -122,27 +126,27 @@ def _unmet_extras(
     request = wanted.named(distribution.name)
     if unknown := [extra for extra in wanted.extras if extra not in distribution.extras]:
         known = ", ".join(sorted(distribution.extras)) or "none"
-        fact = f"{title(distribution)} has no extra {unknown[0]!r} (it has {known})"
-        return Problem("wrong-version", fact, ("upgrade", request, distribution))
+        detail = f"{name_and_version(distribution)} has no extra {unknown[0]!r} (it has {known})"
+        return Problem("wrong-version", detail, ("upgrade", request, distribution))
     problems = [each._problem for each in below if each._problem]
     if not problems:
         return None
-    fact = "; ".join(dict.fromkeys(_own_fact(each) for each in below if not each))
+    detail = "; ".join(dict.fromkeys(_detail_of(each) for each in below if not each))
     for each in problems:
         if each.remedy and each.remedy[0] != "reinstall":
-            return Problem(each.reason, fact, ("install", request, distribution))
-    return Problem(problems[0].reason, fact, problems[0].remedy)
+            return Problem(each.reason, detail, ("install", request, distribution))
+    return Problem(problems[0].reason, detail, problems[0].remedy)
 
 
-def _own_fact(status: Status) -> str:
+def _detail_of(status: Status) -> str:
     assert status._problem is not None
     is_version = status.reason == "wrong-version" and not status.requirements
-    return status._problem.fact + (f", and not {status.requirement}" if is_version else "")
+    return status._problem.detail + (f", and not {status.requirement}" if is_version else "")
 
 
-def _examine_deeply(wanted: Requirement, module: str | None) -> Status:
-    status = _examine(wanted, module)
-    name = _worth_importing(status, module or wanted.name)
+def _check_deep(wanted: Requirement, module: str | None) -> Status:
+    status = _check_shallow(wanted, module)
+    name = _module_to_import(status, module or wanted.name)
     if name is None:
         return status
     try:
@@ -151,30 +155,31 @@ def _examine_deeply(wanted: Requirement, module: str | None) -> Status:
         assert status._subject is not None
         problem = _failed_import(status._subject, name, error)
         return Status(status.requirement, status._subject, problem, status.requirements)
-    return _examine(wanted, module)
+    return _check_shallow(wanted, module)
 
 
-def _worth_importing(status: Status, name: str) -> str | None:
-    """Return the module to import, unless the answer is no whatever the import does."""
+def _module_to_import(status: Status, name: str) -> str | None:
+    """Return the module that a deep check imports, or None if no import could make it pass."""
     subject = status._subject
     if subject and subject.module:
-        # Only running it gives a computed `__version__`.
+        # An unknown version may be a `__version__` that the module computes when it is imported.
         return subject.module.name if status or subject.version is None else None
-    # A parent may make its submodules as it runs, as six does `six.moves`.
+    # A package may create submodules when it is imported, as six creates `six.moves`.
     is_submodule = status.reason == "missing" and "." in name and is_import_name(name)
     return name if is_submodule and locate(name.partition(".")[0]) else None
 
 
 def _failed_import(subject: Subject, name: str, error: BaseException) -> Problem:
-    fact = f"importing {name} fails with {type(error).__name__}: {str(error).strip().rstrip('.')}"
-    problem = broken(subject.distribution, fact)
+    detail = f"importing {name} fails with {type(error).__name__}: {str(error).strip().rstrip('.')}"
+    problem = broken(subject.distribution, detail)
     problem.cause = error
     needed = error.name if isinstance(error, ModuleNotFoundError) else None
     if needed and is_import_name(needed) and needed.partition(".")[0] != name.partition(".")[0]:
-        # What it declares is safer advice than a name that is guessed from an import.
+        # Prefer an unmet dependency from the metadata. It is safer to recommend than a
+        # distribution name guessed from the failed import.
         declared = _requirements_of(subject.distribution) if subject.distribution else []
         unmet = (check_distribution(each) for each in declared if each.applies())
-        for status in *unmet, _examine(Requirement(needed), None):
+        for status in *unmet, _check_shallow(Requirement(needed), None):
             if status._problem:
                 problem.remedy = status._problem.remedy
                 break

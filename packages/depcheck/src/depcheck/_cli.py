@@ -12,7 +12,7 @@ from depcheck._text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Check the requirements. The status is 0 if all hold, 1 if not, and 2 for a malformed one."""
+    """Check the requirements. Exit with 0 if all are met, 1 if not, and 2 if one is malformed."""
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
@@ -21,22 +21,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ValueError as error:
         parser.error(str(error))
     if options.json:
-        _say(json.dumps([_as_json(each) for each in statuses], indent=2))
+        _print(json.dumps([_as_json(each) for each in statuses], indent=2))
     else:
-        _say("\n".join(_report(statuses)))
+        _print("\n".join(_report(statuses)))
     return 0 if all(statuses) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="depcheck",
-        description="Show which requirements hold in this environment, and how to fix the rest.",
-        epilog="Exit status: 0 if all hold, 1 if one does not, 2 if one is malformed.",
+        description="Show which requirements this environment satisfies, and how to fix the rest.",
+        epilog="Exit status: 0 if all are satisfied, 1 if one is not, 2 if one is malformed.",
     )
     parser.add_argument(
         "requirements", nargs="+", metavar="REQUIREMENT", help="such as yaml or 'ray[tune]>=2.43'"
     )
-    parser.add_argument("--deep", action="store_true", help="also import each")
+    parser.add_argument("--deep", action="store_true", help="also import each package")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--version", action="version", version=f"depcheck {__version__}")
     return parser
@@ -69,10 +69,11 @@ def _as_json(status: Status) -> dict[str, object]:
     }
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         sys.stdout.flush()
-    except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Redirect stdout, or the flush at exit fails too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

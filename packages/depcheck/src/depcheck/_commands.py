@@ -1,4 +1,4 @@
-"""Which installer serves this environment, and the command that a user should run."""
+"""Build the pip, uv or conda command that a user should run to fix a requirement."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def command_to(
     if conda and (words := _conda_command(action, requirement, present)):
         return _join(words)
     project = present.project_folder() if present else None
-    # An editable install's name may be a stranger's on the index.
+    # Reinstall an editable from its folder: on the index, its name may be an unrelated project.
     what = ["--editable", project] if project and action == "reinstall" else [redact(requirement)]
     arguments = [*_OPTIONS[action], *what]
     if _is_made_by_uv() or (not has_pip() and shutil.which("uv")):
@@ -51,7 +51,7 @@ def command_to(
 
 
 def has_pip() -> bool:
-    # Not through `sys.meta_path`, where setuptools' hook takes the question as a sign to retire.
+    # Bypass `sys.meta_path`: setuptools' distutils hook disables itself when it is asked for pip.
     folders = [folder for folder in search_path() if not is_program_folder(folder)]
     spec = PathFinder.find_spec("pip", folders)
     return spec is not None and spec.has_location
@@ -77,7 +77,7 @@ def _conda_command(action: Action, requirement: str, present: Distribution | Non
 def _join(words: list[str]) -> str:
     if sys.platform != "win32":
         return shlex.join(words)
-    # `subprocess.list2cmdline` leaves ">" bare, which cmd takes for a redirection.
+    # `subprocess.list2cmdline` leaves ">" unquoted, and cmd would read it as a redirection.
     return " ".join(
         word if re.fullmatch(r"[\w.:\\/-]+", word) else '"{}"'.format(word.replace('"', "'"))
         for word in words

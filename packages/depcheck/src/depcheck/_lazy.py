@@ -7,7 +7,7 @@ from types import ModuleType
 
 from depcheck._check import check
 from depcheck._importing import import_if_present, is_importing
-from depcheck._locate import holds_code, locate
+from depcheck._locate import contains_code, locate
 from depcheck._names import is_import_name, public
 from depcheck._require import require
 from depcheck._requirement import Requirement
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ABSENT = object()
-# What isinstance, pickle, doctest, abc and pytest ask of every global. None of it is a use.
-_OWN_NAMES = frozenset(
+# isinstance, pickle, doctest, abc and pytest look these up on any global. The proxy answers them
+# itself, so that they don't trigger the import.
+_PROXY_ATTRIBUTES = frozenset(
     {
         "__bases__",
         "__class__",
@@ -37,10 +38,10 @@ _OWN_NAMES = frozenset(
 
 @public
 def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
-    """Return a stand-in that imports the module when one of its attributes is first used.
+    """Return a proxy that imports the module when one of its attributes is first used.
 
-    If the module is missing, or `requirement` does not hold, that use raises
-    `MissingDependencyError`. The stand-in is not put into `sys.modules`.
+    If the module is missing, or `requirement` is not satisfied, that use raises
+    `MissingDependencyError`. The proxy is not put into `sys.modules`.
     """
     _validate(name)
     if requirement is not None:
@@ -54,8 +55,8 @@ def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
 def import_object(name: str, *, default: Any = ...) -> Any:
     """Return the module, or the attribute of one, that `"package.module.attribute"` names.
 
-    `default` is returned if that module or attribute does not exist; without it, that is an
-    `ImportError`. A failure inside a module that does exist is always raised.
+    If that module or attribute does not exist, return `default`, or raise `ImportError` if no
+    default is given. An error inside a module that does exist is always raised.
     """
     _validate(name)
     path, *rest = name.split(".")
@@ -71,13 +72,16 @@ def import_object(name: str, *, default: Any = ...) -> Any:
         return default
     parent, _, part = path.rpartition(".")
     holder = locate(parent) if parent in sys.modules else None
-    if holder and (rest or holder.is_namespace):  # Then it was to be a module.
+    if holder and (rest or holder.is_namespace):  # The missing part must be a module.
         raise _missing(path, None, name if rest else None)
     raise ImportError(f"Can't import {name}: {parent} has no {part!r}.", name=parent)
 
 
 class _Loader:
-    """Needs no lock of its own, which could deadlock with Python's lock on each module."""
+    """Imports the module behind a `LazyModule`.
+
+    It relies on Python's per-module import lock. A second lock here could deadlock with that one.
+    """
 
     def __init__(self, name: str, requirement: str | None, origin: str) -> None:
         self.name, self.requirement, self.origin = name, requirement, origin
@@ -88,14 +92,16 @@ class _Loader:
             return self._module
         feature = f"The lazy import at {self.origin}"
         if self.requirement:
-            # A submodule that its parent makes at run time can't be found beforehand.
+            # A submodule such as `six.moves` exists only once its parent has run. In that case,
+            # check the top-level package.
             top = self.name.partition(".")[0]
-            is_made = locate(self.name) is None and getattr(locate(top), "file", None)
-            require(self.requirement, module=top if is_made else self.name, feature=feature)
+            is_dynamic = locate(self.name) is None and getattr(locate(top), "file", None)
+            require(self.requirement, module=top if is_dynamic else self.name, feature=feature)
         module = _import(self.name)
         if module is _ABSENT:
             raise _missing(self.name, self.requirement, feature)
-        if not is_importing(module):  # In a circular import, other threads must go on waiting.
+        # Don't cache a half-built module from a circular import: other threads must wait for it.
+        if not is_importing(module):
             self._module = module
         return module
 
@@ -111,7 +117,7 @@ class LazyModule(ModuleType):
         object.__setattr__(self, "_loader", loader)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in _OWN_NAMES:
+        if name in _PROXY_ATTRIBUTES:
             return object.__getattribute__(self, name)
         return getattr(_loader_of(self).load(), name)
 
@@ -151,7 +157,8 @@ def _validate(name: str) -> None:
 def _import(name: str) -> Any:
     found = locate(name)
     # Python would import a folder of logs or data as an empty package.
-    if found and found.is_namespace and not any(map(holds_code, found.folders)) and not check(name):
+    has_no_code = found and found.is_namespace and not any(map(contains_code, found.folders))
+    if has_no_code and not check(name):
         return _ABSENT
     module = import_if_present(name)
     return _ABSENT if module is None else module
@@ -165,7 +172,7 @@ def _member(parent: Any, path: str, name: str, *, is_last: bool) -> Any:
     try:
         return getattr(parent, name)
     except AttributeError as error:
-        if error.name not in (None, name):  # From the code of a module's own `__getattr__`.
+        if error.name not in (None, name):  # A bug inside the module's own `__getattr__`.
             raise
     except ModuleNotFoundError as error:
         if error.name != f"{path}.{name}":
@@ -179,4 +186,4 @@ def _missing(name: str, requirement: str | None, feature: str | None) -> ImportE
             error = error_for(status, feature)
             error.name = name
             return error
-    return ModuleNotFoundError(f"{name} is there, but can't be imported.", name=name)
+    return ModuleNotFoundError(f"{name} was found, but can't be imported.", name=name)

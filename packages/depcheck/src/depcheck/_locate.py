@@ -7,7 +7,7 @@ import sys
 from importlib import machinery
 
 from depcheck._files import absolute, list_names, read_text, real
-from depcheck._names import lineage
+from depcheck._names import with_parents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ class Module:
     """A module that can be imported.
 
     Attributes:
-        file: Its code; None if it is built in, a namespace package, or was made at run time.
+        file: The file with its code. None for a built-in module, a namespace package, or a module
+            that was created at run time.
         folders: Where its submodules are; empty unless it is a package.
     """
 
@@ -46,7 +47,7 @@ class Module:
 
     @property
     def roots(self) -> list[str]:
-        """The folders in which its top-level package lies, such as site-packages."""
+        """The folders that contain its top-level package, such as site-packages."""
         paths = [self.file] if self.file else self.folders
         is_init = os.path.basename(self.file or "").startswith("__init__.")
         for _ in range(self.name.count(".") + 1 + is_init):
@@ -55,7 +56,7 @@ class Module:
 
 
 def locate(name: str) -> Module | None:
-    if blocker(name):
+    if blocked_name(name):
         return None
     found = _imported(name)
     parent_name = name.rpartition(".")[0]
@@ -67,13 +68,13 @@ def locate(name: str) -> Module | None:
     return _search(name, parent.folders) or _search(name, _other_portions(parent))
 
 
-def blocker(name: str) -> str | None:
-    """Return the name, or that of a parent, which `sys.modules[...] = None` has switched off."""
-    return next((each for each in lineage(name) if sys.modules.get(each, ...) is None), None)
+def blocked_name(name: str) -> str | None:
+    """Return `name` or a parent of it, if `sys.modules[...] = None` blocks that import."""
+    return next((each for each in with_parents(name) if sys.modules.get(each, ...) is None), None)
 
 
-def hidden_by(module: Module) -> Module | None:
-    """Return the top-level module of the same name that would be imported without this one."""
+def shadowed_by(module: Module) -> Module | None:
+    """Return the module of the same name, later on `sys.path`, that this top-level one shadows."""
     taken = set(map(real, module.roots))
     others = [entry for entry in search_path() if real(entry) not in taken]
     spec = machinery.PathFinder.find_spec(module.name, others)
@@ -92,22 +93,22 @@ def is_standard_folder(folder: str) -> bool:
 
 
 def is_program_folder(folder: str) -> bool:
-    """Say whether this is the script's folder or the working one, which hold the user's files."""
+    """Say whether this is the script's folder or the working folder, where the user's code is."""
     main = attributes("__main__")
     script = main.get("__file__") if main.get("__spec__") is None else None
     return real(folder) in (real(os.curdir), script and os.path.dirname(real(script)))
 
 
-def holds_code(folder: str, depth: int = 5) -> bool:
+def contains_code(folder: str, depth: int = 5) -> bool:
     names = [name for name in list_names(folder) if name != "__pycache__"]
     if any(name.endswith(_SUFFIXES) for name in names):
         return True
     below = (os.path.join(folder, name) for name in names if name.isidentifier())
-    return depth > 0 and any(holds_code(each, depth - 1) for each in below)
+    return depth > 0 and any(contains_code(each, depth - 1) for each in below)
 
 
 def attributes(name: str) -> dict[str, Any]:
-    """Return an imported module's `__dict__`, without waking one that loads on first access."""
+    """Return an imported module's `__dict__`, without making a lazy module load."""
     try:
         found: dict[str, Any] = object.__getattribute__(sys.modules[name], "__dict__")
     except (KeyError, AttributeError):
@@ -128,7 +129,8 @@ def _imported(name: str) -> Module | None:
         file = known.get("__file__")
     try:
         folders = [each for each in known.get("__path__") or () if isinstance(each, str)]
-    except (KeyError, TypeError):  # A namespace whose parent is gone, or a stand-in's odd value.
+    except (KeyError, TypeError):
+        # A namespace package whose parent has left `sys.modules`, or a mock with an odd `__path__`.
         folders = []
     return Module(name, file if isinstance(file, str) else None, folders)
 
@@ -145,7 +147,8 @@ def _search(name: str, folders: list[str] | None) -> Module | None:
         except KeyError:
             if finder is not machinery.PathFinder:
                 raise
-            # It found a namespace package, but can't describe one whose parent isn't imported.
+            # PathFinder found a namespace package, but can't build its spec until the parent is
+            # imported. Collect the package's folders here instead.
             portions = (os.path.join(each, name.rpartition(".")[2]) for each in folders or ())
             return Module(name, None, filter(list_names, portions))
         if spec is not None:
@@ -175,7 +178,7 @@ def _forget_stale_listings(name: str, folders: list[str]) -> None:
 
 
 def _other_portions(package: Module) -> list[str]:
-    """Return the folders that an old-style namespace package adds to itself when it runs."""
+    """Return the folders that a pkgutil or pkg_resources namespace would add to its `__path__`."""
     source = read_text(package.file) if package.file else ""
     if "extend_path" not in source and "declare_namespace" not in source:
         return []

@@ -46,7 +46,8 @@ ALIASES = {
     "yaml": "PyYAML",
     "zmq": "pyzmq",
 }
-# Many distributions share each of these, and are named after their package inside it.
+# Namespace packages that many distributions share. Each distribution is named after its
+# subpackage: `google.cloud.storage` comes from google-cloud-storage.
 _NAMESPACES = {
     "azure",
     "azure.ai",
@@ -61,7 +62,7 @@ _NAMESPACES = {
     "sphinxcontrib",
     "zope",
 }
-_FILLERS = {"py", "python"}
+_GENERIC_WORDS = {"py", "python"}
 
 
 def public(obj: Exported) -> Exported:
@@ -82,29 +83,32 @@ def is_distribution_name(text: str) -> bool:
     return text.isascii() and bare.isalnum() and text[0].isalnum() and text[-1].isalnum()
 
 
-def lineage(name: str) -> list[str]:
+def with_parents(name: str) -> list[str]:
     """Return `["a", "a.b", "a.b.c"]` for `"a.b.c"`."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
 def normalize(name: str) -> str:
-    """Return the form in which two spellings of a distribution or an extra are equal."""
+    """Return the canonical spelling of a distribution name or an extra."""
     return "-".join(filter(None, name.lower().replace("_", "-").replace(".", "-").split("-")))
 
 
 def alias_of(module: str) -> str | None:
-    return next((ALIASES[name] for name in lineage(module) if name in ALIASES), None)
+    return next((ALIASES[name] for name in with_parents(module) if name in ALIASES), None)
 
 
 def distribution_for(module: str) -> str:
-    """Return the likeliest name of a module's distribution, or "" for a shared namespace."""
-    package = next((name for name in lineage(module) if name not in _NAMESPACES), "")
+    """Guess the name of a module's distribution. Return "" for a shared namespace."""
+    package = next((name for name in with_parents(module) if name not in _NAMESPACES), "")
     return alias_of(module) or package.replace(".", "-")
 
 
-def resemble(module: str, distribution: str) -> bool:
-    """Say whether the names have a word in common, as cv2's alias and opencv-contrib-python do."""
-    words = set(normalize(f"{module}-{alias_of(module) or ''}").split("-")) - _FILLERS
+def share_a_word(module: str, distribution: str) -> bool:
+    """Say whether the module's name or its alias shares a word with the distribution's name.
+
+    For example, cv2 matches opencv-contrib-python through its alias, opencv-python.
+    """
+    words = set(normalize(f"{module}-{alias_of(module) or ''}").split("-")) - _GENERIC_WORDS
     theirs = normalize(distribution).split("-")
     return any(word in words or word.removeprefix("py") in words for word in theirs)

@@ -1,4 +1,4 @@
-"""Raise a helpful error where a feature's requirement does not hold."""
+"""Raise a helpful error when a feature's requirement is not satisfied."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def require(
     feature: str | None = None,
     install_hint: str | None = None,
 ) -> Status:
-    """Return the status of a requirement that holds, or raise `MissingDependencyError`.
+    """Return the status of a satisfied requirement, or raise `MissingDependencyError`.
 
     Args:
         requirement: As for `check`.
         module: As for `check`.
-        feature: What needs it, for the message.
+        feature: The name of the feature that needs it, for the error message.
         install_hint: What to tell the user to install instead, such as `"mylib[plots]"`.
     """
     status = check(requirement, module=module)
@@ -43,10 +43,10 @@ def require(
 def requires(
     *requirements: str, feature: str | None = None, install_hint: str | None = None
 ) -> Callable[[Target], Target]:
-    """Make a function or class `require` these when it is used, and not when it is defined.
+    """Make a function or class check its requirements when it is called, not when it is defined.
 
     A coroutine or generator raises when it starts to run, and a class when it is instantiated.
-    `feature` is its name by default.
+    `feature` defaults to the name of the function or class.
     """
     from contextlib import nullcontext
 
@@ -55,7 +55,7 @@ def requires(
     if not requirements or not all(isinstance(each, str) for each in requirements):
         raise TypeError("@requires takes one or more requirements, as in @requires('numpy>=2').")
     for each in requirements:
-        Requirement(each)  # A typo should fail for the author, who has the package.
+        Requirement(each)  # Parse it now, so that a typo fails when the function is defined.
 
     def decorate(target: Any) -> Any:
         name = feature or getattr(target, "__qualname__", None)
@@ -67,7 +67,7 @@ def requires(
 
         if not isinstance(target, type):
             return wrap(target, guard, nullcontext)
-        # In place, so that isinstance, subclasses and pickles see the class that was written.
+        # Change the class in place, so that isinstance, subclasses and pickles keep working.
         for method in "__init__", "__new__":
             if method in vars(target):
                 setattr(target, method, wrap(vars(target)[method], guard, nullcontext))
@@ -78,7 +78,7 @@ def requires(
 
 
 def _guard_inherited_constructor(owner: Any, guard: Context) -> Any:
-    """Add a `__new__`, since an added `__init__` would stop `@dataclass` from writing its own."""
+    """Check in a new `__new__`. Adding `__init__` would stop `@dataclass` from generating one."""
 
     def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
         with guard():

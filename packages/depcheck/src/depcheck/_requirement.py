@@ -14,7 +14,11 @@ _OPERATORS = ("<", ">", "=", "!", "~")
 
 
 class Requirement:
-    """A PEP 508 requirement. A bare name imports nothing, and a specifier only its own parser."""
+    """A PEP 508 requirement.
+
+    For speed, it imports as little of `packaging` as it can: nothing for a bare name, and only
+    `packaging.specifiers` for a name with a version.
+    """
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str):
@@ -33,7 +37,7 @@ class Requirement:
             if rest:
                 self._parse(rest)
         except ValueError as error:
-            # Not chained, since packaging's message repeats a URL with its password.
+            # Don't chain the error: packaging's message repeats the URL, with its password.
             raise self._malformed(redact(str(error).partition("\n")[0])) from None
 
     def applies(self, extra: str = "") -> bool:
@@ -48,7 +52,7 @@ class Requirement:
             return False
 
     def named(self, distribution: str) -> str:
-        """Return this as an installer takes it, under that name and without the marker."""
+        """Format this for an installer, with `distribution` as its name and without the marker."""
         extras = f"[{','.join(self.extras)}]" if self.extras else ""
         return distribution + extras + (f" @ {self.url}" if self.url else str(self.specifier or ""))
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Subject:
-    """What a requirement's name stands for here. Its distribution is looked up on demand."""
+    """The module or distribution that a requirement names. A module's owner is found on demand."""
 
     pickled_version: str | None = None  # An unpickled status has only this.
 
@@ -48,36 +48,36 @@ class Subject:
 
 
 class Problem:
-    """Why a requirement does not hold, and what an installer can do about it."""
+    """Why a requirement is not satisfied, and what an installer can do about it."""
 
     def __init__(
         self,
         reason: Reason,
-        fact: str,
+        detail: str,
         remedy: tuple[Action, str, Distribution | None] | None = None,
         cause: BaseException | None = None,
     ) -> None:
-        self.reason, self.fact, self.remedy, self.cause = reason, fact, remedy, cause
+        self.reason, self.detail, self.remedy, self.cause = reason, detail, remedy, cause
 
     def explain(self, need: str, fix: str | None) -> str:
-        return printable(redact(f"{need}, but {self.fact}." + (f" Run: {fix}" if fix else "")))
+        return printable(redact(f"{need}, but {self.detail}." + (f" Run: {fix}" if fix else "")))
 
     def to_data(self) -> tuple[Any, ...]:
         # Leave out the cause: another package's exception may not pickle, and the error must
         # still reach a parent process.
         action, requirement, present = self.remedy or (None, None, None)
-        return self.reason, self.fact, action, requirement, present and present.path
+        return self.reason, self.detail, action, requirement, present and present.path
 
     @staticmethod
     def from_data(data: tuple[Any, ...]) -> Problem:
-        reason, fact, action, requirement, path = data
+        reason, detail, action, requirement, path = data
         present = path and Distribution(*os.path.split(path))
-        return Problem(reason, fact, action and (action, requirement, present))
+        return Problem(reason, detail, action and (action, requirement, present))
 
 
 @public
 class Status:
-    """The result of `check`: true if the requirement holds. `str(status)` says it in words."""
+    """The result of `check`: true if the requirement is satisfied. `str(status)` explains it."""
 
     __slots__ = ("_problem", "_requirement", "_requirements", "_subject")
 
@@ -95,7 +95,7 @@ class Status:
 
     @property
     def requirement(self) -> str:
-        """What was asked for."""
+        """The requirement that was checked."""
         return self._requirement
 
     @property
@@ -105,12 +105,12 @@ class Status:
 
     @property
     def reason(self) -> Reason | None:
-        """`"missing"`, `"wrong-version"` or `"broken"`; None if the requirement holds."""
+        """`"missing"`, `"wrong-version"` or `"broken"`; None if the requirement is satisfied."""
         return self._problem.reason if self._problem else None
 
     @property
     def fix(self) -> str | None:
-        """The shell command that makes it hold, or None if none is needed or none would help."""
+        """The shell command that fixes it, or None if none is needed or none would help."""
         if not (self._problem and self._problem.remedy):
             return None
         from depcheck._commands import command_to
@@ -119,7 +119,7 @@ class Status:
 
     @property
     def cause(self) -> BaseException | None:
-        """What the import raised, with `deep=True`."""
+        """The exception that the import raised, with `deep=True`."""
         return self._problem.cause if self._problem else None
 
     @property
@@ -168,9 +168,9 @@ class Status:
 
 @public
 class MissingDependencyError(ModuleNotFoundError):
-    """A requirement does not hold.
+    """A requirement is not satisfied.
 
-    It is an `ImportError` and a `ModuleNotFoundError`, as the import itself would have raised.
+    It is a `ModuleNotFoundError`, and so an `ImportError`, like the error of a failed import.
 
     Attributes:
         status: The failed check.
@@ -187,7 +187,8 @@ def error_for(
 
     assert status._problem is not None
     fix = status.fix
-    if install_hint and fix and status.reason != "broken":  # An extra repairs nothing.
+    # Installing the hint, such as "mylib[plots]", would not repair a broken package.
+    if install_hint and fix and status.reason != "broken":
         fix = command_to("install", install_hint, None, conda=False)
     need = f"{feature} needs {status.requirement}" if feature else f"{status.requirement} is needed"
     error = MissingDependencyError(status._problem.explain(need, fix))

@@ -1,4 +1,4 @@
-"""Point a module's names at their alternatives for a while."""
+"""Temporarily replace a module's attributes with other attributes of the same module."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ _ABSENT = object()
 
 @public
 def swap_attributes(module_name: str | ModuleType, alternatives: Mapping[str, str]) -> Swap:
-    """Make a module's names point at their alternatives, for a block or a decorated function.
+    """Replace a module's attributes with alternatives, for a block or a decorated function.
 
     With `{"op": "fast_op"}`, `module.op` is `module.fast_op` until the end of the block. The module
     may be imported before the block or inside it. All threads see the swap. Blocks may nest and
-    overlap: the latest that is still open wins, and the last to end puts everything back.
+    overlap: the newest open block wins, and the last one to end restores the originals.
 
     Raises:
         AttributeError: The module has no such alternative. This is raised as the block starts, or
@@ -44,7 +44,7 @@ class Swap:
         self, module: str | ModuleType, alternatives: Mapping[str, str], *, strict: bool = True
     ) -> None:
         self._name = module.__name__ if isinstance(module, ModuleType) else module
-        # Kept, since a module that is not in `sys.modules` can't be found by its name.
+        # Keep the object, since a module that is not in `sys.modules` can't be found by its name.
         self._given = None if isinstance(module, str | LazyModule) else module
         self._alternatives, self._strict = dict(alternatives), strict
         if not isinstance(self._name, str) or not is_import_name(self._name):
@@ -64,8 +64,8 @@ class Swap:
         try:
             module = self._module()
             if module is None or is_importing(module):
-                _watch_imports()
-                wait_for_import(self._name)  # One that began before the watch.
+                _install_finder()
+                wait_for_import(self._name)  # Another thread may have begun before the finder.
             self._verify()
             _apply(self._name, self._module())
         except BaseException:
@@ -101,33 +101,33 @@ class Swap:
             for patch in list(_state.patches):
                 if patch.name == self._name:
                     patch.update()
-            if not _state.open and _Watcher in sys.meta_path:
-                sys.meta_path = [finder for finder in sys.meta_path if finder is not _Watcher]
+            if not _state.open and _SwappingFinder in sys.meta_path:
+                sys.meta_path = [each for each in sys.meta_path if each is not _SwappingFinder]
 
 
 class _Patch:
-    """What the open swaps have done to one module. Used under the lock."""
+    """The changes that the open swaps have made to one module. Use it under `_state.lock`."""
 
     def __init__(self, name: str, module: object) -> None:
         self.name, self.module = name, module
-        self.computed: dict[str, object] = {}  # Alternatives that a `__getattr__` gives.
+        self.computed: dict[str, object] = {}  # Alternatives from the module's `__getattr__`.
         self._originals: dict[str, object] = {}
 
     def update(self) -> None:
-        """Set each name straight to its due value, so that no thread sees one in between."""
+        """Assign each name its final value in one step, so that no thread sees an interim value."""
         namespace, swaps = vars(self.module), _open_swaps(self.name, self.module)
-        due = {}
+        values = {}
         for swap in swaps:
             for name, alternative in swap._alternatives.items():
                 value = self._originals.get(alternative, namespace.get(alternative, _ABSENT))
                 value = self.computed.get(alternative, _ABSENT) if value is _ABSENT else value
                 if value is not _ABSENT:
-                    due[name] = value
-        for name in due:
+                    values[name] = value
+        for name in values:
             self._originals.setdefault(name, namespace.get(name, _ABSENT))
-        for name in self._originals.keys() - due.keys():
-            due[name] = self._originals.pop(name)
-        for name, value in due.items():
+        for name in self._originals.keys() - values.keys():
+            values[name] = self._originals.pop(name)
+        for name, value in values.items():
             if value is _ABSENT:
                 namespace.pop(name, None)
             else:
@@ -172,16 +172,16 @@ def _apply(name: str, module: object) -> None:
         patch.update()
 
 
-def _watch_imports() -> None:
+def _install_finder() -> None:
     with _state.lock:
-        if _Watcher not in sys.meta_path:
-            # A new list, since a change to the old one would make an import that is under way in
-            # another thread skip a finder.
-            sys.meta_path = [_Watcher, *sys.meta_path]
+        if _SwappingFinder not in sys.meta_path:
+            # Assign a new list. Another thread may be iterating over the old one in an import, and
+            # changing that list could make it skip a finder.
+            sys.meta_path = [_SwappingFinder, *sys.meta_path]
 
 
-class _Watcher:
-    """A finder that has the open swaps applied to a module as soon as its code has run."""
+class _SwappingFinder:
+    """An import hook that applies the open swaps to a module right after its code has run."""
 
     @staticmethod
     def find_spec(
@@ -190,7 +190,7 @@ class _Watcher:
         if all(swap._name != name for swap in list(_state.open)):
             return None
         for finder in sys.meta_path:
-            is_other = finder is not _Watcher and hasattr(finder, "find_spec")
+            is_other = finder is not _SwappingFinder and hasattr(finder, "find_spec")
             if is_other and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _SwappingLoader(spec)  # type: ignore[assignment]
@@ -207,6 +207,6 @@ class _SwappingLoader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader  # The module keeps no trace of this.
+        self._spec.loader = module.__loader__ = self._loader  # Put the real loader back.
         self._loader.exec_module(module)
         _apply(self._spec.name, sys.modules.get(self._spec.name, module))

@@ -1,10 +1,10 @@
-"""Make text fit to show: no credentials, and nothing that steers a terminal."""
+"""Make text safe to show: mask credentials, and escape terminal control characters."""
 
 _MASK = "****"
 
 
 def redact(text: str, url: str | None = None) -> str:
-    """Mask the credentials in each URL, and those of `url` wherever they stand."""
+    """Mask the credentials in every URL. Also mask those of `url` anywhere else in the text."""
     if url:
         for secret in sorted(_secrets(url), key=len, reverse=True):
             text = text.replace(secret, _MASK)
@@ -12,7 +12,8 @@ def redact(text: str, url: str | None = None) -> str:
         return text
     import re
 
-    # A password may hold a slash. After a bare host, or one with a port, "@" marks a git revision.
+    # A password may contain a slash. But in host/repo@v1 or host:22/repo@v1, "@" starts a git
+    # revision, so leave those alone.
     text = re.sub(r"(?<=://)(?!git@)(?:[^/\s]*|[^/\s:]+:(?!\d+/)\S*)@", f"{_MASK}@", text)
     return re.sub(r"(://[^\s?]*\?)[^\s'\")]+", rf"\1{_MASK}", text)
 

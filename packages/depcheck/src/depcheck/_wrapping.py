@@ -1,4 +1,4 @@
-"""Put a context around a function of any kind, so that it stays a function of that kind."""
+"""Wrap a function, coroutine or generator in a context manager, and keep its kind."""
 
 import functools
 import inspect
@@ -10,7 +10,10 @@ Context = Callable[[], AbstractContextManager[object]]
 
 
 def wrap(function: Any, start: Context, resume: Context) -> Any:
-    """Run a call in `start()`. A generator leaves it at a yield, and goes on in `resume()`."""
+    """Return a wrapper that runs `function` inside the context `start()`.
+
+    A generator exits the context at each `yield`, and enters `resume()` when it continues.
+    """
     if isinstance(function, staticmethod | classmethod):
         return type(function)(wrap(function.__func__, start, resume))
     if not callable(function):

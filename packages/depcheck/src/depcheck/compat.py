@@ -52,12 +52,13 @@ pybind_ops_list = [
     "per_token_group_quant",
     "per_tensor_quant_fp8",
 ]
-# Where `install_package` put a distribution, since `uninstall_package` has no argument to say so.
+# The `cache_dir` that each distribution was installed into. `uninstall_package` has no such
+# argument, so it looks here.
 _cache_dirs: dict[str, str] = {}
 
 
 def is_package_available(package_name: str) -> bool:
-    """Say whether this import name has code in a file, as no built-in or namespace module has."""
+    """Say whether this module exists as a file. Built-in modules and namespace packages don't."""
     module = locate(package_name) if is_import_name(package_name) else None
     return module is not None and module.file is not None
 
@@ -67,7 +68,7 @@ def _is_package_available(pkg_name: str, return_version: Literal[False] = False)
 @overload
 def _is_package_available(pkg_name: str, return_version: Literal[True]) -> tuple[bool, str]: ...
 def _is_package_available(pkg_name: str, return_version: bool = False) -> bool | tuple[bool, str]:
-    """Say whether this import name belongs to an installed distribution, and to which version."""
+    """Say whether this import name belongs to an installed distribution, and at which version."""
     module = locate(pkg_name) if is_import_name(pkg_name) else None
     owner = owner_of(module) if module and check(pkg_name) else None
     version = owner.version if owner else None
@@ -143,16 +144,16 @@ def install_package(
     name = Requirement(requirement).name
     if cache_dir:
         _cache_dirs[normalize(name)] = os.path.abspath(cache_dir)
-    _drop(module_name or name.replace("-", "_"))
+    _unload(module_name or name.replace("-", "_"))
     _install.warn_to_restart([module for module in outdated if module in sys.modules])
 
 
 def uninstall_package(package_name: str, module_name: str | None = None) -> None:
-    """Uninstall, if it is there, so that the next import fails."""
+    """Uninstall the package if it is installed, so that the next import fails."""
     cache_dir = _cache_dirs.get(normalize(package_name))
     was_cached = cache_dir is not None and _install.uninstall(package_name, target=cache_dir)
     if was_cached or _install.uninstall(package_name):
-        _drop(module_name or package_name.replace("-", "_"))
+        _unload(module_name or package_name.replace("-", "_"))
 
 
 def import_module(module_name: str) -> Any:
@@ -167,10 +168,10 @@ def import_module(module_name: str) -> Any:
 
 @contextmanager
 def dynamic_graph_pybind_context() -> Iterator[None]:
-    """Point the ops of `paddlenlp_ops` at their `f_` twins, unless the mode is switched off."""
+    """Swap `paddlenlp_ops` ops for their `f_` versions, unless DYNAMIC_INFERENCE_MODE is off."""
     is_on = os.environ.get("DYNAMIC_INFERENCE_MODE", "1").lower() in ("1", "true", "t", "yes", "y")
-    twins = {name: f"f_{name}" for name in pybind_ops_list if is_on}
-    with Swap("paddlenlp_ops", twins, strict=False):
+    alternatives = {name: f"f_{name}" for name in pybind_ops_list if is_on}
+    with Swap("paddlenlp_ops", alternatives, strict=False):
         yield
 
 
@@ -180,8 +181,8 @@ def auto_dynamic_graph_pybind(func: _Method) -> _Method:
     return wrapped
 
 
-def _drop(name: str) -> None:
-    """Forget a module and its submodules."""
+def _unload(name: str) -> None:
+    """Remove a module and its submodules from `sys.modules`."""
     parent, _, child = name.rpartition(".")
     if attributes(parent).get(child, ...) is sys.modules.get(name):
         del attributes(parent)[child]  # Or `from parent import child` would still find it.

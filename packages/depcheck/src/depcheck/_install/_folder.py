@@ -1,7 +1,7 @@
 """Move a distribution's files: into a target folder, out of it, and back after a failure.
 
-pip can't uninstall from a target, and upgrades one by deleting whole top-level folders, with
-whatever other distributions keep in them.
+pip can't uninstall from a `--target` folder. To upgrade a package there, it deletes whole top-level
+folders, including files that belong to other distributions. So depcheck moves the files itself.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from depcheck._metadata import Distribution, distributions_in, has_digest
 
 
 @contextlib.contextmanager
-def scratch_in(folder: str) -> Iterator[Path]:
+def temporary_folder_in(folder: str) -> Iterator[Path]:
     """Yield a temporary folder on the same file system, so that links and renames work."""
     with tempfile.TemporaryDirectory(
         prefix=".depcheck-", dir=folder, ignore_cleanup_errors=True
@@ -26,13 +26,14 @@ def scratch_in(folder: str) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def restored_on_failure(paths: list[Path], folder: str) -> Iterator[None]:
+def restore_files_on_failure(paths: list[Path], folder: str) -> Iterator[None]:
     """Put these files back as they were if the block raises."""
-    with scratch_in(folder) as scratch:
+    with temporary_folder_in(folder) as scratch:
         kept = {path: scratch / str(at) for at, path in enumerate(paths) if path.is_file()}
         for path, copy in kept.items():
             try:
-                os.link(path, copy)  # Enough, since installers unlink a file before they write it.
+                # A hard link is a safe backup, since installers unlink a file before they write it.
+                os.link(path, copy)
             except OSError:
                 shutil.copy2(path, copy)
         try:
@@ -47,12 +48,12 @@ def restored_on_failure(paths: list[Path], folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def restore_version_on_failure(old: Distribution | None) -> Iterator[None]:
-    """Bring an installed version back if its replacement fails halfway, which uv does not do."""
+    """Restore the installed version if an upgrade fails halfway. uv does not do that itself."""
     if old is None or not os.access(old.root, os.W_OK):
         yield
         return
     before = {each.path for each in distributions_in(old.root)}
-    with restored_on_failure([Path(old.root, path) for path in old.files()], old.root):
+    with restore_files_on_failure([Path(old.root, path) for path in old.files()], old.root):
         try:
             yield
         except BaseException:
@@ -63,15 +64,15 @@ def restore_version_on_failure(old: Distribution | None) -> Iterator[None]:
 
 
 def merge(staged: Path, target: str) -> None:
-    """Move what was installed in `staged` into `target`, in the place of older versions."""
+    """Move what was installed in `staged` into `target`, replacing older versions."""
     keys = {each.key for each in distributions_in(str(staged))}
     old = _own_files([each for each in distributions_in(target) if each.key in keys], target)
     moves = {
         path: Path(target, path.relative_to(staged))
         for path in staged.rglob("*")
-        if not path.is_dir() and path != staged / ".lock"  # uv's.
+        if not path.is_dir() and path != staged / ".lock"  # uv creates this file.
     }
-    with restored_on_failure(list({*old, *moves.values()}), target):
+    with restore_files_on_failure(list({*old, *moves.values()}), target):
         try:
             _delete(old, target)
             for source, destination in moves.items():
@@ -87,12 +88,12 @@ def remove(distributions: list[Distribution], target: str) -> None:
         if not each.has_record:
             raise RuntimeError(f"{each.path} has no RECORD to say which files to remove.")
     paths = _own_files(distributions, target)
-    with restored_on_failure(paths, target):
+    with restore_files_on_failure(paths, target):
         _delete(paths, target)
 
 
 def _own_files(distributions: list[Distribution], target: str) -> list[Path]:
-    """Return their files inside `target`, less those that another distribution also lists."""
+    """Return the distributions' files in `target`, except those that another one also lists."""
     leaving = {each.path for each in distributions}
     staying = [each for each in distributions_in(target) if each.path not in leaving]
     shared = {name for each in staying for name in each.files()}
@@ -113,7 +114,7 @@ def _own_files(distributions: list[Distribution], target: str) -> list[Path]:
 def _delete(paths: list[Path], target: str) -> None:
     for path in paths:
         path.unlink(missing_ok=True)
-    # A folder that stayed could still be imported, as a namespace package.
+    # Remove empty folders too, or Python could still import them as namespace packages.
     folders = {
         folder for path in paths for folder in path.parents if Path(target) in folder.parents
     }

@@ -17,13 +17,13 @@ _RUN_PIP = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_module('pip', run_name='__main__', alter_sys=True)"
 )
-_MOST_LINES = 40
+_MAX_LINES = 40
 
 
 def run_installer(verb: str, what: str, *options: str, index_url: str | None = None) -> None:
     """Run `pip VERB OPTIONS WHAT`, and raise with the installer's reason if it fails."""
     settings = {"PYTHONIOENCODING": "utf-8", "NO_COLOR": "1"}
-    if index_url:  # Not as an argument, which every user of the machine could read.
+    if index_url:  # It may contain a password, and other users can read a command line.
         settings |= dict.fromkeys(["PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL"], index_url)
     if "--target" in options:
         settings["PIP_USER"] = "0"
@@ -41,14 +41,14 @@ def run_installer(verb: str, what: str, *options: str, index_url: str | None = N
         for each in (url or "").split() or [""]:
             output = redact(output, each)
     lines = [printable(line.expandtabs()) for line in output.splitlines() if line.strip()]
-    _log.debug("The installer said:\n%s", "\n".join(lines))
+    _log.debug("Installer output:\n%s", "\n".join(lines))
     if done.returncode:
-        reason = "\n".join(lines[-_MOST_LINES:]) or f"It ended with status {done.returncode}."
+        reason = "\n".join(lines[-_MAX_LINES:]) or f"It ended with status {done.returncode}."
         raise RuntimeError(f"Could not {verb} {redact(what)}:\n{reason}")
 
 
 def refuse_if_externally_managed(verb: str, what: str) -> None:
-    """Leave alone a Python whose packages belong to the system (PEP 668)."""
+    """Raise if the system's package manager owns this Python's packages (PEP 668)."""
     marker = os.path.join(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED")
     if sys.prefix != sys.base_prefix or not os.path.isfile(marker):
         return

@@ -1,4 +1,4 @@
-"""Install and uninstall, and bring the running process up to date."""
+"""Install and uninstall, and make the running process see the change."""
 
 import importlib
 import os
@@ -10,7 +10,7 @@ import warnings
 from depcheck import _cache
 from depcheck._check import check_distribution
 from depcheck._files import list_names, real
-from depcheck._install._folder import merge, remove, restore_version_on_failure, scratch_in
+from depcheck._install._folder import merge, remove, restore_version_on_failure, temporary_folder_in
 from depcheck._install._installer import refuse_if_externally_managed, run_installer
 from depcheck._locate import search_path
 from depcheck._metadata import Distribution, distributions_in
@@ -27,9 +27,9 @@ PathLike = str | os.PathLike[str]
 def install(
     requirement: str, *, target: PathLike | None = None, index_url: str | None = None
 ) -> Status:
-    """Install with pip, or with uv if there is no pip, so that it can be imported at once.
+    """Install a requirement with pip, or with uv if there is no pip, ready to be imported.
 
-    A `RuntimeWarning` says when another version is already imported, and a restart is needed.
+    If another version is already imported, a `RuntimeWarning` says that Python must restart.
 
     Args:
         requirement: A distribution's name, with optional extras, specifier or URL, and marker.
@@ -50,7 +50,7 @@ def install(
 
 @public
 def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
-    """Remove the distribution of exactly this name, and say whether there was one.
+    """Remove the distribution with exactly this name, and return whether it was installed.
 
     Its dependencies stay, and so do modules that are already imported.
 
@@ -62,7 +62,8 @@ def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
         RuntimeError: The installer failed, or this Python is externally managed.
     """
     if not isinstance(distribution, str) or not is_distribution_name(distribution):
-        raise ValueError(f"{redact(repr(distribution))} is not a distribution's name, as 'ray' is.")
+        shown = redact(repr(distribution))
+        raise ValueError(f"{shown} is not a distribution's name, such as 'ray'.")
     roots = _site_folders() if target is None else [os.path.abspath(target)]
     found = _copies(distribution, roots)
     try:
@@ -78,10 +79,10 @@ def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
 def install_quietly(
     requirement: str, target: PathLike | None, index_url: str | None
 ) -> tuple[Status, list[str]]:
-    """Install, and return the status and the imported modules that are now out of date."""
+    """Install without warning. Return the status, and the imported modules that are now stale."""
     wanted = Requirement(requirement)
     name = wanted.name if wanted.url else ALIASES.get(wanted.name, wanted.name)
-    # An installer would take a name like a file's for that file.
+    # An installer would treat a name such as "a.whl" as the path of a file.
     if not is_distribution_name(name) or name.lower().endswith((".whl", ".zip", ".tar.gz")):
         raise ValueError(f"{name!r} is not a distribution's name. For a file, write 'name @ URL'.")
     if not wanted.applies():
@@ -116,14 +117,14 @@ def warn_to_restart(modules: list[str]) -> None:
 
 def _install_into(target: str, request: str, index_url: str | None) -> None:
     os.makedirs(target, exist_ok=True)
-    with scratch_in(target) as staged:
+    with temporary_folder_in(target) as staged:
         run_installer("install", request, "--target", str(staged), index_url=index_url)
         merge(staged, target)
 
 
 def _uninstall_from_environment(name: str, copies: list[Distribution]) -> None:
     refuse_if_externally_managed("uninstall", name)
-    # pip removes one copy at a time, and reports success for one that is not its to remove.
+    # pip removes one copy per run. It also reports success for a copy that it refuses to remove.
     for _ in copies:
         if any(os.path.exists(each.path) for each in copies):
             run_installer("uninstall", name)
@@ -157,17 +158,18 @@ def _activate(folders: list[str], known: set[tuple[str, str]]) -> None:
 
 def _refresh() -> None:
     importlib.invalidate_caches()
-    _cache.forget()
+    _cache.clear()
 
 
-def _visible() -> dict[str, Distribution]:
+def _visible_distributions() -> dict[str, Distribution]:
     return {each.key: each for root in search_path()[::-1] for each in distributions_in(root)}
 
 
 def _versions() -> dict[str, str | None]:
-    return {key: each.version for key, each in _visible().items()}
+    return {key: each.version for key, each in _visible_distributions().items()}
 
 
 def _outdated(before: dict[str, str | None]) -> list[str]:
-    changed = [each for key, each in _visible().items() if each.version != before.get(key)]
+    after = _visible_distributions()
+    changed = [each for key, each in after.items() if each.version != before.get(key)]
     return sorted({name for each in changed for name in modules_of(each) if sys.modules.get(name)})
