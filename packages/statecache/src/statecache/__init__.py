@@ -6,3 +6,6 @@ from statecache._rollback import rollback
 __all__ = ["StateCacher", "rollback"]
 
 __version__ = "0.1.0"
+
+# Pickles then name `statecache.StateCacher`, whichever private module defines it.
+StateCacher.__module__ = rollback.__module__ = __name__

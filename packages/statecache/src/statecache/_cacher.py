@@ -1,7 +1,9 @@
-"""`StateCacher`."""
+"""`StateCacher`, which keeps snapshots under keys.
+
+Pickles from 0.1.0 name `statecache._cacher.StateCacher`, so that name must stay importable.
+"""
 
 import contextlib
-import dataclasses
 import gc
 import importlib
 import os
@@ -15,9 +17,12 @@ from typing import Any
 
 from statecache import _restore, _snapshot
 from statecache._blobs import Blob, Blobs
+from statecache._pickling import decode_item, encode_item
 from statecache._snapshot import MapLocation, Rebuilder, Snapshot
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?b|b)?\s*", re.IGNORECASE)
+# The format of a pickled cacher. Version 1 has no such key, and holds items as instances.
+_VERSION_KEY, _VERSION = "_statecache_version", 2
 
 
 class StateCacher:
@@ -147,25 +152,30 @@ class StateCacher:
             state = {k: v for k, v in vars(self).items() if k not in ("_blobs", "_lock", "_pid")}
             state["pickle_module"] = (self.pickle_module or pickle).__name__
             numbers: dict[Blob, int] = {}
-            state["_snapshots"] = [
-                (
-                    key,
-                    vars(each)
-                    | {"blobs": [numbers.setdefault(b, len(numbers)) for b in each.blobs]},
-                )
-                for key, each in self._snapshots.items()
-            ]
-            return state | {"_contents": [bytes(self._blobs.read(blob)) for blob in numbers]}
+            state["_snapshots"] = []
+            for key, snapshot in self._snapshots.items():
+                blobs = [numbers.setdefault(blob, len(numbers)) for blob in snapshot.blobs]
+                items = list(map(encode_item, snapshot.items))
+                state["_snapshots"].append((key, vars(snapshot) | {"blobs": blobs, "items": items}))
+            contents = [bytes(self._blobs.read(blob)) for blob in numbers]
+            return state | {"_contents": contents, _VERSION_KEY: _VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get(_VERSION_KEY, 1)) > _VERSION:
+            raise ValueError(
+                f"This StateCacher was pickled in format {version}, but this statecache reads "
+                f"only up to format {_VERSION}. Upgrade statecache."
+            )
         vars(self).update(state, pickle_module=importlib.import_module(state["pickle_module"]))
+        vars(self).pop(_VERSION_KEY, None)
         contents = vars(self).pop("_contents")
         self._start_empty()
         with self._working():
             for key, fields in state["_snapshots"]:
                 views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
                 blobs = self._blobs.add((view, 0) for view in views)
-                self._snapshots[key] = dataclasses.replace(Snapshot(**fields), blobs=blobs)
+                items = fields["items"] if version == 1 else list(map(decode_item, fields["items"]))
+                self._snapshots[key] = Snapshot(**fields | {"blobs": blobs, "items": items})
             self._blobs.release(())
 
     def _start_empty(self) -> None:

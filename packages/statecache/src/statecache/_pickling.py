@@ -1,4 +1,7 @@
-"""Split an object into a pickle and a table of the tensors that the pickle refers to by number."""
+"""Split an object into a pickle and a table of the tensors that the pickle refers to by number.
+
+Pickles from 0.1.0 name this module and its three item classes. Keep those names and their fields.
+"""
 
 import io
 import pickle
@@ -52,6 +55,23 @@ class SharedItem(NamedTuple):
 
 
 Item: TypeAlias = TensorItem | StorageItem | SharedItem
+
+# A pickled cacher holds these tags in place of the private classes.
+_ITEM_TYPES: dict[str, type[Item]] = {
+    "tensor": TensorItem,
+    "storage": StorageItem,
+    "shared": SharedItem,
+}
+_ITEM_TAGS = {kind: tag for tag, kind in _ITEM_TYPES.items()}
+
+
+def encode_item(item: Item) -> tuple[Any, ...]:
+    """Return a plain tuple of the item's tag and its fields."""
+    return _ITEM_TAGS[type(item)], *item
+
+
+def decode_item(encoded: tuple[Any, ...]) -> Item:
+    return _ITEM_TYPES[encoded[0]](*encoded[1:])
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""`rollback`."""
+"""`rollback`, which undoes what a `with` block did to training state.
+
+Pickles from 0.1.0 name `statecache._rollback.rollback`, so that name must stay importable.
+"""
 
 import contextlib
 import functools
