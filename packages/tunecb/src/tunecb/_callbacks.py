@@ -1,4 +1,7 @@
-"""The callbacks that report to Tune or Ray Train."""
+"""The callbacks that report to Tune or Ray Train.
+
+Pickles from 0.1.0 name this module, its classes and their attributes. Keep those names.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +10,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from tunecb import _lightning_compat
 from tunecb._checkpoints import save_and_report
@@ -15,6 +18,8 @@ from tunecb._hooks import TuneCallback
 from tunecb._metrics import Names, Selection, as_number
 from tunecb._ray import Run, current_run
 from tunecb._resume import Resumer
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass
@@ -75,8 +80,26 @@ class TuneReportCheckpointCallback(TuneCallback):
         self._was_sent_by_run = False
 
     def __getstate__(self) -> dict[str, Any]:
-        # A process that `ddp_spawn` starts can tell in no other way that it belongs to a trial.
-        return vars(self) | {"_was_sent_by_run": current_run() is not None}
+        state = vars(self) | {
+            # A `ddp_spawn` child process has no other way to know that it belongs to a trial.
+            "_was_sent_by_run": current_run() is not None,
+            # Plain dicts replace these two objects, so that the pickle names no private class.
+            "_selection_fields": vars(self._selection),
+            "_progress_fields": vars(self._progress),
+        }
+        del state["_selection"], state["_progress"]
+        return state
+
+    # After unpickling, the two objects are rebuilt on first use. `__setstate__` can't do that,
+    # because a subclass may define its own and not call ours. `__init__` and pickles from 0.1.0
+    # set the attributes themselves, which overrides these properties.
+    @functools.cached_property
+    def _selection(self) -> Selection:
+        return _from_fields(Selection, vars(self)["_selection_fields"])
+
+    @functools.cached_property
+    def _progress(self) -> _Progress:
+        return _from_fields(_Progress, vars(self)["_progress_fields"])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         run, team = current_run(), _reporters(trainer)
@@ -192,6 +215,12 @@ class TuneReportCallback(TuneReportCheckpointCallback):
             stacklevel=2,
         )
         super().__init__(metrics, save_checkpoints=False, on=on)
+
+
+def _from_fields(cls: type[_T], fields: dict[str, Any]) -> _T:
+    instance = object.__new__(cls)
+    instance.__dict__ = fields  # Not a copy, so that `copy.copy` of a callback stays shallow.
+    return instance
 
 
 def _reporters(trainer: Any) -> list[TuneReportCheckpointCallback]:

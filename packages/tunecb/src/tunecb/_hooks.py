@@ -1,4 +1,7 @@
-"""The base class, which turns the chosen Lightning hooks into calls of `_handle`."""
+"""The base class, which turns the chosen Lightning hooks into calls of `_handle`.
+
+Pickles from 0.1.0 name `tunecb._hooks.TuneCallback`, so that name must stay importable.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

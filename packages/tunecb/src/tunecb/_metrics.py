@@ -1,4 +1,7 @@
-"""Choose the metrics to report, as plain numbers, and say which ones can't be."""
+"""Choose the metrics to report, as plain numbers, and warn about those that are left out.
+
+Pickles from 0.1.0 name `Selection` here, and all pickled callbacks hold its attribute names.
+"""
 
 import difflib
 import math

@@ -1,4 +1,7 @@
-"""Continue a fit from the run's last checkpoint, with the config that the run has now."""
+"""Continue a fit from the run's last checkpoint, with the config that the run has now.
+
+A Trainer that is pickled after a fit names `Resumer` here, and its attributes. Keep those names.
+"""
 
 import contextlib
 import functools
