@@ -1,9 +1,11 @@
 """What each release of schedcb stored still opens whole. To add this release's: run this file.
 
-Beside each state lie the values that its run went on with.
+Each state and each pickled schedule is stored with the values that its run used next.
 """
 
 import json
+import pickle
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -29,11 +31,16 @@ SCHEDULES = {
     ),
     "stable": lambda: schedcb.WarmupStableDecay("50%", warmup="10%"),
 }
+PICKLED = SCHEDULES | {
+    "chained": lambda: schedcb.ChainedScheduler(
+        [schedcb.InverseSqrt(3), SCHEDULES["factory"]()], warmup=8
+    ),
+}
 
 
-def attached(name):
+def attached(schedule):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1, momentum=0.9, weight_decay=0.5)
-    return optimizer, SCHEDULES[name]().attach(optimizer, epochs=10, steps_per_epoch=2)
+    return optimizer, schedule.attach(optimizer, epochs=10, steps_per_epoch=2)
 
 
 def train(optimizer, schedule, epochs):
@@ -46,14 +53,19 @@ def train(optimizer, schedule, epochs):
     return values
 
 
-def fit(folder, *callbacks, **options):
+def make_callbacks():
+    return [
+        ScheduleCallback(schedcb.OneCycleLR(0.05)),
+        ScheduleCallback(schedcb.ReduceLROnPlateau(patience=0, threshold=2, param="weight_decay")),
+    ]
+
+
+def fit(folder, *callbacks, extra=None, **options):
     """Return the rate and the weight decay of each batch."""
-    values, model = [], make_model(pl)
+    values, model = [], make_model(pl, extra=extra)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     model.configure_optimizers = lambda: optimizer
     callbacks = [
-        ScheduleCallback(schedcb.OneCycleLR(0.05)),
-        ScheduleCallback(schedcb.ReduceLROnPlateau(patience=0, threshold=2, param="weight_decay")),
         pl.callbacks.LambdaCallback(
             on_train_batch_start=lambda *_: values.extend(
                 optimizer.param_groups[0][key] for key in ("lr", "weight_decay")
@@ -66,37 +78,157 @@ def fit(folder, *callbacks, **options):
     return values
 
 
-def what_followed(stored, name):
-    return pytest.approx(json.loads((stored / "values.json").read_text())[name], rel=1e-12, abs=0)
+def fit_poutyne(schedule, **options):
+    """Return the rate of each batch."""
+    poutyne = pytest.importorskip("poutyne")
+    values, network = [], torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: values.append(optimizer.param_groups[0]["lr"]))
+    data = [(torch.ones(1, 1), torch.ones(1, 1))] * 2
+    model = poutyne.Model(network, optimizer, "mse")
+    model.fit_generator(data, callbacks=[schedule], verbose=False, **options)
+    return values
+
+
+def step_alone(scheduler):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped.
+        return [scheduler.step() or scheduler.get_last_lr()[0] for _ in range(20)]
+
+
+def what_followed(stored, name, file="values.json"):
+    return pytest.approx(json.loads((stored / file).read_text())[name], rel=1e-12, abs=0)
+
+
+def unpickled(stored, name):
+    return pickle.loads((stored / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedules_state(name, stored):
-    optimizer, schedule = attached(name)
+    optimizer, schedule = attached(SCHEDULES[name]())
     schedule.load_state(stored / f"{name}.pt")
     assert train(optimizer, schedule, 7) == what_followed(stored, name)
 
 
 def test_a_lightning_checkpoint(stored, tmp_path):
-    assert fit(tmp_path, ckpt_path=stored / "lightning.ckpt") == what_followed(stored, "lightning")
+    values = fit(tmp_path, *make_callbacks(), ckpt_path=stored / "lightning.ckpt")
+    assert values == what_followed(stored, "lightning")
 
 
-def write(folder):
+def test_the_pickled_classes_and_functions(stored):
+    names = unpickled(stored, "names")
+    assert names.pop("ScheduleCallback") is ScheduleCallback
+    assert names == {name: getattr(schedcb, name) for name in names}
+    assert len(names) >= 20
+
+
+@pytest.mark.parametrize("when", ["unused", "mid-run"])
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_pickled_schedule(name, when, stored):
+    schedule = unpickled(stored, when)[name]
+    assert type(schedule) is type(PICKLED[name]())
+    assert train(*attached(schedule), 7) == what_followed(stored, f"{when} {name}", "pickles.json")
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_schedule_in_lightnings_hyperparameters(name, stored):
+    checkpoint = torch.load(stored / "hyperparameters.ckpt", weights_only=False)
+    schedule = checkpoint["hyper_parameters"]["extra"][name]
+    assert train(*attached(schedule), 7) == what_followed(stored, f"unused {name}", "pickles.json")
+
+
+def test_a_schedule_pickled_after_a_poutyne_fit(stored):
+    schedule = unpickled(stored, "poutyne")
+    assert (schedule.model, schedule.params["epochs"]) == (None, 2)
+    values = fit_poutyne(schedule, epochs=5, initial_epoch=3)
+    assert values == what_followed(stored, "poutyne", "pickles.json")
+
+
+@pytest.mark.parametrize("when", ["unused", "mid-run", "finished"])
+def test_pickled_callbacks(when, stored, tmp_path):
+    callbacks = unpickled(stored, "callbacks")[when]
+    states = torch.load(stored / "callback-states.pt", weights_only=True)[when]
+    assert [each.state_dict() for each in callbacks] == states
+    assert fit(tmp_path, *callbacks) == what_followed(stored, f"{when} callbacks", "pickles.json")
+
+
+def test_pickled_torch_schedulers_that_schedules_built(stored):
+    for name, scheduler in unpickled(stored, "schedulers").items():
+        assert step_alone(scheduler) == what_followed(stored, f"{name} scheduler", "pickles.json")
+
+
+class AfterFirstEpoch(pl.callbacks.Checkpoint):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch == 0:
+            self.action(trainer)
+
+
+def write_states(folder):
     values = {}
     for name in SCHEDULES:
-        optimizer, schedule = attached(name)
+        optimizer, schedule = attached(SCHEDULES[name]())
         train(optimizer, schedule, 3)
         schedule.save_state(folder / f"{name}.pt")
         values[name] = train(optimizer, schedule, 7)
 
-    class SaveOnce(pl.callbacks.Checkpoint):
-        def on_train_epoch_end(self, trainer, module):
-            if trainer.current_epoch == 0:
-                trainer.save_checkpoint(folder / "lightning.ckpt")
-
-    values["lightning"] = fit(folder, SaveOnce())[2 * len(make_loader()) :]
+    saver = AfterFirstEpoch(lambda trainer: trainer.save_checkpoint(folder / "lightning.ckpt"))
+    values["lightning"] = fit(folder, *make_callbacks(), saver)[2 * len(make_loader()) :]
     (folder / "values.json").write_text(json.dumps(values))
 
 
+def write_pickles(folder):
+    def dump(name, value):
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value, protocol=4))
+
+    names = {name: getattr(schedcb, name) for name in schedcb.__all__}
+    dump("names", names | {"ScheduleCallback": ScheduleCallback})
+
+    values, schedules = {}, {name: make() for name, make in PICKLED.items()}
+    dump("unused", schedules)
+    saver = AfterFirstEpoch(lambda t: t.save_checkpoint(folder / "hyperparameters.ckpt"))
+    fit(folder, saver, extra=schedules)
+    runs = {name: attached(schedule) for name, schedule in schedules.items()}
+    for name, run in runs.items():
+        values[f"unused {name}"] = train(*attached(PICKLED[name]()), 7)
+        train(*run, 3)
+    dump("mid-run", schedules)
+    values |= {f"mid-run {name}": train(*run, 7) for name, run in runs.items()}
+
+    schedule = schedcb.CosineAnnealingLR(10, interval="step", warmup=6)
+    fit_poutyne(schedule, epochs=2)
+    dump("poutyne", schedule)
+    values["poutyne"] = fit_poutyne(schedule, epochs=5, initial_epoch=3)
+
+    callbacks, copies, states = make_callbacks(), {}, {}
+
+    def keep(when):
+        for each in callbacks:  # Lightning's `log` methods would pull in the whole module.
+            each.log = each.log_dict = None
+        copies[when] = pickle.loads(pickle.dumps(callbacks))
+        states[when] = [each.state_dict() for each in callbacks]
+
+    keep("unused")
+    fit(folder, *callbacks, AfterFirstEpoch(lambda _: keep("mid-run")))
+    keep("finished")
+    dump("callbacks", copies)
+    torch.save(states, folder / "callback-states.pt")
+    values |= {f"{when} callbacks": fit(folder, *copies[when]) for when in copies}
+
+    kinds = (
+        schedcb.OneCycleLR(1.0),
+        schedcb.WarmupStableDecay(),
+        schedcb.InverseSqrt(param="momentum"),
+    )
+    schedulers = {type(each).__name__: attached(each)[1].scheduler for each in kinds}
+    dump("schedulers", schedulers)
+    values |= {f"{name} scheduler": step_alone(each) for name, each in schedulers.items()}
+    (folder / "pickles.json").write_text(json.dumps(values))
+
+
 if __name__ == "__main__":
-    write(new_folder(schedcb))
+    write_states(folder := new_folder(schedcb))
+    write_pickles(folder)
