@@ -71,7 +71,7 @@ def test_with_exact_resume_a_new_batch_size_skips_and_repeats_no_epoch(on, trial
 
 
 def test_a_background_write_lands_before_its_report(trial, monkeypatch):
-    asked, write = threading.Semaphore(0), ckptio._save.Destination.write
+    asked, write = threading.Semaphore(0), ckptio._io.save.Destination.write
 
     def write_when_asked(self, captured):
         assert asked.acquire(timeout=60)
@@ -82,7 +82,7 @@ def test_a_background_write_lands_before_its_report(trial, monkeypatch):
             asked.release()
             super().wait()
 
-    monkeypatch.setattr(ckptio._save.Destination, "write", write_when_asked)
+    monkeypatch.setattr(ckptio._io.save.Destination, "write", write_when_asked)
     with trial.attempt():
         fit([Report()], plugins=[Waited(background=True, durable=False)])
     assert [ckptio.load(folder / "checkpoint")["epoch"] for folder in trial.folders] == [0, 1, 2]

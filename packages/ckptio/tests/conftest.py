@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio import _linux
+from ckptio._base import linux
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def system(request, monkeypatch):
         for name in "O_TMPFILE", "writev", "preadv", "pread", "sched_getaffinity":
             monkeypatch.delattr(os, name, raising=False)
         monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)
-        monkeypatch.setattr(_linux, "libc", None)
+        monkeypatch.setattr(linux, "libc", None)
     return request.param
 
 
@@ -58,7 +58,7 @@ class Disk:
 @pytest.fixture
 def disk(monkeypatch):
     disk = Disk()
-    monkeypatch.setattr(_linux, "reserve", disk.before_write)
+    monkeypatch.setattr(linux, "reserve", disk.before_write)
     yield disk
     disk.is_free.set()
     ckptio.release_buffers()

@@ -1,13 +1,13 @@
 """PyTorch checkpoints that are whole, checked and fast, in torch's own file format."""
 
-from ckptio._background import release_buffers, save_async
-from ckptio._errors import CorruptCheckpointError
-from ckptio._load import load
-from ckptio._location import get_filesystem
+from ckptio._base.errors import CorruptCheckpointError
+from ckptio._io.background import release_buffers, save_async
+from ckptio._io.load import load
+from ckptio._io.save import atomic_save, save
+from ckptio._io.verify import Verification, verify
 from ckptio._manager import CheckpointManager
-from ckptio._rng import RNGState
-from ckptio._save import atomic_save, save
-from ckptio._verify import Verification, verify
+from ckptio._storage.location import get_filesystem
+from ckptio._training.rng import RNGState
 
 __all__ = [
     "CheckpointManager",

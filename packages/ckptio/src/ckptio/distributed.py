@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckptio._location import PathLike, anchored, locate
-from ckptio._step import Stored, Team
+from ckptio._storage.location import PathLike, anchored, locate
+from ckptio._training.distributed_state import Stored, Team
 
 __all__ = ["restore", "save"]
 

@@ -1,0 +1,8 @@
+"""The `ckptio` command.
+
+It works on inert stand-ins for a file's objects, so it never runs code from a checkpoint.
+"""
+
+from ckptio._cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,84 @@
+"""A checkpoint of any format as a tree of inert stand-ins, with its storages read on demand."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckptio._base import memory
+from ckptio._base.errors import unreadable
+from ckptio._format import legacy, safetensors
+from ckptio._format.formats import Format, identify
+from ckptio._format.pickles import inert
+from ckptio._format.pickles.inert import StorageRef
+from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
+from ckptio._format.pickles.unpickling import read_pickle, stand_ins
+from ckptio._format.zip.reader import open_archive
+from ckptio._storage.opening import Readable, open_source
+from ckptio._storage.source import Source
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file holds.
+
+    Attributes:
+        name: What messages call the file.
+        tree: The saved object, in stand-ins.
+        protocol: The pickle protocol in which to write any of it again.
+        read: Reads one of the tree's storages.
+    """
+
+    name: str
+    tree: Any
+    protocol: int
+    read: Callable[[StorageRef], torch.UntypedStorage]
+
+
+@contextlib.contextmanager
+def open_contents(target: Readable) -> Iterator[Contents]:
+    with open_source(target, partly=True) as source:
+        kind = identify(source)
+        if kind is Format.LEGACY_TAR:
+            problem = "is in torch's first format, a tar archive, which only torch.load can open."
+            raise unreadable(source.name, problem)
+        if kind is Format.ZIP:
+            with _open_archive(source) as contents:
+                yield contents
+        else:
+            yield _unarchived(source, kind)
+
+
+@contextlib.contextmanager
+def _open_archive(source: Source) -> Iterator[Contents]:
+    with open_archive(source) as reader:
+        pickled, swapped = read_pickle(reader), is_swapped(reader)
+
+        def read(ref: StorageRef) -> torch.UntypedStorage:
+            reader.expect([record := find_record(reader, ref.claim)])
+            storage = read_storage(reader, record)
+            if swapped:
+                storage.byteswap(ref.claim.dtype)
+            return storage
+
+        yield Contents(
+            source.name, stand_ins(source.name, pickled), inert.protocol_of(pickled), read
+        )
+
+
+def _unarchived(source: Source, kind: Format) -> Contents:
+    if kind is Format.LEGACY:
+        pickled, starts = legacy.measure(source)
+    else:
+        pickled, starts = safetensors.as_pickle(source)
+
+    def read(ref: StorageRef) -> torch.UntypedStorage:
+        start, size = starts[ref.claim.key], ref.claim.nbytes
+        storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
+        source.expect([(start, start + size)])
+        source.read_into(memory.view_of(storage, size), start)
+        return storage
+
+    return Contents(source.name, stand_ins(source.name, pickled), inert.protocol_of(pickled), read)

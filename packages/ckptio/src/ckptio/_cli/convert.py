@@ -1,0 +1,78 @@
+"""Write a checkpoint, or parts of it, again as a torch file or as safetensors."""
+
+from typing import Any
+
+import torch
+
+from ckptio._base import memory
+from ckptio._cli.contents import Contents
+from ckptio._cli.leaves import walk
+from ckptio._format import safetensors
+from ckptio._format.pickles import inert
+from ckptio._format.pickles.inert import StorageRef
+from ckptio._format.pickles.keys import KeyPath, children, prune
+from ckptio._format.pickles.pickling import Capture, DeviceBytes
+from ckptio._io.save import Destination
+from ckptio._storage import files
+from ckptio._storage.location import Url
+from ckptio._storage.progress import Progress
+
+# Sparse, quantized, nested and meta tensors, and those of wrapper subclasses such as DTensor.
+_SPECIAL_TENSOR = ("<torch._utils._rebuild", "<torch._tensor._rebuild")
+
+
+def to_torch(contents: Contents, keys: list[KeyPath], target: str | Url) -> None:
+    """Objects of unknown classes are carried over as they are, without being run."""
+    numbers: dict[str, str] = {}
+    blobs: list[memoryview | DeviceBytes] = []
+
+    def renumber(ref: StorageRef) -> tuple[Any, ...]:
+        tag, storage_class, _, location, numel, *view = ref.fields
+        if any(view):
+            raise ValueError(f"{contents.name} has storage views; load it and save it instead.")
+        if ref.claim.key not in numbers:
+            numbers[ref.claim.key] = str(len(blobs))
+            blobs.append(memory.view_of(contents.read(ref), ref.claim.nbytes))
+        return tag, storage_class, numbers[ref.claim.key], location, numel
+
+    tree = prune(contents.tree, keys or [()], contents.name)
+    pickled = inert.put_together(tree, contents.protocol, renumber)
+    Destination(target, durable=True, progress=None).write(Capture(pickled, blobs))
+
+
+def to_safetensors(contents: Contents, keys: list[KeyPath], target: str | Url) -> list[str]:
+    """Write the tensors, named by their keys joined with dots; return the names of what is not.
+
+    A single chosen dict becomes the top level, so that the file is a state dict for a model.
+    """
+    tree = prune(contents.tree, keys or [()], contents.name)
+    skipped = len(keys[0]) if len(keys) == 1 else 0
+    tensors: dict[str, torch.Tensor] = {}
+    left_out = []
+    for node in walk(tree):
+        name = ".".join(map(str, node.path[skipped:] or node.path)) or "tensor"
+        if node.text.startswith(_SPECIAL_TENSOR) or name in tensors:
+            why = "has the same name as another" if name in tensors else "is no dense tensor"
+            raise ValueError(f"{node.name} {why}, which safetensors can't hold. Use --keys.")
+        if node.tensor is not None:
+            tensors[name] = node.tensor.read(contents).contiguous()
+        elif not node.is_container:
+            left_out.append(node.name)
+    data = safetensors.serialize(tensors)
+    with Progress(None, target) as progress:
+        files.put(target, len(data), lambda write: write([data]), progress=progress)
+    return left_out
+
+
+def parse_key(text: str, tree: Any) -> KeyPath:
+    """Read `optimizer/state/0` as a path in `tree`, whose keys may be numbers or hold slashes."""
+    path: list[Any] = []
+    steps = text.split("/")
+    while steps:
+        available = children(tree)
+        by_text = {str(key): key for key in available}
+        count = next((n for n in range(len(steps), 1, -1) if "/".join(steps[:n]) in by_text), 1)
+        step, steps = "/".join(steps[:count]), steps[count:]
+        path.append(by_text.get(step, step))
+        tree = available.get(path[-1])
+    return tuple(path)

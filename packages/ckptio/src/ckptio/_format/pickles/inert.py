@@ -1,0 +1,145 @@
+"""Take a pickle apart and put it together again, without importing or calling anything in it.
+
+Every class and function that it names becomes a stand-in that only records how it was used. This
+builds no real object: whatever is to be loaded goes through torch's own unpickler afterwards.
+"""
+
+import copyreg
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ckptio._format.pickles.scan import Claim, claim_of
+
+_NEW_OBJECT: Any = copyreg.__newobj__  # type: ignore[attr-defined]
+
+
+class Global(type):
+    """Stands for a class or a function. It is a type itself, as pickle's NEWOBJ demands one."""
+
+    module: str
+    name: str
+
+    def __call__(cls, *args: object) -> "Call":
+        return Call(cls, args)
+
+    def __repr__(cls) -> str:
+        return f"{cls.module}.{cls.name}"
+
+
+class Call:
+    """Stands for the object that a call would return, with what the pickle then puts into it."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], *, is_new: bool = False) -> None:
+        self.function, self.args, self.is_new = function, args, is_new
+        self.state: Any = None
+        self.elements: list[Any] = []
+        self.entries: dict[Any, Any] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """Pose as an instance, since a pickler checks that of what it makes by NEWOBJ."""
+        return self.function if self.is_new else Call
+
+    def __call__(self, *args: object) -> "Call":
+        return Call(self, args)
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.entries[key] = value
+
+    def append(self, element: object) -> None:
+        self.elements.append(element)
+
+    def extend(self, elements: Iterable[object]) -> None:
+        self.elements.extend(elements)
+
+
+@dataclass(frozen=True, eq=False)
+class StorageRef:
+    """Stands for a storage; `fields` is its id in the pickle."""
+
+    fields: tuple[Any, ...]
+    claim: Claim
+
+    def __setstate__(self, state: object) -> None:
+        raise pickle.UnpicklingError("a storage has no state")
+
+
+def _new(cls: Global, *args: object, **keywords: object) -> Call:
+    if keywords:
+        return Call(global_named("copyreg", "__newobj_ex__"), (cls, args, keywords))
+    return Call(cls, args, is_new=True)
+
+
+def global_named(module: str, name: str) -> Global:
+    return Global("StandIn", (), {"module": module, "name": name, "__new__": _new})
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # State dicts are OrderedDicts, and must be real for their keys to be looked up.
+        return (
+            OrderedDict
+            if (module, name) == ("collections", "OrderedDict")
+            else global_named(module, name)
+        )
+
+    def persistent_load(self, fields: Any) -> Any:
+        if fields[0] == "module":  # Files from before torch 1.6 attach its source to a class.
+            return fields[1]
+        _, storage_class, key, _, numel, *_ = fields
+        return StorageRef(fields, claim_of(storage_class.name, key, numel))
+
+
+def take_apart(pickled: bytes) -> Any:
+    """Return the tree of stand-ins for a pickle that `scan` has passed, or raise `ValueError`."""
+    try:
+        return _Unpickler(io.BytesIO(pickled), encoding="utf-8").load()
+    except (pickle.UnpicklingError, TypeError, AttributeError, LookupError, EOFError) as error:
+        raise ValueError(f"the pickle can't be followed: {error}") from error
+
+
+# Python's own pickler, as the compiled one insists on importing each name that it writes.
+class _Pickler(pickle._Pickler):
+    write: Callable[[bytes], object]
+    memoize: Callable[[object], None]
+    rename: Callable[[StorageRef], tuple[Any, ...]]
+
+    def persistent_id(self, obj: object) -> tuple[Any, ...] | None:
+        return self.rename(obj) if isinstance(obj, StorageRef) else None
+
+    def reducer_override(self, obj: object) -> Any:
+        if not isinstance(obj, Call):
+            return NotImplemented
+        function, args = obj.function, obj.args
+        if obj.is_new:
+            function, args = _NEW_OBJECT, (function, *args)
+        return function, args, obj.state, iter(obj.elements), iter(obj.entries.items())
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        if isinstance(obj, Global):
+            self.write(pickle.GLOBAL + f"{obj.module}\n{obj.name}\n".encode())
+            self.memoize(obj)
+        else:
+            super().save_global(obj, name)  # type: ignore[misc]
+
+
+def put_together(
+    tree: object, protocol: int, rename: Callable[[StorageRef], tuple[Any, ...]]
+) -> bytes:
+    """Pickle a tree of stand-ins as what they stand for; `rename` gives each storage's id."""
+    pickler = _Pickler(file := io.BytesIO(), protocol)
+    pickler.rename = rename
+    pickler.dump(tree)
+    return file.getvalue()
+
+
+def protocol_of(pickled: bytes) -> int:
+    """Return the protocol in which to write parts of a pickle: its own, and at least torch's."""
+    return max(pickled[1], 2) if pickled.startswith(pickle.PROTO) else 2

@@ -1,0 +1,133 @@
+"""Split an object into a pickle and the storages that it refers to, as `torch.save` does."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptio._base import torch_compat
+from ckptio._base.errors import printable
+from ckptio._base.memory import view_of
+from ckptio._format.pickles.opcodes import MARKER, PROTOCOL, StorageId, splice
+
+_NEVER_STORAGES = frozenset({int, str, bool, float, tuple, type(None)})
+_CPU = torch.device("cpu")
+_BYTE_CLASSES = {torch.UntypedStorage, torch_compat.STORAGE_CLASSES[torch.uint8]}
+PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
+
+
+class DeviceBytes(NamedTuple):
+    """The first `nbytes` of a storage that is not in host memory."""
+
+    storage: torch.UntypedStorage
+    nbytes: int
+
+
+class Capture(NamedTuple):
+    """A pickle, and in `blobs[n]` the bytes of the storage that it calls "n"."""
+
+    pickled: bytes
+    blobs: list[memoryview | DeviceBytes]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, PROTOCOL)
+        self.blobs: list[memoryview | DeviceBytes] = []
+        # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
+        self._ids: dict[int, StorageId] = {}
+        self.tensors: list[tuple[torch.Tensor, StorageId]] = []  # One for each marker.
+
+    def persistent_id(self, obj: Any) -> StorageId | int | None:
+        kind = type(obj)
+        if kind in _NEVER_STORAGES:
+            return None
+        if kind is torch.Tensor:
+            if not torch_compat.is_plain(obj):
+                return None
+            dtype = obj.dtype
+            storage = obj.untyped_storage()
+            self.tensors.append(
+                (obj, self._identify(storage, dtype, torch_compat.STORAGE_CLASSES[dtype]))
+            )
+            return MARKER
+        if isinstance(obj, torch.UntypedStorage):
+            return self._identify(obj, torch.uint8, torch.UntypedStorage)
+        if isinstance(obj, torch.TypedStorage):
+            storage_class = torch_compat.STORAGE_CLASSES.get(obj.dtype)
+            if storage_class is None:
+                raise TypeError(f"torch's file format has no place for {obj.dtype}")
+            return self._identify(torch_compat.untyped(obj), obj.dtype, storage_class)
+        return None
+
+    def _identify(
+        self, storage: torch.UntypedStorage, dtype: torch.dtype, storage_class: type
+    ) -> StorageId:
+        """Return the id that the pickle gives `storage`, and note its bytes the first time."""
+        known = self._ids.get(id(storage))
+        if known is not None:
+            _, known_class, key, location, numel = known
+            if known_class is storage_class or {known_class, storage_class} == _BYTE_CLASSES:
+                return known
+            if numel == 0:
+                return "storage", storage_class, key, location, 0
+            raise RuntimeError(
+                "Two tensors view the same memory as different dtypes, which torch's file format "
+                f"can't hold. Save a clone() of the {dtype} one."
+            )
+        element_size = torch_compat.ELEMENT_SIZES[dtype]
+        numel = storage.nbytes() // element_size
+        # torch.load refuses a record that ends in part of an element.
+        nbytes = numel * element_size
+        key = str(len(self.blobs))
+        if storage.device == _CPU:
+            location = "cpu"
+            self.blobs.append(view_of(storage, nbytes))
+        else:
+            location = torch_compat.location_tag(storage)
+            self.blobs.append(DeviceBytes(storage, nbytes))
+        new = self._ids[id(storage)] = "storage", storage_class, key, location, numel
+        return new
+
+
+def capture(obj: object) -> Capture:
+    """Pickle `obj`. No tensor is copied: the result points at live memory."""
+    try:
+        return _capture(obj)
+    except PICKLING_ERRORS as error:
+        if type(error) not in PICKLING_ERRORS:
+            raise
+        place = find_culprit(obj, _fails_to_pickle)
+        message = f"{place} can't be pickled: {error}. Leave it out, or save plain values for it."
+        raise type(error)(printable(message)) from error
+
+
+def _capture(obj: object) -> Capture:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(obj)
+    pickled = splice(file.getvalue(), pickler.tensors, first_slot=len(pickler.memo.copy()))
+    return Capture(pickled, pickler.blobs)
+
+
+def _fails_to_pickle(obj: object) -> bool:
+    try:
+        _capture(obj)
+    except PICKLING_ERRORS:
+        return True
+    return False
+
+
+def find_culprit(obj: object, is_bad: Callable[[object], bool], root: str = "checkpoint") -> str:
+    """Follow bad values down through dicts and lists; name the last, as `checkpoint['a'][0]`."""
+    place, seen = root, set()
+    while isinstance(obj, (Mapping, list, tuple)):
+        seen.add(id(obj))
+        items = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
+        found = next((item for item in items if id(item[1]) not in seen and is_bad(item[1])), None)
+        if found is None:
+            break
+        place, obj = f"{place}[{found[0]!r}]", found[1]
+    return place

@@ -1,0 +1,136 @@
+"""Give an unpickler the storages that it asks for, each on the device that it belongs on."""
+
+import functools
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from ckptio._base import memory, torch_compat
+from ckptio._base.errors import damaged
+from ckptio._format.pickles.scan import Claim
+from ckptio._format.zip import spec
+from ckptio._format.zip.index import Record
+from ckptio._format.zip.reader import Reader
+from ckptio._storage.source import Source
+
+_LARGEST_ELEMENT = 16
+
+MapLocation: TypeAlias = (
+    str | torch.device | dict[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
+)
+
+
+class Storages:
+    """The storages of one archive. Each is read when the pickle first names it."""
+
+    def __init__(self, reader: Reader, map_location: MapLocation, *, mapped: bool = False) -> None:
+        self._reader = reader
+        self._restore = torch_compat.restorer(map_location)
+        self._is_callback = callable(map_location)
+        self._devices: dict[str, torch.device] = {}
+        self._loaded: dict[str, torch.UntypedStorage] = {}
+        self._is_swapped = is_swapped(reader)
+        self._mapping = _map_file(reader.source) if mapped else None
+
+    def persistent_load(self, storage_id: Any) -> object:
+        record, dtype, location = self._look_up(storage_id)
+        storage = self._loaded.get(record.name)
+        if storage is None:
+            # Filled now, not later: rebuilding a nested or quantized tensor reads its storages.
+            storage = self._loaded[record.name] = self._load(record, dtype, location)
+        return torch_compat.typed(storage, dtype)
+
+    def _look_up(self, storage_id: Any) -> tuple[Record, torch.dtype, str]:
+        try:
+            _, storage_class, key, location, numel = storage_id
+            dtype = torch.uint8 if storage_class is torch.UntypedStorage else storage_class.dtype
+            return find_record(self._reader, Claim(key, dtype, numel)), dtype, location
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            fact = "names a storage wrongly"
+            raise damaged(self._reader.name, fact, spec.PICKLE_RECORD) from error
+
+    def _load(self, record: Record, dtype: torch.dtype, location: str) -> torch.UntypedStorage:
+        device = None if self._is_callback else self._device_for(location)
+        if device is not None and device.type == "meta":
+            return torch.UntypedStorage(record.size, device=device)
+        if device is not None and memory.is_staged(device) and not self._is_swapped:
+            return self._stream_to(device, record)
+        storage = self._map(record)
+        if storage is None:
+            storage = read_storage(self._reader, record)
+        if self._is_swapped:
+            storage.byteswap(dtype)
+        return self._restore(storage, location)
+
+    def _map(self, record: Record) -> torch.UntypedStorage | None:
+        if self._mapping is None or record.is_deflated or not record.size:
+            return None
+        start = self._reader.data_offset(record)
+        if start % _LARGEST_ELEMENT:  # Zip tools don't align what they store.
+            return None
+        window = torch.frombuffer(self._mapping, dtype=torch.uint8, count=record.size, offset=start)
+        return window.untyped_storage()
+
+    def _device_for(self, location: str) -> torch.device:
+        """Ask torch where a storage would go, by sending an empty one there."""
+        if location not in self._devices:
+            self._devices[location] = self._restore(torch.UntypedStorage(0), location).device
+        return self._devices[location]
+
+    @functools.cached_property
+    def _staging(self) -> memory.Staging:
+        return memory.Staging()
+
+    def _stream_to(self, device: torch.device, record: Record) -> torch.UntypedStorage:
+        storage = torch.UntypedStorage(record.size, device=device)
+        target, done = memory.as_tensor(storage), 0
+        for size in self._reader.stream(record, self._staging.view):
+            target[done : done + size].copy_(self._staging.tensor[:size])
+            done += size
+        return storage
+
+
+def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
+    # The slice can't be resized, so a tensor that claims more than its record holds fails.
+    storage: torch.UntypedStorage = torch.UntypedStorage(record.size)[:]
+    reader.read_into(record, memory.view_of(storage, record.size))
+    return storage
+
+
+def _map_file(source: Source) -> mmap.mmap:
+    if source.fd is None:
+        raise ValueError(f"{source.name} is no local file, so it can't be mapped. Drop mmap=True.")
+    return mmap.mmap(source.fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
+
+
+def find_record(reader: Reader, claim: Claim) -> Record:
+    """Return the record of a storage, provided that it is there and has the size claimed."""
+    name = f"{spec.STORAGE_FOLDER}{claim.key}"
+    record = reader.records.get(name)
+    if record is None:
+        raise damaged(reader.name, "is missing", name)
+    # Rounded down, as torch.save keeps the odd bytes of a storage that ends in part of an element.
+    if record.size // torch_compat.ELEMENT_SIZES[claim.dtype] != claim.numel:
+        fact = f"holds {record.size:,} bytes where the pickle claims {claim.nbytes:,}"
+        raise damaged(reader.name, fact, name)
+    return record
+
+
+def is_swapped(reader: Reader) -> bool:
+    """Tell whether the file's byte order is not this machine's."""
+    return _byte_order(reader) != sys.byteorder
+
+
+def _byte_order(reader: Reader) -> str:
+    record = reader.records.get(spec.BYTE_ORDER_RECORD)
+    if record is None:  # Files from before torch 2.1 don't say.
+        setting = torch.serialization.get_default_load_endianness()
+        assumed = "little" if setting is None else setting.name.lower()
+        return sys.byteorder if assumed == "native" else assumed
+    order = reader.read_alone(record).decode(errors="replace")
+    if order not in ("little", "big"):
+        raise damaged(reader.name, "names no byte order", record.name)
+    return order

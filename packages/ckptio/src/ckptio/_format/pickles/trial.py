@@ -1,0 +1,67 @@
+"""Find out at `save` what `weights_only=True` would refuse at `restore`."""
+
+import io
+import pickle
+import re
+from typing import Any
+
+import torch
+
+from ckptio._base import torch_compat
+from ckptio._base.errors import printable
+from ckptio._format.pickles.opcodes import PROTOCOL
+from ckptio._format.pickles.pickling import PICKLING_ERRORS, find_culprit
+
+
+class _SkeletonPickler(pickle.Pickler):
+    """Leaves out what is always allowed and would cost time: ordinary tensors, and storages."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, PROTOCOL)
+        self.left_out: list[object] = []
+
+    def persistent_id(self, obj: Any) -> tuple[str, int] | None:
+        if type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.__dict__:
+            self.left_out.append(obj)
+        elif isinstance(obj, torch.UntypedStorage):
+            self.left_out.append(torch_compat.typed(obj, torch.uint8))
+        elif isinstance(obj, torch.TypedStorage):
+            self.left_out.append(obj)
+        else:
+            return None
+        return "storage", len(self.left_out) - 1  # The only form of id that every torch accepts.
+
+
+def require_loadable(state: dict[str, Any]) -> None:
+    """Raise a `TypeError` that names the first value which torch's restricted unpickler refuses."""
+    reason = _refusal(state)
+    if reason is None:
+        return
+    place = find_culprit(state, lambda value: _refusal(value) is not None, root="state")
+    blocked = re.search(r"GLOBAL (\S+)", reason)
+    cause = f"it needs {blocked[1]}" if blocked else reason
+    raise TypeError(
+        printable(
+            f"{place} could be saved but not restored under weights_only=True: {cause}. Save a "
+            "plain value for it, such as float(x), str(x), x.tolist() or vars(x); or allow its "
+            "class with torch.serialization.add_safe_globals; or pass weights_only=False to the "
+            "manager."
+        )
+    )
+
+
+def _refusal(obj: object) -> str | None:
+    """Run the real unpickler, as only that knows all that it refuses."""
+    pickler = _SkeletonPickler(file := io.BytesIO())
+    try:
+        pickler.dump(obj)
+    except PICKLING_ERRORS:
+        return None  # The save itself will say so.
+    unpickler = torch_compat.restricted_unpickler(file.getvalue())
+    unpickler.persistent_load = lambda saved_id: pickler.left_out[saved_id[1]]
+    try:
+        with torch_compat.rebuilding_tensors(None, weights_only=False):
+            unpickler.load()
+    except pickle.UnpicklingError as error:
+        return str(error)
+    return None

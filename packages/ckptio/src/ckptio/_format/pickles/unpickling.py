@@ -1,0 +1,119 @@
+"""Rebuild the object in an archive, with torch's restricted unpickler or with Python's own."""
+
+import contextlib
+import io
+import pickle
+import re
+from typing import Any
+
+from ckptio._base import torch_compat
+from ckptio._base.errors import CorruptCheckpointError, damaged, printable
+from ckptio._format.pickles import inert
+from ckptio._format.pickles.keys import KeyPath, prune
+from ckptio._format.pickles.scan import Claim, scan
+from ckptio._format.pickles.storages import MapLocation, Storages, find_record
+from ckptio._format.zip import spec
+from ckptio._format.zip.reader import Reader
+
+_TRUST_ADVICE = "pass weights_only=False, which lets the file run any code"
+
+
+class _TrustingUnpickler(pickle.Unpickler):
+    """Python's unpickler, taught the names that old checkpoints use."""
+
+    persistent_load: Any
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("torch", "torch.cuda") and name.endswith("Storage"):
+            with contextlib.suppress(KeyError):
+                return torch_compat.storage_type(name)
+        return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)
+
+
+def unpickle(
+    reader: Reader,
+    map_location: MapLocation = None,
+    *,
+    weights_only: bool = True,
+    keys: list[KeyPath] | None = None,
+    mapped: bool = False,
+) -> Any:
+    """Rebuild the object, or with `keys` only those parts of it, reading no other storage."""
+    pickled = read_pickle(reader)
+    storages = Storages(reader, map_location, mapped=mapped)
+    if keys is None:
+        reader.expect(reader.unread, counted=not mapped)
+    else:
+        pickled, refs = pruned_pickle(reader.name, pickled, keys)
+        reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not mapped)
+    if weights_only:
+        unpickler = torch_compat.restricted_unpickler(pickled)
+    else:
+        unpickler = _TrustingUnpickler(io.BytesIO(pickled), encoding="utf-8")
+    unpickler.persistent_load = storages.persistent_load
+    try:
+        with torch_compat.rebuilding_tensors(map_location, weights_only=weights_only):
+            return unpickler.load()
+    except CorruptCheckpointError:
+        raise
+    except Exception as error:
+        scan_pickle(reader.name, pickled)  # With no checksum, this is the first sign of damage.
+        if weights_only and isinstance(error, pickle.UnpicklingError):
+            raise refusal(reader.name, error) from None
+        raise
+
+
+def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
+    """Reword a refusal by torch's restricted unpickler: the file, the class and the ways out."""
+    reason = str(error)
+    blocked = re.search(r"GLOBAL (\S+)", reason)
+    if blocked is None:
+        reason = reason.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        problem = f"is refused by weights_only=True: {reason}. If you trust it, {_TRUST_ADVICE}."
+    elif "is blocked" in reason:
+        problem = (
+            f"needs {blocked[1]}, which weights_only=True never allows. If you trust the file, "
+            f"{_TRUST_ADVICE}."
+        )
+    else:
+        problem = (
+            f"needs {blocked[1]}, which weights_only=True does not allow. If you trust the file, "
+            f"load it inside `with torch.serialization.safe_globals([{blocked[1]}]):`, or "
+            f"{_TRUST_ADVICE}."
+        )
+    return pickle.UnpicklingError(printable(f"{name} {problem}"))
+
+
+def read_pickle(reader: Reader) -> bytes:
+    return reader.read_alone(reader.records[spec.PICKLE_RECORD])
+
+
+def scan_pickle(name: str, pickled: bytes) -> list[Claim]:
+    """Return the storages that a file's pickle names, without unpickling it."""
+    try:
+        return scan(pickled, len(pickled))
+    except ValueError as error:
+        raise damaged(name, "is not a whole pickle", spec.PICKLE_RECORD) from error
+
+
+def stand_ins(name: str, pickled: bytes) -> Any:
+    """Return a file's object with an inert stand-in for all that is not plain data."""
+    scan_pickle(name, pickled)
+    try:
+        return inert.take_apart(pickled)
+    except ValueError as error:
+        raise damaged(name, "is not a pickle that torch wrote", spec.PICKLE_RECORD) from error
+
+
+def pruned_pickle(
+    name: str, pickled: bytes, keys: list[KeyPath]
+) -> tuple[bytes, list[inert.StorageRef]]:
+    """Return a pickle of only the chosen parts, and the storages that it names."""
+    refs: dict[str, inert.StorageRef] = {}
+
+    def note(ref: inert.StorageRef) -> tuple[Any, ...]:
+        refs.setdefault(ref.claim.key, ref)
+        return ref.fields
+
+    tree = prune(stand_ins(name, pickled), keys, name)
+    return inert.put_together(tree, inert.protocol_of(pickled), note), list(refs.values())

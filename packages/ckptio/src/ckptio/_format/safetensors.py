@@ -1,0 +1,120 @@
+"""Read and write safetensors files, through the library of that name."""
+
+import contextlib
+import importlib
+import json
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptio._base import torch_compat
+from ckptio._base.errors import damaged, printable
+from ckptio._format.pickles import inert
+from ckptio._format.pickles.keys import KeyPath, prune
+from ckptio._format.pickles.scan import Claim
+from ckptio._format.pickles.storages import MapLocation
+from ckptio._storage.source import Source
+
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
+
+def load(
+    source: Source, map_location: MapLocation, keys: list[KeyPath] | None
+) -> dict[str, torch.Tensor]:
+    restore = torch_compat.restorer(map_location)
+    tensors = {}
+    with _opened(source) as file:
+        names = dict.fromkeys(file.keys())
+        for key in names if keys is None else prune(names, keys, source.name):
+            # A copy, or the tensor would be a window on a file that may change or go.
+            tensor = file.get_tensor(key).clone()
+            storage = restore(tensor.untyped_storage(), "cpu")
+            placed = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+            tensors[key] = placed.set_(storage, 0, tensor.shape, tensor.stride())
+    return tensors
+
+
+def count_tensors(source: Source) -> int:
+    """Check the header against the file's size; the format has no checksums."""
+    with _opened(source) as file:
+        return len(file.keys())
+
+
+def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
+    """Describe the file as torch would pickle it, and say where each storage's bytes start.
+
+    The library can't do this from a header alone, as it must be for a file behind a URL.
+    """
+    data_start = _LENGTH_BYTES + int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
+    tree, starts = {}, {}
+    try:
+        if data_start > min(source.size, _MAX_HEADER_BYTES):
+            raise ValueError("the header is too large")
+        header = json.loads(source.read(_LENGTH_BYTES, data_start - _LENGTH_BYTES))
+        for name, entry in header.items():
+            if name != "__metadata__":
+                start, end = entry["data_offsets"]
+                if not 0 <= start <= end <= source.size - data_start:
+                    raise ValueError(f"{name} lies outside the file")
+                starts[name] = data_start + start
+                tree[name] = _stand_in(name, _DTYPES[entry["dtype"]], entry["shape"], end - start)
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise _broken(source, error) from error
+    return inert.put_together(tree, 2, lambda ref: ref.fields), starts
+
+
+def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
+    library = _library("safetensors.torch", "The target")
+    try:
+        return bytes(library.save(tensors, {"format": "pt"}))
+    except KeyError as error:
+        raise ValueError(f"safetensors has no dtype for {error}. Use --keys.") from error
+
+
+def _stand_in(key: str, dtype: str, shape: list[int], nbytes: int) -> inert.Call:
+    hollow = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+    if hollow.nbytes != nbytes:
+        raise ValueError(f"{key} has the wrong size for its shape")
+    named = inert.global_named
+    fields = "storage", named("torch.storage", "UntypedStorage"), key, "cpu", nbytes
+    storage = inert.StorageRef(fields, Claim(key, torch.uint8, nbytes))
+    args: tuple[Any, ...] = storage, 0, tuple(shape), hollow.stride(), False, OrderedDict()
+    return named("torch._utils", "_rebuild_tensor_v3")(*args, named("torch", dtype))
+
+
+def _library(module: str, name: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        advice = (
+            "Install the `safetensors` extra of ckptio, or run `pip install safetensors numpy`."
+        )
+        raise ImportError(printable(f"{name} is a safetensors file. {advice}")) from error
+
+
+def _broken(source: Source, error: Exception) -> Exception:
+    return damaged(source.name, f"it is a cut-off or broken safetensors file ({error})")
+
+
+@contextlib.contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    library = _library("safetensors", source.name)
+    try:
+        with source.as_path() as path, library.safe_open(path, "pt") as file:
+            yield file
+    except library.SafetensorError as error:
+        raise _broken(source, error) from error

@@ -1,0 +1,73 @@
+"""Gather many pieces of memory into few large writes, copying only what lives on a device."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+
+from ckptio._base import memory
+from ckptio._base.crc import crc32
+from ckptio._format.pickles.pickling import DeviceBytes
+
+Piece: TypeAlias = bytes | memoryview
+# Writes the pieces in order. Their memory may be reused as soon as it returns.
+Write: TypeAlias = Callable[[list[Piece]], None]
+
+# Batches end on multiples of this in the file, so no page is written again during its writeback.
+BATCH_BYTES = 8 << 20
+
+
+class Batches:
+    """A stream of pieces on their way to `write`."""
+
+    def __init__(self, write: Write) -> None:
+        self._write = write
+        self._pieces: list[Piece] = []
+        self._room = BATCH_BYTES
+        self._staged = 0
+        self._synchronized: set[torch.device] = set()
+
+    def add(self, piece: Piece) -> None:
+        while len(piece) >= self._room:
+            view = memoryview(piece)
+            self._pieces.append(view[: self._room])
+            piece, self._room = view[self._room :], BATCH_BYTES
+            self.flush()
+        self._pieces.append(piece)
+        self._room -= len(piece)
+
+    def flush(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        self._write(pieces)
+
+    def add_from_device(self, blob: DeviceBytes) -> int:
+        """Add bytes that are not in host memory, and return their CRC."""
+        storage, nbytes = blob
+        if not memory.is_staged(storage.device):
+            view = memory.view_of(storage.cpu(), nbytes)
+            self.add(view)
+            self.flush()
+            return crc32(view)
+        if storage.device not in self._synchronized:
+            memory.synchronize(storage.device)
+            self._synchronized.add(storage.device)
+        crc = 0
+        for part in memory.as_tensor(storage)[:nbytes].split(memory.STAGING_BYTES):
+            view = self._stage(part)
+            crc = crc32(view, crc)
+            self.add(view)
+        return crc
+
+    @functools.cached_property
+    def _staging(self) -> memory.Staging:
+        return memory.Staging()
+
+    def _stage(self, part: torch.Tensor) -> memoryview:
+        if self._staged + len(part) > memory.STAGING_BYTES:
+            self.flush()  # Waiting pieces point into the buffer.
+            self._staged = 0
+        span = slice(self._staged, self._staged + len(part))
+        self._staging.tensor[span].copy_(part)
+        self._staged = span.stop
+        return self._staging.view[span]

@@ -1,0 +1,190 @@
+"""A Lightning callback that makes a resumed `fit` equal the uninterrupted one."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptio._integrations import lightning_compat
+from ckptio._integrations.lightning_compat import ELSEWHERE, MID_EPOCH, Loops, wrapped_sampler
+from ckptio._training.rng import RNGState
+
+_VERSION = 1
+
+
+class ExactResume(lightning_compat.CallbackBase):
+    """Makes `fit(ckpt_path=...)` go on bit for bit, or warns with the reason why it can't.
+
+    To each checkpoint it adds every rank's random state, training loaders and `callback_metrics`.
+    On resuming, it runs what Lightning would skip: a due validation, the end of the epoch, and
+    plateau steps. A checkpoint from the middle of an epoch needs a stateful loader.
+
+    Args:
+        generators: Further generators to restore, as for `RNGState`. A training loader's own and
+            its sampler's are found without help.
+    """
+
+    def __init__(self, *generators: object) -> None:
+        super().__init__()
+        RNGState(*generators)  # Checks them now, and not at the first checkpoint.
+        self._generators = generators
+        self._saved: dict[str, Any] | None = None
+        # The state when training ended. After `fit` the loaders are shut down, and other work may
+        # have drawn random numbers.
+        self._final: dict[str, Any] | None = None
+
+    @property
+    def state_key(self) -> str:
+        return "ckptio.ExactResume"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._saved = None  # An earlier call may have loaded it, and found nothing to train.
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        state = self._final or self._collect(trainer, pl_module)
+        checkpoint.setdefault("callbacks", {})[self.state_key] = state
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._saved = checkpoint["callbacks"].get(self.state_key)
+        if self._saved is None:
+            _warn("the checkpoint was saved without this callback")
+        elif self._saved["version"] > _VERSION:
+            raise ValueError("A later ckptio wrote the checkpoint's ExactResume state. Upgrade.")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        saved, self._saved, self._final = self._saved, None, None
+        if saved is None:
+            return
+        if len(saved["ranks"]) != trainer.world_size:
+            _warn(
+                f"it was saved by {len(saved['ranks'])} ranks, and there are {trainer.world_size}"
+            )
+            return
+        loops, own = Loops(trainer), saved["ranks"][trainer.global_rank]
+        for reason in own["doubts"]:
+            _warn(reason)
+
+        def restore() -> None:
+            generators = list(_generators_of(loops.loaders))
+            if len(generators) != len(own["loader_rng"]):
+                _warn("the training loaders have other generators than were saved")
+                generators.clear()
+            for generator, state in zip(generators, own["loader_rng"], strict=False):
+                generator.set_state(state.cpu())
+            RNGState(*self._generators).load_state_dict(own["rng"])
+            metrics = {name: value.to(pl_module.device) for name, value in own["metrics"].items()}
+            trainer.callback_metrics.update(metrics)
+            for name, gradient in own["gradients"].items():
+                parameter = pl_module.get_parameter(name)
+                parameter.grad = gradient.to(parameter.device)
+
+        if (stage := saved["position"]["stage"]) == ELSEWHERE:
+            restore()
+        else:
+            loops.rewind(saved["position"])
+            loops.continue_at(stage, own["loaders"], restore)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if Loops(trainer).is_cut_short:  # A longer run would not call the hooks that follow.
+            self._final = self._collect(trainer, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        Loops(trainer).release()
+        self._final = self._final or self._collect(trainer, pl_module)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        Loops(trainer).release()
+
+    def _collect(self, trainer: Any, module: Any) -> dict[str, Any]:
+        loops = Loops(trainer)
+        position = loops.position()
+        is_mid_step = position["stage"] in MID_EPOCH and loops.is_accumulating
+        # Gathering each rank's gradients would take a copy of the model per rank.
+        parameters = module.named_parameters() if is_mid_step and trainer.world_size == 1 else ()
+        metrics = trainer.callback_metrics.items()
+        own = {
+            "loaders": [_state_of(loader) for loader in loops.loaders],
+            "loader_rng": [each.get_state() for each in _generators_of(loops.loaders)],
+            "rng": RNGState(*self._generators).state_dict(),
+            "metrics": {k: v.detach().cpu() for k, v in metrics if isinstance(v, torch.Tensor)},
+            "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
+            "doubts": list(_doubts(trainer, module, loops, position["stage"])),
+        }
+        ranks = [own] * trainer.world_size
+        if trainer.world_size > 1 and torch.distributed.is_initialized():
+            torch.distributed.all_gather_object(ranks, own)
+        return {"version": _VERSION, "position": position, "ranks": ranks}
+
+
+def _state_of(loader: Any) -> Any:
+    return loader.state_dict() if hasattr(loader, "state_dict") else None
+
+
+def _samplers_of(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return [
+        getattr(loader, "sampler", None),
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+    ]
+
+
+def _generators_of(loaders: list[Any]) -> Iterator[torch.Generator]:
+    for loader in loaders:
+        samplers = _samplers_of(loader)
+        for holder in loader, *samplers, *map(wrapped_sampler, samplers):
+            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+                yield generator
+
+
+def _forgets_its_order(sampler: Any) -> bool:
+    """Tell whether a sampler would draw a new order for the rest of an interrupted epoch."""
+    if (inner := wrapped_sampler(sampler)) is not None:
+        return hasattr(inner, "generator")
+    # torchdata's own sampler keeps its state in its iterator.
+    is_stateful = hasattr(sampler, "state_dict") or type(sampler).__module__.startswith(
+        "torchdata."
+    )
+    return hasattr(sampler, "generator") and not is_stateful
+
+
+def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str]:
+    """Yield each reason why a resume from this moment may differ from the run going on."""
+    if stage == ELSEWHERE:
+        yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
+    if any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
+        yield "the random state of persistent workers can't be saved"
+    for hook in lightning_compat.hooks_lost_to_a_resume(module, stage):
+        yield f"the module's {hook} ran after the checkpoint was taken, and is not run again"
+    if stage not in MID_EPOCH:
+        return
+    if loops.has_batches_left:
+        if not all(hasattr(loader, "state_dict") for loader in loops.loaders):
+            yield (
+                "the checkpoint is from the middle of an epoch, and the training loader has no "
+                "state_dict. Use torchdata's StatefulDataLoader, or save at the ends of epochs"
+            )
+        elif any(_forgets_its_order(s) for loader in loops.loaders for s in _samplers_of(loader)):
+            yield (
+                "in the middle of an epoch, the loader's sampler draws a new order. Use a stateful "
+                "one, or under DDP give the loader a DistributedSampler yourself"
+            )
+        elif trainer.num_training_batches == float("inf"):
+            yield "the loader has no length, so Lightning had fetched a batch ahead, which is lost"
+        elif any(getattr(loader, "num_workers", 0) for loader in loops.loaders):
+            yield "in the middle of an epoch, the random state of loader workers can't be saved"
+        if trainer.should_stop:
+            yield "the run was stopped in the middle of an epoch, which adds a validation"
+    if loops.is_accumulating and trainer.world_size > 1:
+        yield "the checkpoint is from between two optimizer steps, and the gradients are lost"
+    monitors = {config.monitor for config in trainer.lr_scheduler_configs}
+    for name in loops.epoch_averages:
+        if monitors & {name, f"{name}_epoch"}:
+            yield f"a scheduler monitors the epoch's average of {name}, which Lightning restarts"
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"The resumed run may not be bit-identical: {reason}.", stacklevel=2)

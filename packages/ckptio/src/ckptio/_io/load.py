@@ -1,0 +1,154 @@
+"""`load`."""
+
+import os
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import IO, Any
+
+import torch
+
+from ckptio._base.gc import collector_paused
+from ckptio._format import legacy, safetensors
+from ckptio._format.formats import Format, identify
+from ckptio._format.pickles.keys import KeyPath, key_paths, prune
+from ckptio._format.pickles.storages import MapLocation
+from ckptio._format.pickles.unpickling import unpickle
+from ckptio._format.zip.reader import open_archive
+from ckptio._storage.downloads import CacheOption
+from ckptio._storage.location import PathLike, Url, is_path, locate
+from ckptio._storage.network import ReplacedError, retrying
+from ckptio._storage.opening import name_of, open_source
+from ckptio._storage.progress import Progress, ProgressOption
+from ckptio._storage.source import Source
+
+
+def load(
+    path_or_url: PathLike | IO[bytes],
+    map_location: MapLocation = None,
+    *,
+    weights_only: bool | None = True,
+    verify: bool | None = None,
+    mmap: bool = False,
+    keys: Iterable[Hashable] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: CacheOption = None,
+    progress: ProgressOption = None,
+) -> Any:
+    """Read a file that `save` or `torch.save` wrote, or a safetensors file.
+
+    Args:
+        path_or_url: A path, an fsspec or http(s) URL, or an open binary file.
+        map_location: Where tensors go, in any form that `torch.load` takes.
+        weights_only: Rebuild only tensors, plain values and what `torch.serialization.safe_globals`
+            allows. False lets the file run any code. None is torch's default.
+        verify: Check each record's CRC while reading. By default it is on, but for mapped tensors.
+        mmap: Map a local file, so that a tensor's bytes are read only when they are used.
+        keys: Load only these parts, such as `["state_dict", ("optimizer", "state", 0)]`; a tuple is
+            a nested path. No other tensor is read.
+        storage_options: Arguments for a URL's fsspec file system.
+        cache_dir: Where http(s) downloads are kept: under torch's hub folder, unless this is
+            another folder or False.
+        progress: As for `save`.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged, or is no checkpoint.
+        pickle.UnpicklingError: The file needs a class that `weights_only` does not allow.
+    """
+    _check_map_location(map_location)
+    restricted = is_restricted(weights_only)
+    if restricted and is_path(path_or_url):
+        _warn_of_weak_unpickler(locate(path_or_url))
+    paths = None if keys is None else key_paths(keys)
+    if mmap and not (is_path(path_or_url) and isinstance(locate(path_or_url), str)):
+        raise ValueError("mmap=True needs the path of a local file, not a URL or an open file.")
+
+    def attempt() -> Any:
+        with (
+            Progress(progress, name_of(path_or_url)) as counter,
+            open_source(
+                path_or_url,
+                storage_options,
+                cache_dir=cache_dir,
+                progress=counter,
+                partly=bool(paths),
+            ) as source,
+        ):
+            return load_source(
+                source,
+                map_location,
+                weights_only=restricted,
+                verify=verify,
+                mmap=mmap,
+                keys=paths,
+                progress=counter,
+            )
+
+    return retrying(attempt, on=ReplacedError)
+
+
+def load_source(
+    source: Source,
+    map_location: MapLocation,
+    *,
+    weights_only: bool = True,
+    verify: bool | None = None,
+    mmap: bool = False,
+    keys: list[KeyPath] | None = None,
+    progress: Progress | None = None,
+) -> Any:
+    if (kind := identify(source)) is not Format.ZIP:
+        return _load_other(source, kind, map_location, keys, weights_only=weights_only)
+    checking = verify is None or verify
+    with collector_paused(), open_archive(source, verify=checking, progress=progress) as reader:
+        obj = unpickle(reader, map_location, weights_only=weights_only, keys=keys, mapped=mmap)
+        if verify if mmap else checking:
+            reader.check_expected()
+        return obj
+
+
+def _load_other(
+    source: Source,
+    kind: Format,
+    map_location: MapLocation,
+    keys: list[KeyPath] | None,
+    *,
+    weights_only: bool,
+) -> Any:
+    if kind is Format.SAFETENSORS:
+        return safetensors.load(source, map_location, keys)
+    load_whole = legacy.load if kind is Format.LEGACY else legacy.load_tar
+    obj = load_whole(source, map_location, weights_only=weights_only)
+    return obj if keys is None else prune(obj, keys, source.name)
+
+
+def _check_map_location(map_location: object) -> None:
+    is_a_place = map_location is None or isinstance(map_location, (str, torch.device, dict))
+    if not (is_a_place or callable(map_location)):
+        raise TypeError(
+            "map_location must be a device, its name such as 'cuda:0', a dict of such names or a "
+            f"function, got {map_location!r}."
+        )
+
+
+def is_restricted(weights_only: bool | None) -> bool:
+    """Decide as `torch.load` does, with the two switches that it reads from the environment."""
+
+    def is_set(name: str) -> bool:
+        return os.environ.get(name, "").lower() in ("1", "y", "yes", "true")
+
+    if is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
+        return True
+    if weights_only is None:
+        return not is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    return weights_only
+
+
+def _warn_of_weak_unpickler(location: str | Url) -> None:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if isinstance(location, Url) and location.is_http and version < (2, 10):
+        warnings.warn(
+            f"Loading {location} with torch {torch.__version__}, where a crafted file can get past "
+            "weights_only=True (CVE-2026-24747). Upgrade to torch 2.10 or later, or load only "
+            "files that you trust.",
+            stacklevel=3,
+        )

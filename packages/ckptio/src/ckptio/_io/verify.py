@@ -1,0 +1,62 @@
+"""`verify`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptio._format import legacy, safetensors
+from ckptio._format.formats import Format, identify
+from ckptio._format.pickles.storages import find_record
+from ckptio._format.pickles.unpickling import read_pickle, scan_pickle
+from ckptio._format.zip.reader import open_archive
+from ckptio._storage.network import ReplacedError, retrying
+from ckptio._storage.opening import Readable, open_source
+from ckptio._storage.source import Source
+
+_COUNT_UNCHECKED: dict[Format, Callable[[Source], int]] = {
+    Format.LEGACY: lambda source: len(legacy.measure(source)[1]),
+    Format.LEGACY_TAR: legacy.count_tar_members,
+    Format.SAFETENSORS: safetensors.count_tensors,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` found in a file that has no sign of damage.
+
+    Attributes:
+        records: How many records the file has: one for each storage, and a few more.
+        unchecked: How many of them carry no checksum, so that damage there would go unnoticed.
+    """
+
+    records: int
+    unchecked: int
+
+
+def verify(
+    path_or_url: Readable, *, storage_options: Mapping[str, Any] | None = None
+) -> Verification:
+    """Check a file's structure and every CRC, in bounded memory and without unpickling it.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged, or is no checkpoint.
+    """
+
+    def attempt() -> Verification:
+        with open_source(path_or_url, storage_options) as source:
+            return verify_source(source)
+
+    return retrying(attempt, on=ReplacedError)
+
+
+def verify_source(source: Source) -> Verification:
+    if (kind := identify(source)) is not Format.ZIP:
+        count = _COUNT_UNCHECKED[kind](source)
+        return Verification(records=count, unchecked=count)
+    with open_archive(source) as reader:
+        for claim in scan_pickle(reader.name, read_pickle(reader)):
+            find_record(reader, claim)
+        reader.expect(reader.unread)
+        reader.check_expected()
+        unchecked = sum(not reader.has_checksum(record) for record in reader.records.values())
+        return Verification(records=len(reader.records), unchecked=unchecked)

@@ -1,0 +1,156 @@
+"""Open an http(s) URL: from the cache, by ranges, or by a download that is kept for next time."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Literal, TypeAlias
+
+import torch
+
+from ckptio._base.errors import CorruptCheckpointError
+from ckptio._base.threads import Helpers
+from ckptio._format.zip.batches import Write
+from ckptio._storage import local
+from ckptio._storage.http import Client, Reply
+from ckptio._storage.location import PathLike, Url
+from ckptio._storage.network import ReplacedError, retrying
+from ckptio._storage.progress import Progress
+from ckptio._storage.ranged import CONNECTIONS, RangedSource
+from ckptio._storage.source import FileSource, Source
+
+CacheOption: TypeAlias = PathLike | Literal[False] | None
+
+_CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
+# Query fields of S3's, CloudFront's, Google's and Azure's signatures, which name no file.
+_SIGNATURE_FIELD = re.compile(
+    r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|se|st|sp|spr|sr|sv|sk[a-z]+)=",
+    re.IGNORECASE,
+)
+_FOOTER_BYTES = 1024
+
+
+class _Entry:
+    """The cache's file for one URL: the download, then a footer of JSON that gives its version."""
+
+    def __init__(self, url: Url, folder: PathLike | None) -> None:
+        folder = os.path.join(torch.hub.get_dir(), "ckptio") if folder is None else folder
+        address, _, query = url.text.partition("?")
+        fields = query.split("&")
+        if any(re.match(r"(x-\w+-)?sig(nature)?=", field, re.IGNORECASE) for field in fields):
+            fields = [field for field in fields if not _SIGNATURE_FIELD.match(field)]
+        key = hashlib.sha256(json.dumps([address, fields]).encode()).hexdigest()
+        self.path = os.path.join(os.path.expanduser(folder), key)
+
+    def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Source, dict[str, str]] | None:
+        try:
+            file = stack.enter_context(open(self.path, "rb"))  # noqa: SIM115
+            size = file.seek(-_FOOTER_BYTES, os.SEEK_END)
+            version = dict(json.loads(file.read()))
+        except (OSError, ValueError, TypeError):
+            return None
+        file.seek(0)
+        source = FileSource(file, name)
+        source.size = size
+        return source, version
+
+    def keep(self, chunks: Iterable[bytes], reply: Reply) -> None:
+        def produce(write: Write) -> None:
+            for chunk in chunks:
+                write([chunk])
+            write([_footer(reply)])
+
+        local.replace_file(self.path, 0, produce, durable=False)
+
+    def drop(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
+
+
+@contextlib.contextmanager
+def open_http(
+    url: Url, cache_dir: CacheOption, progress: Progress, *, partly: bool
+) -> Iterator[Source]:
+    """Open `url`. If it is needed only `partly`, ranges are preferred to a download."""
+    entry = None if cache_dir is False else _Entry(url, cache_dir)
+    with contextlib.ExitStack() as stack:
+        cached = entry.open(str(url), stack) if entry else None
+        attempt = functools.partial(_open, url, entry, cached, progress, stack, partly=partly)
+        source = retrying(attempt)
+        try:
+            yield source
+        except CorruptCheckpointError:
+            if entry:
+                entry.drop()
+            if cached and source is cached[0]:  # The damage may be the cache's alone.
+                raise ReplacedError(str(url)) from None
+            raise
+
+
+def _open(
+    url: Url,
+    entry: _Entry | None,
+    cached: tuple[Source, dict[str, str]] | None,
+    progress: Progress,
+    stack: contextlib.ExitStack,
+    *,
+    partly: bool,
+) -> Source:
+    client, name = Client(url), str(url)
+    conditions = {_CONDITIONS[key]: value for key, value in cached[1].items()} if cached else {}
+    # A GET of one byte, not a HEAD: a URL is signed for one method, and this shows Range support.
+    with client.get({"Range": "bytes=0-0", **conditions}) as reply:
+        if cached and _is_unchanged(reply, *cached):
+            return cached[0]
+        if entry:
+            entry.drop()
+        if reply.status == 200:
+            return _download(reply.body(), reply, entry, name, progress, stack)
+    if reply.status != 206 or reply.size is None:
+        with client.get({}) as reply:
+            return _download(reply.body(), reply, entry, name, progress, stack)
+    helpers = stack.enter_context(Helpers(CONNECTIONS))
+    ranged = RangedSource(name, reply.size, functools.partial(client.fetch, reply), helpers)
+    if partly or entry is None:
+        return ranged
+    return _download(ranged.chunks(), reply, entry, name, progress, stack)
+
+
+def _is_unchanged(reply: Reply, source: Source, version: dict[str, str]) -> bool:
+    # Some servers ignore the condition, but still show the version.
+    return reply.status == 304 or (reply.version == version and reply.size in (None, source.size))
+
+
+def _footer(reply: Reply) -> bytes:
+    return json.dumps(reply.version).encode().ljust(_FOOTER_BYTES)
+
+
+def _download(
+    chunks: Iterable[bytes],
+    reply: Reply,
+    entry: _Entry | None,
+    name: str,
+    progress: Progress,
+    stack: contextlib.ExitStack,
+) -> Source:
+    def counted() -> Iterator[bytes]:
+        progress.begin(reply.size)
+        for chunk in chunks:
+            yield chunk
+            progress.advance(len(chunk))
+        progress.finish()
+
+    if entry and reply.is_settled and len(_footer(reply)) == _FOOTER_BYTES:
+        entry.keep(counted(), reply)
+        if opened := entry.open(name, stack):
+            return opened[0]
+        raise ReplacedError(name)  # Another process has just dropped it.
+    file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    file.writelines(counted())
+    file.seek(0)
+    return FileSource(file, name)

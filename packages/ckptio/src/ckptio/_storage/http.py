@@ -1,0 +1,131 @@
+"""GET requests, on the session of fsspec's HTTP file system.
+
+fsspec's own reads would re-encode a signed query, report every fault as a missing file, and mix
+the ranges of two versions.
+"""
+
+import contextlib
+import email.utils
+import re
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import fsspec
+import fsspec.asyn
+
+from ckptio._storage.location import Url
+from ckptio._storage.network import ReplacedError, reporting, retrying
+
+_READ_BYTES = 1 << 20
+_SILENCE_SECONDS = 60
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_ERRORS = {
+    401: PermissionError,
+    403: PermissionError,
+    404: FileNotFoundError,
+    410: FileNotFoundError,
+}
+
+
+class Reply:
+    """A server's answer whose body has not been read yet.
+
+    Attributes:
+        status: The HTTP status.
+        size: The size of the whole file, if the server tells.
+        version: The header that tells this version of the file from others, or nothing.
+    """
+
+    def __init__(self, url: Url, loop: Any, response: Any) -> None:
+        self._url, self._loop, self._response = url, loop, response
+        self.status: int = response.status
+        headers = response.headers
+        length = headers.get("Content-Length", "") if "Content-Encoding" not in headers else ""
+        if self.status == 206:
+            length = headers.get("Content-Range", "").rpartition("/")[2]
+        self.size = int(length) if length.isdecimal() else None
+        self.version = {name: headers[name] for name in ("ETag",) if name in headers} or {
+            name: headers[name] for name in ("Last-Modified",) if name in headers
+        }
+        # A date counts whole seconds, so a file written this second may yet change unnoticed.
+        self.is_settled = "ETag" in headers or _is_before(
+            headers.get("Last-Modified"), headers.get("Date")
+        )
+
+    def body(self) -> Iterator[bytes]:
+        while True:
+            with reporting(self._url):
+                data = fsspec.asyn.sync(self._loop, self._response.content.read, _READ_BYTES)
+            if not data:
+                return
+            yield data
+
+
+class Client:
+    """Requests for one URL."""
+
+    def __init__(self, url: Url) -> None:
+        try:
+            import aiohttp
+            import yarl
+            from fsspec.implementations.http import HTTPFileSystem
+        except ImportError as error:
+            advice = "Install the `http` extra of ckptio, or run `pip install 'fsspec[http]'`."
+            raise ImportError(f"Loading {url} needs aiohttp. {advice}") from error
+        client = {"trust_env": True, "requote_redirect_url": False}
+        options = {**url.options, "client_kwargs": client | url.options.get("client_kwargs", {})}
+        self._url = url
+        self._filesystem = HTTPFileSystem(**options)
+        # Escape only what can't be sent as it is: a signature covers the exact spelling.
+        with reporting(url):
+            self._address = yarl.URL(_quoted(url.text), encoded=True)
+        # aiohttp's default gives a whole download five minutes.
+        silence = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+        has_timeout = "timeout" in options["client_kwargs"]
+        self._defaults = {} if has_timeout else {"timeout": silence}
+
+    @contextlib.contextmanager
+    def get(self, headers: Mapping[str, str]) -> Iterator[Reply]:
+        loop = self._filesystem.loop
+        with reporting(self._url):
+            response = fsspec.asyn.sync(loop, self._send, headers)
+        try:
+            if (status := response.status) >= 400 and status != 416:
+                passing = status in _PASSING_STATUSES
+                kind = _ERRORS.get(status, ConnectionError if passing else OSError)
+                raise kind(f"{self._url}: the server answered with status {status}.")
+            yield Reply(self._url, loop, response)
+        finally:
+            loop.call_soon_threadsafe(response.release)
+
+    def fetch(self, first: Reply, start: int, end: int) -> bytes:
+        """Return a range of the version that `first` came from."""
+
+        def attempt() -> bytes:
+            with self.get({"Range": f"bytes={start}-{end - 1}"}) as reply:
+                if (reply.status, reply.size, reply.version) != (206, first.size, first.version):
+                    raise ReplacedError(str(self._url))
+                return b"".join(reply.body())
+
+        return retrying(attempt)
+
+    async def _send(self, headers: Mapping[str, str]) -> Any:
+        options = self._defaults | self._filesystem.kwargs
+        options["headers"] = {
+            "Accept-Encoding": "identity",
+            **options.get("headers", {}),
+            **headers,
+        }
+        session = await self._filesystem.set_session()
+        return await session.get(self._address, **options)
+
+
+def _quoted(text: str) -> str:
+    text = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", text.partition("#")[0])
+    return urllib.parse.quote(text, safe="%/:?&=+@!$'()*,;[]~")
+
+
+def _is_before(earlier: str | None, later: str | None) -> bool:
+    dates = email.utils.parsedate(earlier), email.utils.parsedate(later)
+    return dates[0] is not None and dates[1] is not None and dates[0] < dates[1]

@@ -1,0 +1,156 @@
+"""S3, through s3fs's client: parallel uploads that appear whole, and reads of one version."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import fsspec.asyn
+
+from ckptio._base.threads import Helpers
+from ckptio._format.zip.batches import Piece, Write
+from ckptio._storage.location import Url
+from ckptio._storage.network import ReplacedError, reporting, retrying
+from ckptio._storage.progress import Progress
+from ckptio._storage.ranged import CONNECTIONS
+
+_MAX_PARTS = 10_000
+_SMALLEST_PART = 5 << 20
+# The client copies each body once more, so the memory used is over twice this.
+_IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
+
+
+def is_s3(filesystem: Any) -> bool:
+    return any(base.__name__ == "S3FileSystem" for base in type(filesystem).__mro__)
+
+
+def part_size(size: int) -> int:
+    """Return the size of all parts but the last; Cloudflare's R2 wants them equal."""
+    return max(_SMALLEST_PART, -(-size // _MAX_PARTS))
+
+
+class S3Object:
+    """One key in a bucket. No call here goes through s3fs's cache of listings, or globs."""
+
+    def __init__(self, url: Url, filesystem: Any, path: str) -> None:
+        if "max_pool_connections" not in filesystem.config_kwargs:  # It is 10 unless told.
+            config = {**filesystem.config_kwargs, "max_pool_connections": CONNECTIONS}
+            wide = type(filesystem)(**{**filesystem.storage_options, "config_kwargs": config})
+        else:
+            wide = filesystem
+        self._url, self._path = url, path
+        self._users_filesystem, self._filesystem = filesystem, wide
+        self._bucket, self._key, version = filesystem.split_path(path)
+        self._version = {"VersionId": version} if version else {}
+
+    def list_names(self) -> list[str]:
+        """List the key as a folder. s3fs's own `ls` can't tell a missing bucket from a new run."""
+        prefix = f"{self._key.rstrip('/')}/" if self._key else ""
+        names: list[str] = []
+        more: dict[str, str] = {}
+        while True:
+            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **more)
+            names += [entry["Key"] for entry in page.get("Contents", [])]
+            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            if not page.get("IsTruncated"):
+                return [name.removeprefix(prefix).rstrip("/") for name in names if name != prefix]
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def open(self) -> tuple[int, Callable[[int, int], bytes]]:
+        """Return the object's size, and a function that fetches ranges of this very version."""
+        head = self._call("head_object", Key=self._key, **self._version)
+
+        def fetch(start: int, end: int) -> bytes:
+            wanted = {"Range": f"bytes={start}-{end - 1}", "IfMatch": head["ETag"], **self._version}
+            return retrying(lambda: self._read(wanted))
+
+        return head["ContentLength"], fetch
+
+    def upload(self, size: int, produce: Callable[[Write], None], progress: Progress) -> None:
+        try:
+            if size <= _SMALLEST_PART:
+                body = bytearray()
+                produce(lambda pieces: body.extend(b"".join(pieces)))
+                self._call("put_object", Key=self._key, Body=bytes(body))
+                progress.advance(size)
+            else:
+                self._upload_in_parts(size, produce, progress)
+        finally:
+            self._users_filesystem.invalidate_cache(self._path)
+
+    def _upload_in_parts(
+        self, size: int, produce: Callable[[Write], None], progress: Progress
+    ) -> None:
+        upload_id = self._call("create_multipart_upload", Key=self._key)["UploadId"]
+        upload = {"Key": self._key, "UploadId": upload_id}
+
+        def send(number: int, body: bytes) -> dict[str, Any]:
+            reply = self._call("upload_part", PartNumber=number, Body=body, **upload)
+            progress.advance(len(body))
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        try:
+            with Helpers(CONNECTIONS) as helpers:
+                parts = _Parts(part_size(size), send, helpers)
+                produce(parts.write)
+                listing = {"Parts": parts.finish()}
+            self._call("complete_multipart_upload", MultipartUpload=listing, **upload)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._call("abort_multipart_upload", **upload)
+            raise
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        """Make one request, which botocore and s3fs retry a bounded number of times."""
+        with reporting(self._url, OSError):
+            return self._filesystem.call_s3(method, Bucket=self._bucket, **arguments)
+
+    def _read(self, wanted: dict[str, str]) -> bytes:
+        with reporting(self._url, OSError):
+            try:
+                arguments = {"Bucket": self._bucket, "Key": self._key, **wanted}
+                body = self._filesystem.call_s3("get_object", **arguments)["Body"]
+            except OSError as error:
+                code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+                if code in ("PreconditionFailed", "InvalidRange"):
+                    raise ReplacedError(str(self._url)) from None
+                raise
+        with reporting(self._url):  # A body that breaks off is not retried below us.
+            data: bytes = fsspec.asyn.sync(self._filesystem.loop, _drain, body)
+            return data
+
+
+async def _drain(body: Any) -> Any:
+    try:
+        return await body.read()
+    finally:
+        body.close()
+
+
+class _Parts:
+    """Cuts a stream into equal parts, and keeps a bounded number of bytes on their way."""
+
+    def __init__(self, size: int, send: Callable[[int, bytes], Any], helpers: Helpers) -> None:
+        self._size, self._send, self._helpers = size, send, helpers
+        self._waiting = bytearray()
+        self._under_way: collections.deque[Callable[[], Any]] = collections.deque()
+        self._sent: list[Any] = []
+
+    def write(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            while len(piece) >= (room := self._size - len(self._waiting)):
+                self._start(b"".join([self._waiting, piece[:room]]))
+                self._waiting.clear()
+                piece = piece[room:]
+            self._waiting += piece
+
+    def finish(self) -> list[Any]:
+        if self._waiting:
+            self._start(bytes(self._waiting))
+        return self._sent + [result() for result in self._under_way]
+
+    def _start(self, body: bytes) -> None:
+        while self._under_way and (len(self._under_way) + 1) * self._size > _IN_FLIGHT_BYTES:
+            self._sent.append(self._under_way.popleft()())
+        number = len(self._sent) + len(self._under_way) + 1
+        self._under_way.append(self._helpers.start(self._send, number, body))

@@ -1,0 +1,129 @@
+"""Bytes that can be read at any offset: the base class, a file, and a part of another source."""
+
+import abc
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from ckptio._base.errors import damaged
+
+_COPY_BYTES = 8 << 20
+
+
+class Source(abc.ABC):
+    """What every reader reads from.
+
+    Attributes:
+        name: What messages call the file.
+        size: The number of bytes.
+        is_parallel: Whether several threads may read at once.
+        fd: The descriptor of a local file that is the whole source, if there is one.
+    """
+
+    is_parallel = False
+    fd: int | None = None
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name = name
+        self.size = size
+
+    @abc.abstractmethod
+    def read_into(self, view: memoryview, offset: int) -> None:
+        """Fill `view` with the bytes from `offset` on."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:  # noqa: B027 (a hint only)
+        """Announce the (start, end) spans that will be read next, in their order."""
+
+    def chunks(self) -> Iterator[bytes]:
+        self.expect([(0, self.size)])
+        for offset in range(0, self.size, _COPY_BYTES):
+            yield self.read(offset, min(_COPY_BYTES, self.size - offset))
+
+    @contextlib.contextmanager
+    def as_path(self) -> Iterator[str]:
+        """Provide the bytes as a local file, for a library that takes nothing else."""
+        with tempfile.TemporaryDirectory(prefix="ckptio-") as folder:
+            path = os.path.join(folder, "copy")
+            with open(path, "wb") as copy:
+                copy.writelines(self.chunks())
+            yield path
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[IO[bytes]]:
+        """Provide the bytes as an open file, for a reader that goes through them in order."""
+        with self.as_path() as path, open(path, "rb") as file:
+            yield file
+
+
+class FileSource(Source):
+    """The bytes of a seekable `file`, from its present position to its end."""
+
+    def __init__(self, file: IO[bytes], name: str, path: str | None = None) -> None:
+        self._file = file
+        self._path = path
+        self._start = file.tell()
+        file.seek(0, os.SEEK_END)
+        super().__init__(name, file.tell() - self._start)
+        # By exact type: a gzip file also has a descriptor, but to other bytes than it reads.
+        is_plain = type(getattr(file, "raw", file)) is io.FileIO
+        self._fd = file.fileno() if is_plain else -1
+        self.fd = self._fd if is_plain and self._start == 0 else None
+        self.is_parallel = is_plain and hasattr(os, "preadv")
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self.is_parallel:
+            data = os.pread(self._fd, size, self._start + offset)
+            if len(data) == size:
+                return data
+        return super().read(offset, size)
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        while view:
+            count = self._read_some(view, self._start + offset)
+            if not count:
+                raise damaged(self.name, "it became shorter while it was read")
+            view, offset = view[count:], offset + count
+
+    @contextlib.contextmanager
+    def as_path(self) -> Iterator[str]:
+        with contextlib.nullcontext(self._path) if self._path else super().as_path() as path:
+            yield path
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[IO[bytes]]:
+        self._file.seek(self._start)
+        yield self._file
+
+    def _read_some(self, view: memoryview, position: int) -> int:
+        if self.is_parallel:
+            return os.preadv(self._fd, [view], position)
+        self._file.seek(position)
+        data = self._file.read(min(len(view), _COPY_BYTES))
+        view[: len(data)] = data
+        return len(data)
+
+
+class Slice(Source):
+    """The `size` bytes at `start` of another source."""
+
+    def __init__(self, whole: Source, start: int, size: int) -> None:
+        if start < 0 or start + size > whole.size:
+            raise damaged(whole.name, f"it is cut off at {whole.size:,} bytes")
+        super().__init__(whole.name, size)
+        self.is_parallel = whole.is_parallel
+        self._whole = whole
+        self._start = start
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        self._whole.read_into(view, self._start + offset)
+
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        self._whole.expect((self._start + start, self._start + end) for start, end in spans)

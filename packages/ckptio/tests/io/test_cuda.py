@@ -1,0 +1,73 @@
+"""What only a GPU shows."""
+
+import pytest
+import torch
+
+import ckptio
+from ckptio._format.pickles.pickling import capture
+from ckptio._io.snapshot import take_snapshot
+from testkit.compare import assert_identical
+
+pytestmark = pytest.mark.cuda
+
+
+def test_a_save_waits_for_work_on_another_stream(path):
+    tensor = torch.zeros(1000, device="cuda")
+    ckptio.save(tensor, path)  # The first pinned allocation would synchronize by itself.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(500_000_000)
+        tensor.fill_(1)
+    ckptio.save(tensor, path)
+    assert torch.load(path).sum() == 1000
+
+
+def test_saving_and_loading_take_no_spare_gpu_memory(path):
+    tensor = torch.randn(1 << 25, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ckptio.save(tensor, path)
+    assert torch.cuda.max_memory_allocated() == before
+    loaded = ckptio.load(path)
+    assert torch.cuda.max_memory_allocated() <= before + tensor.nbytes + (2 << 20)
+    assert_identical(loaded, tensor)
+
+
+@pytest.mark.parametrize(
+    "map_location",
+    [None, "cpu", "cuda", "cuda:0", {"cpu": "cuda:0"}, lambda storage, location: storage.cuda()],
+)
+def test_map_location_places_tensors_as_torch_does(map_location, path):
+    ckptio.save([torch.randn(5), torch.randn(5, device="cuda"), torch.ones(0).cuda()], path)
+    assert_identical(ckptio.load(path, map_location), torch.load(path, map_location))
+
+
+def test_a_background_save_is_ordered_against_other_streams_and_spares_gpu_memory(path):
+    tensor, stream = torch.zeros(1 << 24, device="cuda"), torch.cuda.Stream()
+    ckptio.save_async(tensor, path).result()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(500_000_000)
+        tensor.fill_(1)
+    future = ckptio.save_async(tensor, path)
+    with torch.cuda.stream(stream):
+        tensor.fill_(2)
+    future.result()
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert torch.load(path, "cpu").unique().tolist() == [1]
+
+
+def test_a_snapshot_of_gpu_state_is_pinned_until_it_is_released():
+    _, buffer = take_snapshot(capture(torch.ones(1000, device="cuda")))
+    memory = buffer.tensor
+    assert memory.is_pinned()
+    del buffer
+    assert not memory.is_pinned()
+
+
+def test_restoring_holds_no_second_copy_of_the_model_on_the_gpu(path):
+    state = {"model": torch.nn.Linear(4096, 4096, device="cuda")}
+    with ckptio.CheckpointManager(path.parent) as manager:
+        manager.save(1, state)
+        torch.cuda.reset_peak_memory_stats()
+        manager.restore(state)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
