@@ -8,8 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import lightning.pytorch as pl
 import pytest
+
+pytest.importorskip("ray")
+
+import lightning.pytorch as pl
 import ray
 import ray.train
 import torch

@@ -7,6 +7,9 @@ import pytest
 from testkit.kill import Child
 from testkit.manual import ROOT
 
+pytest.importorskip("ray")
+pytest.importorskip("sklearn")
+
 pytestmark = pytest.mark.xdist_group("ray")
 
 

@@ -2,8 +2,11 @@
 
 import functools
 
-import lightning.pytorch as pl
 import pytest
+
+pytest.importorskip("ray")
+
+import lightning.pytorch as pl
 import torch
 from packages.tunecb.tests.small_runs import fit, make_module
 from torch.optim import lr_scheduler as schedulers

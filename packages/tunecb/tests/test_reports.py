@@ -7,9 +7,12 @@ import re
 import threading
 import warnings
 
+import pytest
+
+pytest.importorskip("ray")
+
 import lightning.pytorch as pl
 import numpy as np
-import pytest
 import torch
 from packages.tunecb.tests.small_runs import fit, loader, make_module, trainer_with
 
@@ -156,7 +159,7 @@ def test_numbers_of_any_kind_are_reported_plain_and_the_rest_named_once(trial, s
         assert_identical({name: report[name] for name in good}, expected)
         assert not report.keys() & bad.keys()
     (warning,) = said()
-    assert all(f"{name!r} is not one real number" in warning for name in bad)
+    assert all(f"{name!r} is not a real scalar" in warning for name in bad)
     torch.load(trial.folders[2] / "checkpoint", weights_only=True)
 
 
@@ -292,7 +295,7 @@ def test_outside_tune_the_run_is_ordinary_and_says_so_once(lib, said):
     trainer = fit(*callbacks, lib=lib, plugins=[Refusing()])
     trainer.validate(trainer.lightning_module, loader(), verbose=False)
     (warning,) = said()
-    assert "no Tune trial" in warning
+    assert "not running in a Tune trial" in warning
     assert_identical(trainer.lightning_module.state_dict(), fit().lightning_module.state_dict())
 
 

@@ -4,10 +4,13 @@ import argparse
 import os
 import pickle
 
+import pytest
+
+pytest.importorskip("ray")
+
 import lightning.pytorch as pl
 import numpy as np
 import pyarrow.fs
-import pytest
 import torch
 from packages.tunecb.tests.small_runs import fit, loader, make_module, plain_sgd, trainer_with
 from ray import tune
@@ -195,7 +198,7 @@ def test_a_later_releases_state_is_refused(trial):
         fit(Report())
     saved = torch.load(path := os.path.join(trial.checkpoint.path, "checkpoint"))
     torch.save(saved | {"tunecb": {"version": 2}}, path)
-    with trial.attempt(), pytest.raises(ValueError, match="A later tunecb wrote"):
+    with trial.attempt(), pytest.raises(ValueError, match="A newer tunecb wrote"):
         fit(Report())
 
 

@@ -1,4 +1,4 @@
-"""Lightning trials on Ray Tune that report truly, resume by themselves and take PBT's changes."""
+"""Lightning callbacks for Ray Tune that report metrics, resume trials and apply PBT's changes."""
 
 import torch as _torch
 

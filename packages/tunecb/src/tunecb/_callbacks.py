@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tunecb import _lightning_compat
 from tunecb._checkpoints import save_and_report
 from tunecb._hooks import TuneCallback
-from tunecb._metrics import Names, Selection, as_number
+from tunecb._metrics import MetricNames, Selection, as_number
 from tunecb._ray import Run, current_run
 from tunecb._resume import Resumer
 
@@ -34,25 +34,26 @@ class _Progress:
 class TuneReportCheckpointCallback(TuneCallback):
     """Reports metrics and checkpoints from a Tune trial or a Ray Train worker, and resumes it.
 
-    After PBT has changed the config, the restored optimizers and schedulers get the values that a
-    run begun with the new config would have. Outside Ray, it says so and does nothing.
+    After PBT has changed the config, the restored optimizers and schedulers get the values that
+    they would have if the run had started with the new config. Outside Ray, the callback warns once
+    and does nothing.
 
     Args:
         metrics: What to report from `trainer.callback_metrics`: None for all, a name, a list of
             names, or a dict from Tune's name to Lightning's.
         filename: The name of the Lightning checkpoint inside Ray's checkpoint folder.
         save_checkpoints: Whether reports come with a checkpoint.
-        on: The Lightning hook to report at, without its `on_`; or a list or tuple of them.
+        on: The Lightning hook to report at, without its `on_`. A list or tuple gives several.
         resume: Continue a retried, unpaused or restored run from its last checkpoint, unless `fit`
             is given a `ckpt_path`.
-        checkpoint_every: Give only each Nth report a checkpoint.
-        stop_on_nan: A metric, by either name. Once it is NaN or infinite, that is reported without
-            a checkpoint, and the fit ends.
+        checkpoint_every: Attach a checkpoint only to every Nth report.
+        stop_on_nan: A metric to watch, by Tune's name or Lightning's. When it is NaN or infinite,
+            the callback reports without a checkpoint and ends the fit.
     """
 
     def __init__(
         self,
-        metrics: Names = None,
+        metrics: MetricNames = None,
         filename: str | os.PathLike[str] = "checkpoint",
         save_checkpoints: bool = True,
         on: str | Sequence[str] = "validation_end",
@@ -64,7 +65,7 @@ class TuneReportCheckpointCallback(TuneCallback):
         super().__init__(on)
         path = PurePath(filename)
         if path.anchor or not path.parts or ".." in path.parts:
-            raise ValueError(f"filename={filename!r} must be a name inside the checkpoint folder.")
+            raise ValueError(f"filename={filename!r} must be a path inside the checkpoint folder.")
         if isinstance(checkpoint_every, bool) or not hasattr(checkpoint_every, "__index__"):
             raise TypeError(f"checkpoint_every must be an integer, not {checkpoint_every!r}.")
         if checkpoint_every < 1:
@@ -102,25 +103,29 @@ class TuneReportCheckpointCallback(TuneCallback):
         return _from_fields(_Progress, vars(self)["_progress_fields"])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        run, team = current_run(), _reporters(trainer)
+        run, reporters = current_run(), _reporters(trainer)
         self._reporting_at = None
         if run is not None or self._was_sent_by_run:
-            _refuse_own_processes(trainer, run)
+            _reject_subprocess_strategy(trainer, run)
         if stage == "fit":
             self._progress = _Progress()
-            self._selection.start_over()
-        if team[:1] != [self]:
+            self._selection.reset()
+        if reporters[:1] != [self]:
             return
         if run is None:
-            self._say_outside(trainer)
+            self._warn_outside_ray(trainer)
         elif stage == "fit":
-            filenames = [each._filename for each in team if each._save_checkpoints and each._resume]
-            others = [c for c in trainer.callbacks if c not in team and not isinstance(c, Resumer)]
-            # The resumer must see the optimizers before any callback changes them, and a
-            # checkpoint must hold what each callback has done at its hook.
-            trainer.callbacks = [Resumer(run, trainer, filenames), *others, *team]
+            filenames = [
+                each._filename for each in reporters if each._save_checkpoints and each._resume
+            ]
+            others = [
+                c for c in trainer.callbacks if c not in reporters and not isinstance(c, Resumer)
+            ]
+            # The resumer goes first, to see the optimizers before any callback changes them. The
+            # reporters go last, so that a checkpoint includes what the others did at the same hook.
+            trainer.callbacks = [Resumer(run, trainer, filenames), *others, *reporters]
 
-    def _reach(self, hook: str, trainer: Any, pl_module: Any) -> None:
+    def _dispatch_hook(self, hook: str, trainer: Any, pl_module: Any) -> None:
         if hook in self._on and not trainer.sanity_checking and current_run() is not None:
             report = functools.partial(self._report_at, hook, trainer, pl_module)
             if hook == "on_train_epoch_end":
@@ -128,15 +133,16 @@ class TuneReportCheckpointCallback(TuneCallback):
             else:
                 report()
         if hook == self._last_hook and current_run() is not None:
-            self._check_outcome(trainer)
+            self._check_reports_were_made(trainer)
 
     def _report_at(self, hook: str, trainer: Any, pl_module: Any) -> None:
         self._progress.has_reached_hook = True
         resumer = _resumer(trainer)
-        is_needless = self._progress.has_diverged or (resumer and resumer.is_repeat(hook, trainer))
-        if self._reporting_at or (is_needless and trainer.state.fn == "fit"):
+        should_skip = self._progress.has_diverged or (resumer and resumer.is_repeat(hook, trainer))
+        if self._reporting_at or (should_skip and trainer.state.fn == "fit"):
             return
-        # This stays set if Tune stops the trial, since a report at `on_exception` would block.
+        # If Tune stops the trial, `_handle` raises and this stays set. That is on purpose: it
+        # prevents another report at `on_exception`, which would block.
         self._reporting_at = hook
         self._handle(trainer, pl_module)
         self._reporting_at = None
@@ -144,11 +150,11 @@ class TuneReportCheckpointCallback(TuneCallback):
     def _handle(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking or (run := current_run()) is None:
             return
-        # Every rank must report or none, so all go by rank 0's metrics.
-        own = {name: as_number(value) for name, value in trainer.callback_metrics.items()}
-        readings = trainer.strategy.broadcast(own)
-        has_diverged = self._selection.has_diverged(readings)
-        if metrics := self._selection.pick(readings):
+        # Either all ranks report or none does, so every rank decides from rank 0's metrics.
+        local = {name: as_number(value) for name, value in trainer.callback_metrics.items()}
+        values = trainer.strategy.broadcast(local)
+        has_diverged = self._selection.has_diverged(values)
+        if metrics := self._selection.select(values):
             self._progress.reports += 1
             if not has_diverged and self._is_checkpoint_due(trainer):
                 self._save_and_report(run, trainer, metrics)
@@ -162,8 +168,10 @@ class TuneReportCheckpointCallback(TuneCallback):
         if not self._save_checkpoints or self._progress.reports % self._checkpoint_every:
             return False
         resumer = _resumer(trainer)
-        is_new = resumer and resumer.has_unsaved_training and not self._progress.has_diverged
-        return bool(trainer.state.fn == "fit" or is_new)
+        has_new_weights = (
+            resumer and resumer.has_unsaved_training and not self._progress.has_diverged
+        )
+        return bool(trainer.state.fn == "fit" or has_new_weights)
 
     def _save_and_report(self, run: Run, trainer: Any, metrics: dict[str, float]) -> None:
         if (resumer := _resumer(trainer)) is None:
@@ -174,13 +182,13 @@ class TuneReportCheckpointCallback(TuneCallback):
 
     @property
     def _last_hook(self) -> str:
-        """The hook by which every requested metric has had its chance."""
+        """The hook at which to check that every requested metric has been reported."""
         for stage in "predict", "test":
             if any(hook.startswith(f"on_{stage}") for hook in self._on):
                 return f"on_{stage}_end"
         return "on_fit_end"
 
-    def _check_outcome(self, trainer: Any) -> None:
+    def _check_reports_were_made(self, trainer: Any) -> None:
         resumer = _resumer(trainer)
         earlier = resumer.earlier_metrics if resumer else None
         if self._progress.has_reached_hook:
@@ -194,12 +202,12 @@ class TuneReportCheckpointCallback(TuneCallback):
                 stacklevel=2,
             )
 
-    def _say_outside(self, trainer: Any) -> None:
+    def _warn_outside_ray(self, trainer: Any) -> None:
         if trainer.is_global_zero and not self._has_said_outside:
             self._has_said_outside = True
             warnings.warn(
-                f"This is no Tune trial or Ray Train worker, so {type(self).__name__} reports and "
-                "saves nothing.",
+                f"{type(self).__name__} is not running in a Tune trial or a Ray Train worker, so "
+                "it reports and saves nothing.",
                 stacklevel=2,
             )
 
@@ -207,7 +215,9 @@ class TuneReportCheckpointCallback(TuneCallback):
 class TuneReportCallback(TuneReportCheckpointCallback):
     """Deprecated: use `TuneReportCheckpointCallback(metrics, save_checkpoints=False, on=on)`."""
 
-    def __init__(self, metrics: Names = None, on: str | Sequence[str] = "validation_end") -> None:
+    def __init__(
+        self, metrics: MetricNames = None, on: str | Sequence[str] = "validation_end"
+    ) -> None:
         warnings.warn(
             "TuneReportCallback is deprecated. Use "
             "TuneReportCheckpointCallback(save_checkpoints=False).",
@@ -231,11 +241,11 @@ def _resumer(trainer: Any) -> Resumer | None:
     return next((c for c in trainer.callbacks if isinstance(c, Resumer)), None)
 
 
-def _refuse_own_processes(trainer: Any, run: Run | None) -> None:
+def _reject_subprocess_strategy(trainer: Any, run: Run | None) -> None:
     is_child = multiprocessing.parent_process() is not None
     if is_child or (run is not None and run.is_trial and trainer.world_size > 1):
         raise RuntimeError(
-            f"The Trainer's {type(trainer.strategy).__name__} starts processes of its own, which "
+            f"The Trainer's {type(trainer.strategy).__name__} starts its own processes, which "
             "can't report to Ray. Pass devices=1, or train on several devices with Ray Train: "
             "ray.train.torch.TorchTrainer and ray.train.lightning.RayDDPStrategy."
         )

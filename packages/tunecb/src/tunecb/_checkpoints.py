@@ -1,4 +1,4 @@
-"""Report with a checkpoint that is complete, and leave no temp folder."""
+"""Save a checkpoint to a temp folder, report it once it is complete, and remove the folder."""
 
 import contextlib
 import shutil
@@ -20,7 +20,7 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
         path = folder / filename
         _save(trainer, path)
         if trainer.strategy.broadcast(path.is_dir()):
-            # A sharded checkpoint, of which each node holds a part.
+            # The checkpoint is sharded, and each node holds a part of it.
             trainer.strategy.barrier()
             run.report(metrics, folder if trainer.local_rank == 0 and path.exists() else None)
             trainer.strategy.barrier()
@@ -29,15 +29,15 @@ def save_and_report(run: Run, trainer: Any, filename: str, metrics: Mapping[str,
                 keep()  # The folder is rank 0's, which may still be uploading it.
             run.report(metrics)
         else:
-            run.hand_over(metrics, folder)
+            run.report_and_delete(metrics, folder)
             keep()
 
 
 @contextlib.contextmanager
 def _shared_folder(trainer: Any) -> Iterator[tuple[Path, Callable[[], object]]]:
-    """Yield a temp folder, and a function that spares it from being removed.
+    """Yield a temp folder, and a function that cancels the folder's removal.
 
-    It has one name on all ranks, since the sharded strategies write to rank 0's path.
+    All ranks use the same path, because the sharded strategies write to rank 0's path.
     """
     name = tempfile.mkdtemp(prefix="tunecb-") if trainer.is_global_zero else None
     folder = Path(trainer.strategy.broadcast(name))
@@ -62,9 +62,10 @@ def _save(trainer: Any, path: Path) -> None:
 
 
 class _DirectWriter:
-    """Stands in for Lightning's default plugin, which first builds the whole file in memory.
+    """Replaces Lightning's default plugin, which first builds the whole file in memory.
 
-    That guards against a part of a file being read, and nobody reads this folder before its report.
+    Lightning does that so that no reader sees a partial file. It is not needed here, because
+    nothing reads the temp folder before it is reported.
     """
 
     def save_checkpoint(self, checkpoint: Any, path: Path, storage_options: None = None) -> None:
@@ -74,10 +75,10 @@ class _DirectWriter:
 
 
 def _wait_for_writes(plugin: Any) -> None:
-    """Wait for a checkpoint plugin and those that it wraps; raise if a write has failed."""
+    """Wait for a checkpoint plugin and the plugins that it wraps. Raise if a write has failed."""
     while plugin is not None:
         if callable(getattr(plugin, "wait", None)):
             plugin.wait()
         elif isinstance(plugin, ASYNC_PLUGINS):
-            plugin.teardown()  # Its only way to wait. The next save starts a new thread.
+            plugin.teardown()  # It has no other way to wait. The next save starts a new thread.
         plugin = getattr(plugin, "checkpoint_io", None)

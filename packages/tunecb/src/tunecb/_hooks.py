@@ -27,14 +27,14 @@ class TuneCallback(CallbackBase):
     def _handle(self, trainer: Any, pl_module: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} must override _handle.")
 
-    def _reach(self, hook: str, trainer: Any, pl_module: Any) -> None:
+    def _dispatch_hook(self, hook: str, trainer: Any, pl_module: Any) -> None:
         if hook in self._on:
             self._handle(trainer, pl_module)
 
 
 def _method_for(hook: str) -> Callable[..., None]:
     def method(self: TuneCallback, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        self._reach(hook, trainer, pl_module)
+        self._dispatch_hook(hook, trainer, pl_module)
 
     method.__name__, method.__qualname__ = hook, f"TuneCallback.{hook}"
     return method

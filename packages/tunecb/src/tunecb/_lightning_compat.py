@@ -1,7 +1,7 @@
-"""Both of Lightning's namespaces, and every private Lightning name that tunecb uses.
+"""Support for both of Lightning's namespaces, and every private Lightning name that tunecb uses.
 
 A callback has no public way to choose the checkpoint that `fit` loads, to run after the module's
-`on_train_epoch_end`, or to correct where the loops go on. Checked against Lightning 2.6.
+`on_train_epoch_end`, or to correct where the loops resume. Checked against Lightning 2.6.
 """
 
 import importlib
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 else:
 
     class CallbackBase(*(lib.Callback for lib in _LIBRARIES)):
-        """A callback that the Trainer of each installed namespace takes for its own."""
+        """Subclasses `Callback` from each installed namespace, so either Trainer accepts it."""
 
 
 __all__ = ["CallbackBase"]
 
 
 def load_by_default(trainer: Any, fetch: Callable[[], AbstractContextManager[str | None]]) -> None:
-    """Have this `fit` load the path that `fetch` yields, unless it was given a `ckpt_path`.
+    """Make this `fit` load the path that `fetch` yields, unless it was given a `ckpt_path`.
 
     Call it in `setup`, where setting `trainer.ckpt_path` is already too late.
     """
@@ -43,25 +43,26 @@ def load_by_default(trainer: Any, fetch: Callable[[], AbstractContextManager[str
             resume_start(given, weights_only=weights_only)
             return
         with fetch() as path:
-            # A run's own checkpoint holds whatever is in its hparams, such as NumPy's numbers.
+            # Default to weights_only=False, because the run's own checkpoint can hold any object
+            # in its hparams, such as a NumPy scalar.
             resume_start(path, weights_only=bool(weights_only))
 
-    _divert(trainer._checkpoint_connector, "resume_start", start)
+    _patch_once(trainer._checkpoint_connector, "resume_start", start)
 
 
 def after_epoch_end_hooks(trainer: Any, action: Callable[[], None]) -> None:
-    """Put `action` off until the module, EarlyStopping and ModelCheckpoint have ended the epoch."""
+    """Run `action` after the epoch-end hooks of the module, EarlyStopping and ModelCheckpoint."""
 
     def end(on_epoch_end: Callable[[], None]) -> None:
         on_epoch_end()
         action()
 
-    _divert(trainer._logger_connector, "on_epoch_end", end)
+    _patch_once(trainer._logger_connector, "on_epoch_end", end)
 
 
-def coming_epoch_averages(trainer: Any) -> dict[str, Any]:
-    """Return the training metrics that the end of this epoch will publish, if they are final."""
-    if trainer.state.fn != "fit" or not _is_in_epoch_tail(trainer.fit_loop):
+def pending_epoch_metrics(trainer: Any) -> dict[str, Any]:
+    """Return the training metrics that this epoch's end will log, or {} while batches remain."""
+    if trainer.state.fn != "fit" or not _is_after_last_batch(trainer.fit_loop):
         return {}
     return dict(trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"])
 
@@ -72,18 +73,18 @@ def position(trainer: Any) -> list[int]:
     return [fit.epoch_progress.current.processed, fit.epoch_loop.batch_progress.current.processed]
 
 
-def continue_loops(
+def resume_loops(
     trainer: Any, *, on_restored: Callable[[], None], on_data_ready: Callable[[], None]
 ) -> None:
-    """Have a resuming `fit` go on from the checkpoint's own place; call it in `on_fit_start`.
+    """Make `fit` resume exactly where the checkpoint was saved. Call it in `on_fit_start`.
 
-    Left alone, Lightning drops the epoch's plateau step, skips an epoch that had just begun, and
-    enters a finished one again if the number of batches has changed.
+    Without this, Lightning loses the epoch's ReduceLROnPlateau step, skips an epoch that had just
+    begun, and re-enters a finished epoch if the number of batches has changed.
     """
     fit = trainer.fit_loop
 
     def run(original: Callable[[], None]) -> None:
-        on_restored()  # No earlier, since the sanity check clears the metrics.
+        on_restored()  # This can't run earlier, because the sanity check clears the metrics.
         original()
 
     def reset(original: Callable[[], None]) -> None:
@@ -91,31 +92,31 @@ def continue_loops(
         original()
         fit.epoch_progress.load_state_dict(epochs)
         on_data_ready()
-        # ckptio's ExactResume, which does this and more, takes this place in `on_train_start`.
-        _divert(fit, "on_advance_start", lambda begin: _enter_first_epoch(fit, epochs, begin))
+        # ckptio's ExactResume does the same and more. It replaces this patch in `on_train_start`.
+        _patch_once(fit, "on_advance_start", lambda begin: _enter_first_epoch(fit, epochs, begin))
 
-    _divert(fit, "run", run)
-    _divert(fit, "reset", reset)
+    _patch_once(fit, "run", run)
+    _patch_once(fit, "reset", reset)
 
 
-def release(trainer: Any) -> None:
-    """Undo each diversion that the run did not come to."""
+def remove_patches(trainer: Any) -> None:
+    """Remove the one-shot patches that were never called."""
     for owner in trainer._checkpoint_connector, trainer._logger_connector, trainer.fit_loop:
         for name, value in list(vars(owner).items()):
-            if isinstance(value, _Diversion):
+            if isinstance(value, _OneShotPatch):
                 delattr(owner, name)
 
 
 def _enter_first_epoch(fit: Any, epochs: dict[str, Any], begin: Callable[[], None]) -> None:
-    """Run what is left of the checkpoint's epoch after its last batch, and begin the next."""
+    """Resume the checkpoint's epoch. If its last batch has run, finish it and begin the next."""
     fit.epoch_progress.load_state_dict(epochs)
     counts, loop = fit.epoch_progress.total, fit.epoch_loop
-    if counts.started > counts.processed and not _is_in_epoch_tail(fit):
+    if counts.started > counts.processed and not _is_after_last_batch(fit):
         begin()
-        fit._restarting = False  # Or the end of this epoch steps no plateau scheduler.
+        fit._restarting = False  # Otherwise this epoch's end skips the plateau schedulers.
         return
     for each in fit, loop, loop.val_loop:
-        each.on_iteration_done()  # They forget that they were restarted.
+        each.on_iteration_done()  # This clears the loop's restart flags.
     if counts.started > counts.processed:
         _finish_last_batch(loop, fit._data_fetcher)
         fit.on_advance_end()
@@ -126,7 +127,7 @@ def _enter_first_epoch(fit: Any, epochs: dict[str, Any], begin: Callable[[], Non
         for tracker in counts, fit.epoch_progress.current:
             tracker.ready = tracker.started
     if fit.done:
-        raise StopIteration  # The fit loop's own signal to end.
+        raise StopIteration  # The fit loop catches this and ends.
     begin()
 
 
@@ -141,8 +142,8 @@ def _finish_last_batch(loop: Any, fetcher: Any) -> None:
     loop.on_advance_end(fetcher)  # Validates, if that is due.
 
 
-def _is_in_epoch_tail(fit: Any) -> bool:
-    """Tell whether the epoch has run its last batch, and has not yet come to its end."""
+def _is_after_last_batch(fit: Any) -> bool:
+    """Tell whether the epoch has run its last batch, but has not ended yet."""
     epochs, batches = fit.epoch_progress.total, fit.epoch_loop.batch_progress.current
     return bool(
         epochs.started > epochs.processed
@@ -151,8 +152,8 @@ def _is_in_epoch_tail(fit: Any) -> bool:
     )
 
 
-class _Diversion:
-    """Stands in for a method once, and hands the method itself to `replacement`."""
+class _OneShotPatch:
+    """Replaces a method for one call. `replacement` gets the original as its first argument."""
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., None]) -> None:
         self._owner, self._name, self._replacement = owner, name, replacement
@@ -163,5 +164,5 @@ class _Diversion:
         self._replacement(self._method, *args, **kwargs)
 
 
-def _divert(owner: object, name: str, replacement: Callable[..., None]) -> None:
-    setattr(owner, name, _Diversion(owner, name, replacement))
+def _patch_once(owner: object, name: str, replacement: Callable[..., None]) -> None:
+    setattr(owner, name, _OneShotPatch(owner, name, replacement))

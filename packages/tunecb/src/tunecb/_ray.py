@@ -1,4 +1,4 @@
-"""The run that this code is in, a Tune trial or a Ray Train worker. Nothing else talks to Ray."""
+"""Access to the current Tune trial or Ray Train worker. No other module calls Ray."""
 
 import contextlib
 import shutil
@@ -11,11 +11,11 @@ from typing import Any
 import ray.train
 import ray.tune
 
-# Private, since each public way to ask for a session warns or raises where there is none.
+# A private import, because every public way to get the session warns or raises if there is none.
 from ray.train._internal import session as sessions
 
 _FIT_NUMBER = "tunecb_fit"
-# Ray starts a thread for each run, also in an actor that it reuses.
+# Thread-local, because Ray starts a new thread for each run, even in an actor that it reuses.
 _this_thread = threading.local()
 
 
@@ -26,9 +26,10 @@ class Run:
         self.rank = rank
         self.is_trial = api is ray.tune
         self._api = api
-        self._can_upload_later = hasattr(api, "CheckpointUploadMode")
-        # Kept, since `get_checkpoint` follows the reports: a second fit would load the first's.
-        self._start = api.get_checkpoint()
+        self._has_async_upload = hasattr(api, "CheckpointUploadMode")
+        # Read it once. `get_checkpoint` returns the latest reported checkpoint, so a second fit
+        # would otherwise resume from the first fit's.
+        self._starting_checkpoint = api.get_checkpoint()
         self._fit_number = -1
         self._uploads: list[Path] = []
 
@@ -36,32 +37,33 @@ class Run:
         self._fit_number += 1
 
     def fits_before_checkpoint(self) -> int | None:
-        """Count the fits from this one to that which wrote the checkpoint that the run began with.
+        """Return how many fits must run before the one that wrote the run's starting checkpoint.
 
-        Zero means this fit, and None that there is no checkpoint for it or for a later one.
+        A trial may call `fit` several times, as in cross-validation. 0 means that the checkpoint
+        belongs to this fit. None means that there is none, or that it belongs to an earlier fit.
         """
-        if self._start is None:
+        if self._starting_checkpoint is None:
             return None
-        ahead = int(self._start.get_metadata().get(_FIT_NUMBER, 0)) - self._fit_number
+        ahead = int(self._starting_checkpoint.get_metadata().get(_FIT_NUMBER, 0)) - self._fit_number
         return ahead if ahead >= 0 else None
 
     @contextlib.contextmanager
     def checkpoint_folder(self) -> Iterator[Path]:
         """Yield the checkpoint that the run began with, downloaded if it is remote."""
-        with self._start.as_directory() as folder:
+        with self._starting_checkpoint.as_directory() as folder:
             yield Path(folder)
 
     def report(self, metrics: Mapping[str, float], folder: Path | None = None) -> None:
         """Report, and return once `folder` is stored. Raises `SystemExit` if Tune ends the run."""
-        if folder is None and self._can_upload_later:
-            self._report_later(metrics, None)  # Or it would wait for the earlier uploads.
+        if folder is None and self._has_async_upload:
+            self._report_async(metrics, None)  # A synchronous report waits for earlier uploads.
         else:
             self._api.report(dict(metrics), checkpoint=self._checkpoint(folder))
 
-    def hand_over(self, metrics: Mapping[str, float], folder: Path) -> None:
-        """Report, and have `folder` removed once it is stored, in the background if Ray can."""
-        if self._can_upload_later:
-            self._report_later(metrics, folder)
+    def report_and_delete(self, metrics: Mapping[str, float], folder: Path) -> None:
+        """Report, and delete `folder` once it is stored. Upload in the background if Ray can."""
+        if self._has_async_upload:
+            self._report_async(metrics, folder)
             self._uploads.append(folder)
         else:
             with _removed_once_stored(folder):
@@ -75,7 +77,7 @@ class Run:
             while oldest.exists() and self._latest_path() != newest:
                 time.sleep(0.01)
 
-    def _report_later(self, metrics: Mapping[str, float], folder: Path | None) -> None:
+    def _report_async(self, metrics: Mapping[str, float], folder: Path | None) -> None:
         self._api.report(
             dict(metrics),
             checkpoint=self._checkpoint(folder),
@@ -109,7 +111,7 @@ def _find_run(session: Any) -> Run | None:
     if session is not None:
         rank = session.world_rank
         return Run(ray.tune) if rank is None else Run(ray.train, rank=rank)
-    if ray.train.report is not sessions.report:  # The second Ray Train, which has no sessions.
+    if ray.train.report is not sessions.report:  # Ray Train V2, which has no sessions.
         with contextlib.suppress(RuntimeError):
             return Run(ray.train, rank=ray.train.get_context().get_world_rank())
     return None
@@ -117,9 +119,10 @@ def _find_run(session: Any) -> Run | None:
 
 @contextlib.contextmanager
 def _removed_once_stored(folder: Path) -> Iterator[None]:
-    """Remove `folder` before Tune hears of the report, by a private method of the session.
+    """Remove `folder` before Tune receives the report, by patching a private session method.
 
-    Afterwards is too late: Tune ends a stopped trial's process without waiting for this thread.
+    Removing it afterwards is too late: when Tune stops a trial, it ends the process without waiting
+    for this thread.
     """
     session: Any = sessions.get_session()
 

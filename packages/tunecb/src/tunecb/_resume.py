@@ -16,13 +16,14 @@ from tunecb import _lightning_compat, _mutations, _settings
 from tunecb._metrics import as_number
 from tunecb._ray import Run
 
-# Not under "callbacks", or Lightning would ask for this callback wherever the file is loaded.
+# A top-level checkpoint key. If the state were under "callbacks", Lightning would warn that this
+# callback is missing whenever the file is loaded without it.
 _KEY = "tunecb"
 _VERSION = 1
 
 
 class Resumer(_lightning_compat.CallbackBase):
-    """Joins a Trainer's callbacks for one fit, and serves all of its reporting callbacks.
+    """Saves and restores tunecb's state. Each fit gets one, which its reporting callbacks share.
 
     Attributes:
         has_unsaved_training: Whether a batch has run since a checkpoint was last reported.
@@ -31,11 +32,11 @@ class Resumer(_lightning_compat.CallbackBase):
     def __init__(self, run: Run, trainer: Any, filenames: Sequence[str]) -> None:
         super().__init__()
         self.has_unsaved_training = False
-        self._hook: str | None = None
-        self._fresh: dict[str, Any] | None = None
-        self._saved: dict[str, Any] | None = None
-        self._foreign: list[tuple[Any, str]] = []
-        self._is_own_choice = False
+        self._hook: str | None = None  # The hook that is saving a checkpoint right now.
+        self._fresh: dict[str, Any] | None = None  # The optimizer settings before any restore.
+        self._saved: dict[str, Any] | None = None  # tunecb's state from the loaded checkpoint.
+        self._foreign: list[tuple[Any, str]] = []  # The param-group keys that other callbacks set.
+        self._is_own_choice = False  # Whether tunecb chose the checkpoint, rather than the user.
         run.begin_fit()
         if filenames:
             fetch = functools.partial(self._fetch, run, filenames)
@@ -49,13 +50,13 @@ class Resumer(_lightning_compat.CallbackBase):
         return [k for k, value in self._saved["metrics"].items() if as_number(value) is not None]
 
     def is_repeat(self, hook: str, trainer: Any) -> bool:
-        """Tell whether the loops have come once more to the very hook that saved the checkpoint."""
-        place = [hook, *_lightning_compat.position(trainer)]
-        return self._saved is not None and self._saved["reported_at"] == place
+        """Tell whether the loaded checkpoint was reported at this same hook, epoch and batch."""
+        position = [hook, *_lightning_compat.position(trainer)]
+        return self._saved is not None and self._saved["reported_at"] == position
 
     @contextlib.contextmanager
     def reporting_at(self, hook: str | None) -> Iterator[None]:
-        """Note in the checkpoint that this block saves which hook reports it."""
+        """Record `hook` as the reporting hook in any checkpoint that is saved inside the block."""
         self._hook, self.has_unsaved_training = hook, False
         try:
             yield
@@ -73,20 +74,21 @@ class Resumer(_lightning_compat.CallbackBase):
             self._continue(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # A later load is `validate`'s, or a finder's that puts the Trainer back.
+        # Ignore loads after `on_fit_start`. They come from `validate`, or from a learning rate or
+        # batch size finder that restores the Trainer.
         is_late = self._fresh is not None and not trainer.strategy.restore_checkpoint_after_setup
         if trainer.state.fn != "fit" or is_late:
             return
         if (saved := checkpoint.get(_KEY)) is None:
             if self._is_own_choice:
                 warnings.warn(
-                    f"{trainer.ckpt_path} was saved without tunecb, so the optimizer keeps the "
-                    "values in it, whatever the config says now.",
+                    f"{trainer.ckpt_path} was saved without tunecb, so the optimizer keeps its "
+                    "saved hyperparameters even if the config has changed.",
                     stacklevel=2,
                 )
             return
         if saved["version"] > _VERSION:
-            raise ValueError(f"A later tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
+            raise ValueError(f"A newer tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
         self._saved = saved
         if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
             self._continue(trainer)
@@ -97,7 +99,7 @@ class Resumer(_lightning_compat.CallbackBase):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fresh is None:
             return
-        metrics = trainer.callback_metrics | _lightning_compat.coming_epoch_averages(trainer)
+        metrics = trainer.callback_metrics | _lightning_compat.pending_epoch_metrics(trainer)
         stored = {name: _storable(value) for name, value in metrics.items()}
         checkpoint[_KEY] = {
             "version": _VERSION,
@@ -109,16 +111,16 @@ class Resumer(_lightning_compat.CallbackBase):
         }
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _lightning_compat.release(trainer)
+        _lightning_compat.remove_patches(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        _lightning_compat.release(trainer)
+        _lightning_compat.remove_patches(trainer)
 
     @contextlib.contextmanager
     def _fetch(self, run: Run, filenames: Sequence[str]) -> Iterator[str | None]:
         if (ahead := run.fits_before_checkpoint()) != 0:
             if ahead is not None:
-                message = "The run's checkpoint is from a later `fit`, so this one starts anew."
+                message = "The run's checkpoint is from a later `fit`, so this one starts over."
                 warnings.warn(message, stacklevel=2)
             yield None
             return
@@ -128,7 +130,7 @@ class Resumer(_lightning_compat.CallbackBase):
                 raise FileNotFoundError(
                     f"The run's checkpoint holds {sorted(os.listdir(folder))}, and not "
                     f"{filenames[0]!r}. Set `filename`, give `fit` a `ckpt_path`, or pass "
-                    "resume=False to start anew."
+                    "resume=False to start from scratch."
                 )
             self._is_own_choice = True
             yield str(paths[0])
@@ -139,7 +141,7 @@ class Resumer(_lightning_compat.CallbackBase):
         assert fresh is not None
 
         def restore() -> None:
-            if self._is_own_choice:  # Whoever passes a path means to train on.
+            if self._is_own_choice:  # A user who passes `ckpt_path` wants to keep training.
                 trainer.should_stop = saved["should_stop"]
             for name, value in saved["metrics"].items():
                 is_tensor = isinstance(value, torch.Tensor)
@@ -147,9 +149,11 @@ class Resumer(_lightning_compat.CallbackBase):
                 trainer.callback_metrics[name] = value.to(device) if is_tensor else value
 
         def adopt_config() -> None:
-            _mutations.adopt(trainer, saved["fresh"], fresh, saved["batches"], self._foreign)
+            _mutations.apply_new_config(
+                trainer, saved["fresh"], fresh, saved["batches"], self._foreign
+            )
 
-        _lightning_compat.continue_loops(trainer, on_restored=restore, on_data_ready=adopt_config)
+        _lightning_compat.resume_loops(trainer, on_restored=restore, on_data_ready=adopt_config)
 
 
 def _storable(value: object) -> object:

@@ -34,7 +34,11 @@ def record(trainer: Any) -> Record:
 
 def changes(old: Record, new: Record) -> Record:
     """Return the items of `new` that `old` lacks, or has with another value."""
-    return {k: value for k, value in new.items() if k not in old or _plain(old[k]) != _plain(value)}
+    return {
+        k: value
+        for k, value in new.items()
+        if k not in old or _comparable(old[k]) != _comparable(value)
+    }
 
 
 def configs_of(optimizer: Any, trainer: Any) -> list[Any]:
@@ -49,39 +53,41 @@ def groups_of(optimizer: Any) -> list[Record]:
 
 
 def copy_state(state: Record, trainer: Any) -> Record:
-    """Copy a scheduler's state, apart from the large things that a custom one may refer to."""
+    """Deep-copy a scheduler's state, but not the Trainer, module or optimizers it may refer to."""
     large = trainer, trainer.lightning_module, *trainer.optimizers
     return copy.deepcopy(state, {id(each): each for each in large})
 
 
 def _describe_code(scheduler: Any) -> list[Any]:
-    """Describe what a scheduler's state leaves out: its class, and its functions' settings."""
+    """Describe what `state_dict` omits: the class, and the values that its functions capture."""
     found: list[Any] = [type(scheduler).__name__]
     for value in getattr(scheduler, "__dict__", {}).values():
         for item in value if isinstance(value, (list, tuple)) else [value]:
             if isinstance(item, LRScheduler):
                 found.append(_describe_code(item))
             elif isinstance(item, functools.partial):
-                found.append(_plain([item.args, item.keywords]))
+                found.append(_comparable([item.args, item.keywords]))
             elif isinstance(item, types.MethodType):
-                found.append(_plain(item.__self__))
+                found.append(_comparable(item.__self__))
             elif isinstance(item, types.FunctionType):
                 cells = [cell for cell in item.__closure__ or () if cell != _UNBOUND]
-                found.append(_plain([item.__defaults__, *(cell.cell_contents for cell in cells)]))
+                found.append(
+                    _comparable([item.__defaults__, *(cell.cell_contents for cell in cells)])
+                )
     return found
 
 
-def _plain(value: Any, depth: int = 12) -> Any:
-    """Reduce a value to built-in types that compare by `==`. What has no such form is None."""
+def _comparable(value: Any, depth: int = 12) -> Any:
+    """Convert a value to built-in types that `==` can compare, or to None if that is impossible."""
     if depth == 0 or value is None or type(value) in (bool, int, str):
         return value if depth else None
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
+        return {str(key): _comparable(item, depth - 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item, depth - 1) for item in value]
+        return [_comparable(item, depth - 1) for item in value]
     if isinstance(value, torch.nn.Module):  # As in `lambda step: step / self.hparams.warmup`.
         numbers = {key: item for key, item in vars(value).items() if type(item) in (int, float)}
-        return _plain([getattr(value, "hparams", None), numbers], depth - 1)
-    return _plain(value.tolist(), depth - 1) if hasattr(type(value), "tolist") else None
+        return _comparable([getattr(value, "hparams", None), numbers], depth - 1)
+    return _comparable(value.tolist(), depth - 1) if hasattr(type(value), "tolist") else None

@@ -6,14 +6,14 @@ from typing import Any
 
 
 def step_count(state: Mapping[str, Any]) -> int | None:
-    """Read how far a scheduler has come from its state. A chain leaves that to its parts."""
+    """Read the step count from a scheduler's state. For ChainedScheduler, use its first child's."""
     if "last_epoch" not in state and state.get("_schedulers"):
         return step_count(state["_schedulers"][0])
     return state.get("last_epoch")
 
 
 def refresh_last_lr(scheduler: Any) -> None:
-    """Have `get_last_lr` give the optimizer's rates. Only `step` does that in public."""
+    """Make `get_last_lr` return the optimizer's current rates. The only public way is to `step`."""
     if hasattr(scheduler, "_last_lr"):
         scheduler._last_lr = [
             copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups
