@@ -12,23 +12,19 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import cloudpickle
-import dill
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 
 from statecache import StateCacher
 from testkit.compare import assert_identical
-from testkit.zoo import ZOO, random_bits
+from testkit.zoo import ZOO
 
 
 def test_the_constructor_and_its_attributes_are_monais(tmp_path):
-    default, given = StateCacher(), StateCacher(False, tmp_path, False, dill, 4)
+    module = types.ModuleType("another_pickle")
+    default, given = StateCacher(), StateCacher(False, tmp_path, False, module, 4)
     names = "in_memory", "cache_dir", "allow_overwrite", "pickle_module", "pickle_protocol"
     assert [getattr(default, name) for name in names] == [
         True,
@@ -37,7 +33,7 @@ def test_the_constructor_and_its_attributes_are_monais(tmp_path):
         pickle,
         2,
     ]
-    assert [getattr(given, name) for name in names] == [False, tmp_path, False, dill, 4]
+    assert [getattr(given, name) for name in names] == [False, tmp_path, False, module, 4]
     assert StateCacher(pickle_module=None).pickle_module is pickle
     assert default
     assert len(default) == 0
@@ -48,7 +44,7 @@ def test_the_errors_are_monais(cacher, tmp_path):
         StateCacher(cache_dir=tmp_path / "missing")
     cacher.store(key="a", data_obj=1)
     cacher.allow_overwrite = False
-    with pytest.raises(RuntimeError, match="'a' is taken"):
+    with pytest.raises(RuntimeError, match="'a' already exists"):
         cacher.store("a", 2)
     for action in cacher.retrieve, cacher.__delitem__, lambda key: cacher.restore(key, nn.ReLU()):
         with pytest.raises(KeyError, match=r"under 'b'.*\['a'\]"):
@@ -131,8 +127,9 @@ def test_in_memory_all_that_deepcopy_takes_works(device):
     assert cacher.retrieve("parametrized").weight.shape == (2, 2)
 
 
-@pytest.mark.parametrize("module", [dill, cloudpickle])
-def test_other_pickle_modules_work_on_disk(module):
+@pytest.mark.parametrize("name", ["dill", "cloudpickle"])
+def test_other_pickle_modules_work_on_disk(name):
+    module = pytest.importorskip(name)
     value = {"f": lambda x: x + 1, "views": ZOO["views"]("cpu")}
     by_default, by_call = StateCacher(False, pickle_module=module), StateCacher(False)
     by_default.store("a", value)
@@ -209,58 +206,3 @@ def test_threads_share_a_cacher(cacher):
         list(pool.map(work, range(4)))
     del cacher["shared"]
     assert (len(cacher), cacher.nbytes) == (0, 0)
-
-
-KEYS = st.sampled_from(["a", "b", 1, "1"])
-
-
-class AgainstDeepCopies(RuleBasedStateMachine):
-    @initialize(options=st.sampled_from([{}, {"in_memory": False}, {"max_memory": "300kB"}]))
-    def start(self, options):
-        self.cacher, self.copies = StateCacher(**options), {}
-        sizes = 0, 3, 3, 40_001, 40_001, 60_000
-        self.live = {
-            str(n): random_bits(torch.float32, size, seed=size) for n, size in enumerate(sizes)
-        }
-
-    @rule(
-        name=st.sampled_from("12345"),
-        place=st.floats(0, 0.999),
-        value=st.sampled_from([0.0, -0.0, 1.0]),
-    )
-    def change_one_element(self, name, place, value):
-        self.live[name].data[int(place * len(self.live[name]))] = value
-
-    @rule(key=KEYS, names=st.sets(st.sampled_from("012345")))
-    def store(self, key, names):
-        self.cacher.store(key, value := {name: self.live[name] for name in sorted(names)})
-        self.copies[key] = copy.deepcopy(value)
-
-    @precondition(lambda self: self.copies)
-    @rule(data=st.data(), action=st.sampled_from(["delete", "restore", "spoil"]))
-    def use(self, data, action):
-        key = data.draw(st.sampled_from(list(self.copies)))
-        if action == "delete":
-            del self.cacher[key], self.copies[key]
-        elif action == "spoil":
-            for tensor in self.cacher.retrieve(key).values():
-                tensor.fill_(7)
-        else:
-            module = nn.Module()
-            for name in self.copies[key]:
-                module.register_buffer(name, self.live[name])
-            self.cacher.restore(key, module)
-            assert_identical({name: self.live[name] for name in self.copies[key]}, self.copies[key])
-
-    @rule()
-    def duplicate(self):
-        self.cacher = copy.deepcopy(self.cacher)
-
-    @invariant()
-    def agrees(self):
-        assert_identical({key: self.cacher.retrieve(key) for key in self.cacher}, self.copies)
-        assert self.copies or self.cacher.nbytes == 0
-
-
-TestAgainstDeepCopies = AgainstDeepCopies.TestCase
-TestAgainstDeepCopies.settings = settings(max_examples=40, stateful_step_count=25)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from statecache import StateCacher, _snapshot, rollback
-from testkit.bench import extra_memory
 from testkit.compare import assert_identical, differences
 from testkit.zoo import ZOO
 
@@ -182,6 +181,9 @@ def test_a_modules_own_hooks_are_honoured(cacher):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark")
 def test_a_restore_makes_no_second_copy(cacher, device):
+    pytest.importorskip("psutil")
+    from testkit.bench import extra_memory
+
     model = nn.Sequential(*(nn.Linear(2000, 2000, bias=False) for _ in range(4))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     model(torch.randn(2000, device=device)).sum().backward()
@@ -200,8 +202,8 @@ def test_a_restore_makes_no_second_copy(cacher, device):
         (0, lambda: Network().half(), "float16"),
         (0, lambda: nn.Linear(1, 1), "was not stored"),
         (0, lambda: Network().state_dict() | {"more": torch.ones(1)}, "'more' was stored, but"),
-        (0, lambda: torch.ones(1), "no state dict"),
-        (1, Network, "no optimizer's state"),
+        (0, lambda: torch.ones(1), "not a state dict"),
+        (1, Network, "not an optimizer's state"),
         (
             1,
             lambda: torch.optim.AdamW(nn.Linear(1, 1).parameters()),
@@ -229,7 +231,7 @@ def test_a_tensor_is_not_broadcast_into_and_a_dict_is_no_target(cacher):
         cacher.restore("a", {})
 
 
-def meddle(run):
+def change_everything(run):
     run.train(3)
     run.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
     run.optimizer.param_groups[0].update(weight_decay=5, note="new")
@@ -257,9 +259,9 @@ def test_training_after_a_rollback_is_as_without_the_block(steps, pending, fails
             rollback(*run.parts, None, generators=run.generators, cacher=cacher) as snapshot,
         ):
             for _ in range(2):
-                meddle(run)
+                change_everything(run)
                 snapshot.restore()
-            meddle(run)
+            change_everything(run)
             if fails:
                 raise KeyError
 

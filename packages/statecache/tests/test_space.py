@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -58,7 +57,7 @@ def test_a_change_of_one_bit_anywhere_is_noticed(cacher):
     tensor = torch.zeros(5_000_003, dtype=torch.uint8)
     for place in 0, 777, 3_000_001, -2, -1:
         cacher.store("before", tensor)
-        tensor.numpy()[place] = 1  # Behind the version counter's back.
+        tensor.numpy()[place] = 1  # This does not increment the tensor's version counter.
         cacher.store("after", tensor)
         assert (cacher.retrieve("before")[place], cacher.retrieve("after")[place]) == (0, 1)
 
@@ -255,6 +254,7 @@ def test_the_least_recently_used_tensors_spill(tmp_path):
 @linux_only
 @pytest.mark.parametrize(("options", "most"), [({}, 2.2), ({"max_memory": "25MB"}, 0.5)])
 def test_memory_is_bounded_and_given_back(options, most):
+    psutil = pytest.importorskip("psutil")
     process, state = psutil.Process(), [noise(10 * MB) for _ in range(8)]
     cacher, before = StateCacher(**options), process.memory_info().rss
     for _ in range(4):

@@ -1,4 +1,4 @@
-"""Runs of bytes, each kept once however many snapshots hold it, in memory or on disk."""
+"""Deduplicated, reference-counted byte buffers (blobs), in memory or on disk."""
 
 import collections
 import os
@@ -6,38 +6,39 @@ import zlib
 from collections.abc import Iterable
 
 from statecache import _memory
-from statecache._disk import Disk
-from statecache._disks import Disks
+from statecache._disk import CacheFile
+from statecache._disks import CacheFiles
 
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 _COMPARE_BYTES = 2 << 20
 
-# Bytes in a writable view, and their address as a hint of which blob is the likeliest to be equal.
-# None for the address gives the view away, so that it need not be copied.
+# A writable view of the bytes to store, and their address. The address is a hint: the blob last
+# stored from there is the most likely to be equal. If the address is None, the store takes
+# ownership of the view and does not copy it.
 Source = tuple[memoryview, int | None]
 
 
 class Blob:
-    """Bytes that never change: in memory as `data`, or else at `offset` of `disk`."""
+    """Immutable bytes. They are either in memory as `data`, or in `file` at `offset`."""
 
-    __slots__ = ("data", "disk", "is_reusable", "keys", "nbytes", "offset", "users")
+    __slots__ = ("data", "file", "is_reusable", "keys", "nbytes", "offset", "refcount")
 
     def __init__(self, nbytes: int, keys: tuple[object, ...]) -> None:
         self.nbytes = nbytes
         self.keys = keys
-        self.users = 1
+        self.refcount = 1
         self.data: memoryview | None = None
         self.is_reusable = False
-        self.disk: Disk | None = None
+        self.file: CacheFile | None = None
         self.offset = 0
 
 
-class Blobs:
+class BlobStore:
     """The blobs of one cacher.
 
     Attributes:
-        limit: The bytes that may be in memory, or None for any number.
-        folder: Where the rest goes.
+        limit: The most bytes to keep in memory, or None for no limit.
+        folder: The folder for the blobs that exceed the limit.
         nbytes: The bytes held, in memory and on disk.
     """
 
@@ -48,99 +49,101 @@ class Blobs:
         self._by_key: dict[object, Blob] = {}
         self._resident: collections.OrderedDict[Blob, None] = collections.OrderedDict()
         self._resident_bytes = 0
-        self._spares: dict[int, list[memoryview]] = {}
-        self._filled = collections.Counter[int]()
-        self._disks = Disks()
-        self._unwritten: list[Blob] = []
+        self._spare_buffers: dict[int, list[memoryview]] = {}
+        self._buffers_needed = collections.Counter[int]()
+        self._files = CacheFiles()
+        self._pending_writes: list[Blob] = []
 
     def add(self, sources: Iterable[Source]) -> list[Blob]:
-        """Return a blob for each source, an existing one if possible; or raise, and add none."""
+        """Return a blob for each source, reusing equal ones. If this raises, nothing is added."""
         blobs: list[Blob] = []
         try:
-            for data, origin in sources:
-                blobs.append(blob := self._find_or_place(data, origin))
-                if origin is None and self._unwritten and self._unwritten[-1] is blob:
-                    self._write_unwritten()  # Or a GPU's whole state would pile up on the host.
-            self._write_unwritten()
+            for data, address in sources:
+                blobs.append(blob := self._find_or_insert(data, address))
+                if address is None and self._pending_writes and self._pending_writes[-1] is blob:
+                    # Write it now, or copies of all GPU tensors would pile up in host memory.
+                    self._flush()
+            self._flush()
         except BaseException:
-            self._unwritten = []
+            self._pending_writes = []
             self.release(blobs)
             self.wait()
             raise
         return blobs
 
     def release(self, blobs: Iterable[Blob]) -> None:
-        """Let go of blobs. Buffers stay as spares only for sizes that the last store has filled.
+        """Drop one reference to each blob, and free the blobs that have none left.
 
-        So storing over a key again and again swaps two sets of buffers, and touches no new page.
-        Disk space is back once `wait` returns.
+        A freed buffer is kept for reuse if the last store needed a buffer of that size. Overwriting
+        a key repeatedly thus alternates between two sets of buffers, and causes no page faults.
+        Disk space may be freed in the background; `wait` waits for that.
         """
-        stretches = collections.defaultdict(list)
-        self._spares = {}
-        wanted, self._filled = self._filled, collections.Counter()
+        extents = collections.defaultdict(list)
+        self._spare_buffers = {}
+        wanted, self._buffers_needed = self._buffers_needed, collections.Counter()
         for blob in blobs:
-            blob.users -= 1
-            if blob.users:
+            blob.refcount -= 1
+            if blob.refcount:
                 continue
             self.nbytes -= blob.nbytes
             for key in blob.keys:
                 if self._by_key.get(key) is blob:
                     del self._by_key[key]
-            if blob.disk is not None:
-                stretches[blob.disk].append((blob.offset, blob.nbytes))
+            if blob.file is not None:
+                extents[blob.file].append((blob.offset, blob.nbytes))
                 continue
             if self._resident:
-                self._leave_memory(blob)
+                self._remove_from_lru(blob)
             if blob.is_reusable and wanted[blob.nbytes] and blob.data is not None:
                 wanted[blob.nbytes] -= 1
-                self._spares.setdefault(blob.nbytes, []).append(blob.data)
-        spare_bytes = sum(size * len(buffers) for size, buffers in self._spares.items())
+                self._spare_buffers.setdefault(blob.nbytes, []).append(blob.data)
+        spare_bytes = sum(size * len(buffers) for size, buffers in self._spare_buffers.items())
         if self.limit is not None and self._resident_bytes + spare_bytes > self.limit:
-            self._spares = {}
-        for disk, freed in stretches.items():
-            disk.release(freed)
+            self._spare_buffers = {}
+        for file, freed in extents.items():
+            file.release(freed)
 
     def wait(self) -> None:
-        self._disks.wait()
+        self._files.wait()
 
     def read_into(self, blob: Blob, view: memoryview, start: int = 0) -> None:
-        if blob.disk is not None:
-            blob.disk.read_into(view, blob.offset + start)
+        if blob.file is not None:
+            blob.file.read_into(view, blob.offset + start)
         elif blob.data is not None:
             _memory.copy(view, blob.data[start : start + len(view)])
-            self._touch(blob)
+            self._mark_used(blob)
 
     def read(self, blob: Blob) -> memoryview:
-        """Return a blob's bytes, not to be changed or kept."""
+        """Return a blob's bytes. The caller must not change the view or hold on to it."""
         if blob.data is not None:
-            self._touch(blob)
+            self._mark_used(blob)
             return blob.data
         self.read_into(blob, view := _memory.allocate(blob.nbytes))
         return view
 
-    def _find_or_place(self, data: memoryview, origin: int | None) -> Blob:
+    def _find_or_insert(self, data: memoryview, address: int | None) -> Blob:
         nbytes = len(data)
-        # A hash finds the candidates. Only a full comparison makes them equal.
+        # The hash only finds candidates. A full comparison decides whether they are equal.
         keys: tuple[object, ...]
         if nbytes < _memory.LARGE_BYTES:
             keys = (zlib.crc32(data),)
         else:
-            keys = (sample := _sample(data), origin), sample
+            keys = (sample := _sample(data), address), sample
         for key in keys:
             known = self._by_key.get(key)
             if known is not None and self._equals(known, data):
-                known.users += 1
-                self._touch(known)
+                known.refcount += 1
+                self._mark_used(known)
                 return known
         blob = Blob(nbytes, keys)
-        self._place(blob, data, origin is None)
+        self._insert(blob, data, address is None)
         for key in keys:
             self._by_key[key] = blob
         self.nbytes += nbytes
         return blob
 
     def _equals(self, blob: Blob, data: memoryview) -> bool:
-        if blob.nbytes != len(data) or (blob.disk is not None and not blob.disk.is_own):
+        if blob.nbytes != len(data) or (blob.file is not None and not blob.file.is_writable):
             return False
         if blob.data is not None:
             return _memory.same(blob.data, data)
@@ -152,48 +155,48 @@ class Blobs:
                 return False
         return True
 
-    def _place(self, blob: Blob, data: memoryview, adopt: bool) -> None:
+    def _insert(self, blob: Blob, data: memoryview, take_ownership: bool) -> None:
         nbytes = blob.nbytes
         if self.limit is not None and nbytes:
             if nbytes > self.limit:
-                blob.data = data  # The caller's own bytes, until they are written with the rest.
-                self._unwritten.append(blob)
+                blob.data = data  # Borrow the caller's memory until `add` writes it to disk.
+                self._pending_writes.append(blob)
                 return
-            self._make_room(nbytes, self.limit)
-        if not adopt:
-            spares = self._spares.get(nbytes)
+            self._evict_for(nbytes, self.limit)
+        if not take_ownership:
+            spares = self._spare_buffers.get(nbytes)
             buffer = spares.pop() if spares else _memory.allocate(nbytes)
             _memory.copy(buffer, data)
             data, blob.is_reusable = buffer, True
-            self._filled[nbytes] += 1
+            self._buffers_needed[nbytes] += 1
         blob.data = data
         if self.limit and nbytes:
             self._resident[blob] = None
             self._resident_bytes += nbytes
 
-    def _make_room(self, nbytes: int, limit: int) -> None:
-        if self._spares and not self._spares.get(nbytes):
-            self._spares = {}  # They would count on top of the new buffer.
+    def _evict_for(self, nbytes: int, limit: int) -> None:
+        if self._spare_buffers and not self._spare_buffers.get(nbytes):
+            self._spare_buffers = {}  # None fits, and keeping them could exceed the limit.
         while self._resident_bytes + nbytes > limit:
             oldest = next(iter(self._resident))
             self._write([oldest])
-            self._leave_memory(oldest)
+            self._remove_from_lru(oldest)
 
-    def _write_unwritten(self) -> None:
-        if self._unwritten:
-            self._write(self._unwritten)
-            self._unwritten = []
+    def _flush(self) -> None:
+        if self._pending_writes:
+            self._write(self._pending_writes)
+            self._pending_writes = []
 
     def _write(self, blobs: list[Blob]) -> None:
-        places = self._disks.write([self.read(blob) for blob in blobs], self.folder)
-        for blob, (disk, offset) in zip(blobs, places, strict=True):
-            blob.disk, blob.offset, blob.data = disk, offset, None
+        locations = self._files.write([self.read(blob) for blob in blobs], self.folder)
+        for blob, (file, offset) in zip(blobs, locations, strict=True):
+            blob.file, blob.offset, blob.data = file, offset, None
 
-    def _touch(self, blob: Blob) -> None:
+    def _mark_used(self, blob: Blob) -> None:
         if self.limit and blob in self._resident:
             self._resident.move_to_end(blob)
 
-    def _leave_memory(self, blob: Blob) -> None:
+    def _remove_from_lru(self, blob: Blob) -> None:
         if blob in self._resident:
             del self._resident[blob]
             self._resident_bytes -= blob.nbytes

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from statecache import _restore, _snapshot
-from statecache._blobs import Blob, Blobs
+from statecache._blobs import Blob, BlobStore
 from statecache._pickling import decode_item, encode_item
 from statecache._snapshot import MapLocation, Rebuilder, Snapshot
 
@@ -28,16 +28,18 @@ _VERSION_KEY, _VERSION = "_statecache_version", 2
 class StateCacher:
     """Keeps snapshots of objects under keys, in memory or on disk.
 
-    Tensors with equal contents are kept once across all snapshots. On disk everything is in
-    files without a name, so nothing stays behind however the process ends.
+    Tensors with equal contents are stored only once, across all snapshots. On disk, the cacher
+    uses unnamed temporary files, so it leaves nothing behind even if the process is killed.
 
     Args:
-        in_memory: Whether snapshots stay in memory, where all that `copy.deepcopy` takes works.
-        cache_dir: The folder for what goes to disk; by default the system's temporary one.
+        in_memory: Whether to keep snapshots in memory. There, you can store any object that
+            `copy.deepcopy` can copy.
+        cache_dir: The folder for data on disk. The default is the system's temporary folder.
         allow_overwrite: Whether `store` may replace a key.
-        pickle_module: What pickles objects for the disk, such as `dill` or `cloudpickle`.
-        pickle_protocol: Its protocol.
-        max_memory: In bytes, or such as "4GB". Past it, the least recently used tensors go to disk.
+        pickle_module: The module that pickles objects for disk, such as `dill` or `cloudpickle`.
+        pickle_protocol: The protocol that `pickle_module` uses.
+        max_memory: A memory limit, in bytes or as a string such as "4GB". Above it, the least
+            recently used tensors move to disk.
 
     Examples:
         >>> cacher, model = StateCacher(), torch.nn.Linear(2, 2)
@@ -45,7 +47,7 @@ class StateCacher:
         >>> cacher.restore("best", model)
     """
 
-    _blobs: Blobs
+    _blobs: BlobStore
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class StateCacher:
         if not os.path.isdir(os.path.expanduser(self.cache_dir)):
             raise ValueError(f"cache_dir must be an existing folder, got {self.cache_dir!r}.")
         if max_memory is not None and not in_memory:
-            raise ValueError("max_memory has no meaning with in_memory=False. Drop one of them.")
+            raise ValueError("max_memory has no effect with in_memory=False. Remove one of them.")
         self._start_empty()
 
     def store(
@@ -76,12 +78,12 @@ class StateCacher:
         pickle_module: ModuleType | None = None,
         pickle_protocol: int | None = None,
     ) -> None:
-        """Snapshot `data_obj` under `key`. If that fails, the cacher is as it was."""
+        """Snapshot `data_obj` under `key`. If that fails, the cacher is unchanged."""
         module = pickle_module or self.pickle_module or pickle
         protocol = self.pickle_protocol if pickle_protocol is None else pickle_protocol
-        with self._working():
+        with self._lock_and_pause_gc():
             if key in self._snapshots and not self.allow_overwrite:
-                raise RuntimeError(f"The key {key!r} is taken, and allow_overwrite is False.")
+                raise RuntimeError(f"The key {key!r} already exists, and allow_overwrite is False.")
             if self.in_memory:
                 new = _snapshot.take(data_obj, self._blobs, None, pickle.HIGHEST_PROTOCOL)
             else:
@@ -90,32 +92,32 @@ class StateCacher:
             self._blobs.release(old.blobs if old else ())
 
     def retrieve(self, key: Hashable, *, map_location: MapLocation = None) -> Any:
-        """Return a copy of what was stored, which is the caller's own.
+        """Return a new copy of the stored object. Changing the copy does not change the snapshot.
 
-        Tensors come back on the devices that they came from, or by `map_location`, which takes the
-        forms that it takes in `torch.load`.
+        Tensors come back on their original devices, unless you pass `map_location`, which works as
+        in `torch.load`.
         """
-        with self._working():
-            return Rebuilder(self._find(key), self._blobs, map_location).whole()
+        with self._lock_and_pause_gc():
+            return Rebuilder(self._find(key), self._blobs, map_location).load_object()
 
     def restore(self, key: Hashable, target: Any) -> None:
-        """Put what was stored, a state dict or the object itself, back into `target`.
+        """Load the snapshot into `target`. It may be of a state dict or of a whole object.
 
         A module, an optimizer or a tensor is written in place, with no second copy of the state.
-        Anything else gets a private copy through its `load_state_dict`.
+        For any other target, `load_state_dict` is called with a new copy.
 
         Raises:
             ValueError: The keys, shapes or dtypes differ. Nothing has been changed.
         """
-        with self._working():
+        with self._lock_and_pause_gc():
             _restore.restore(self._find(key), self._blobs, target)
 
     def close(self) -> None:
-        """Drop every snapshot, and give the memory and the disk space back."""
-        with self._working():
+        """Delete every snapshot, and free the memory and the disk space."""
+        with self._lock_and_pause_gc():
             self._snapshots.clear()
             self._blobs.wait()
-            self._blobs = Blobs()
+            self._blobs = BlobStore()
 
     @property
     def nbytes(self) -> int:
@@ -126,7 +128,7 @@ class StateCacher:
         return key in self._snapshots
 
     def __delitem__(self, key: Hashable) -> None:
-        with self._working():
+        with self._lock_and_pause_gc():
             snapshot = self._find(key)
             del self._snapshots[key]
             self._blobs.release(snapshot.blobs)
@@ -139,7 +141,7 @@ class StateCacher:
         return len(self._snapshots)
 
     def __bool__(self) -> bool:
-        return True  # Callers write `if self.cacher:` to ask whether there is one.
+        return True  # Even when empty, because callers use `if self.cacher:` to test for None.
 
     def __enter__(self) -> "StateCacher":
         return self
@@ -148,7 +150,7 @@ class StateCacher:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._working():
+        with self._lock_and_pause_gc():
             state = {k: v for k, v in vars(self).items() if k not in ("_blobs", "_lock", "_pid")}
             state["pickle_module"] = (self.pickle_module or pickle).__name__
             numbers: dict[Blob, int] = {}
@@ -170,7 +172,7 @@ class StateCacher:
         vars(self).pop(_VERSION_KEY, None)
         contents = vars(self).pop("_contents")
         self._start_empty()
-        with self._working():
+        with self._lock_and_pause_gc():
             for key, fields in state["_snapshots"]:
                 views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
                 blobs = self._blobs.add((view, 0) for view in views)
@@ -180,7 +182,7 @@ class StateCacher:
 
     def _start_empty(self) -> None:
         self._snapshots: dict[Hashable, Snapshot] = {}
-        self._blobs = Blobs()
+        self._blobs = BlobStore()
         self._lock = threading.RLock()
         self._pid = os.getpid()
 
@@ -190,9 +192,10 @@ class StateCacher:
         return self._snapshots[key]
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Hold the lock, and pause the cycle collector, whose passes would outlast the work."""
-        if self._pid != os.getpid():  # The thread that held the lock at the fork is not here.
+    def _lock_and_pause_gc(self) -> Iterator[None]:
+        """Hold the lock, and pause the garbage collector, which can take longer than the work."""
+        if self._pid != os.getpid():
+            # After a fork, the lock may be held by a thread that does not exist in the child.
             self._lock, self._pid = threading.RLock(), os.getpid()
         with self._lock:
             self._blobs.limit = self._max_memory if self.in_memory else 0
@@ -209,6 +212,9 @@ class StateCacher:
 def _as_bytes(size: int | str) -> int:
     match = _SIZE.fullmatch(str(size))
     if match is None:
-        raise ValueError(f"max_memory must be bytes, or such as '4GB' or '512MiB'; got {size!r}.")
+        raise ValueError(
+            f"max_memory must be a number of bytes, or a string such as '4GB' or '512MiB'; "
+            f"got {size!r}."
+        )
     power = " kmgt".index((match[2] or " ").lower())
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

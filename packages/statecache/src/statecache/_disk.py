@@ -1,7 +1,7 @@
-"""A file without a name that holds a cacher's bytes on disk.
+"""An unnamed temporary file that holds a cacher's blobs.
 
-The system frees it when it is closed or the process dies, and it costs one descriptor however many
-keys there are.
+The operating system deletes it when it is closed or the process dies. It needs only one file
+descriptor, no matter how many keys it holds.
 """
 
 import bisect
@@ -24,29 +24,29 @@ _COUNTER_BYTES = 8
 libc = ctypes.CDLL(None) if sys.platform == "linux" and sys.maxsize > 2**32 else None
 
 
-class _Space:
-    """The free stretches of a file, with neighbours joined."""
+class _FreeList:
+    """Tracks the free extents (byte ranges) of a file, and merges adjacent ones."""
 
     def __init__(self) -> None:
-        self.end = _COUNTER_BYTES  # The file starts with a counter.
+        self.end = _COUNTER_BYTES  # The file starts with the generation counter.
         self._by_size: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
-    def take(self, size: int) -> int:
-        """Return the start of the smallest stretch that fits, or else of new space at the end."""
-        place = bisect.bisect_left(self._by_size, (size, 0))
-        if place == len(self._by_size):
+    def allocate(self, size: int) -> int:
+        """Return the offset of the smallest free extent that fits. If none does, grow the file."""
+        index = bisect.bisect_left(self._by_size, (size, 0))
+        if index == len(self._by_size):
             self.end += size
             return self.end - size
-        start = self._by_size[place][1]
+        start = self._by_size[index][1]
         end = self._remove(start)
         if start + size < end:
             self._add(start + size, end)
         return start
 
-    def give_back(self, start: int, end: int) -> tuple[int, int]:
-        """Free a stretch, and return the whole free stretch that it is now a part of."""
+    def free(self, start: int, end: int) -> tuple[int, int]:
+        """Free an extent, merge it with its free neighbours, and return the merged extent."""
         if start in self._start_of:
             start = self._start_of[start]
             self._remove(start)
@@ -69,8 +69,12 @@ class _Space:
         return end
 
 
-class Disk:
-    """The file. Only the process that made it changes it; a forked child may read it."""
+class CacheFile:
+    """One file. Only the process that created it writes to it; a forked child may read it.
+
+    Each `release` increments a generation counter at the start of the file. A child checks the
+    counter after each read, to detect that the parent may have reused the space.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = os.fspath(folder)
@@ -78,20 +82,20 @@ class Disk:
         weakref.finalize(self, self._file.close).atexit = False
         self._fd = self._file.fileno()
         self._pid = os.getpid()
-        self._space = _Space()
-        self._releases = 0
-        self._freeing: threading.Thread | None = None
+        self._free_list = _FreeList()
+        self._generation = 0
+        self._free_thread: threading.Thread | None = None
 
     @property
-    def is_own(self) -> bool:
+    def is_writable(self) -> bool:
         return self._pid == os.getpid()
 
     def reserve(self, size: int) -> int:
-        """Return the offset of free space, which is taken until it is released."""
-        return self._space.take(size)
+        """Reserve `size` bytes until they are released, and return their offset."""
+        return self._free_list.allocate(size)
 
     def write(self, batches: Iterable[tuple[Sequence[memoryview], int]]) -> None:
-        """Write each batch of views, end to end, at its offset."""
+        """Write the views of each batch contiguously, starting at the batch's offset."""
         try:
             for views, offset in batches:
                 self._write_batch(views, offset)
@@ -100,48 +104,49 @@ class Disk:
 
     def read_into(self, view: memoryview, offset: int) -> None:
         self._read_at(view, offset)
-        if not self.is_own:
+        if not self.is_writable:
             self._read_at(counter := memoryview(bytearray(_COUNTER_BYTES)), 0)
-            if int.from_bytes(counter, "little") != self._releases:
+            if int.from_bytes(counter, "little") != self._generation:
                 raise RuntimeError(
                     "The parent process has deleted or overwritten keys on disk since the fork, so "
                     "this process can no longer read them. Retrieve them before forking."
                 )
 
-    def release(self, stretches: list[tuple[int, int]]) -> None:
-        """Start giving the space at each (offset, size) back. `wait` before the next write."""
-        if not self.is_own:
+    def release(self, extents: list[tuple[int, int]]) -> None:
+        """Start freeing each (offset, size) extent. Call `wait` before the next write."""
+        if not self.is_writable:
             return
         self.wait()
-        self._releases += 1  # First, so that a child never takes other bytes for the old ones.
+        # Update the counter before freeing, so that a child never mistakes new bytes for old ones.
+        self._generation += 1
         with contextlib.suppress(OSError):  # On a full disk, freeing must still work.
-            self._write_at(self._releases.to_bytes(_COUNTER_BYTES, "little"), 0)
-        holes = dict(self._space.give_back(start, end) for start, end in _joined(stretches))
+            self._write_at(self._generation.to_bytes(_COUNTER_BYTES, "little"), 0)
+        holes = dict(self._free_list.free(start, end) for start, end in _merge_adjacent(extents))
         # Freeing blocks and their pages can take longer than writing them did.
-        if libc and sum(size for _, size in stretches) >= _BACKGROUND_BYTES:
+        if libc and sum(size for _, size in extents) >= _BACKGROUND_BYTES:
             thread = threading.Thread(target=self._free, args=(holes,), name="statecache")
             with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
                 thread.start()
-                self._freeing = thread
+                self._free_thread = thread
                 return
         self._free(holes)
 
     def wait(self) -> None:
-        if self._freeing and self.is_own:
-            self._freeing.join()
-            self._freeing = None
+        if self._free_thread and self.is_writable:
+            self._free_thread.join()
+            self._free_thread = None
 
     def _free(self, holes: dict[int, int]) -> None:
-        if os.fstat(self._fd).st_size > self._space.end:
-            self._file.truncate(self._space.end)
+        if os.fstat(self._fd).st_size > self._free_list.end:
+            self._file.truncate(self._free_list.end)
         for start, end in holes.items():
-            if start < self._space.end:
+            if start < self._free_list.end:
                 self._fallocate(_PUNCH_HOLE, start, end - start)
 
     def _write_batch(self, views: Sequence[memoryview], offset: int) -> None:
         size = sum(map(len, views))
         if size >= _RESERVE_BYTES:
-            self._fallocate(0, offset, size)  # Writing into ready blocks is faster.
+            self._fallocate(0, offset, size)  # Writing to preallocated blocks is faster.
         done = os.pwritev(self._fd, views, offset) if hasattr(os, "pwritev") else 0
         if done < size:
             for view in views:
@@ -149,7 +154,9 @@ class Disk:
                 done, offset = max(0, done - len(view)), offset + len(view)
 
     def _fallocate(self, mode: int, offset: int, size: int) -> None:
-        if libc:  # Where it fails, a write reports a full disk, and a hole is merely reused.
+        # Errors are ignored. If preallocation fails, the write itself reports a full disk. If
+        # punching a hole fails, the space stays allocated and a later write reuses it.
+        if libc:
             libc.fallocate(self._fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
 
     def _write_at(self, data: bytes | memoryview, offset: int) -> None:
@@ -160,7 +167,7 @@ class Disk:
                 self._file.seek(offset)
                 count = self._file.write(data)
             if not count:
-                raise OSError(errno.EIO, "The file system accepted no bytes")
+                raise OSError(errno.EIO, "The file system wrote 0 bytes")
             data, offset = memoryview(data)[count:], offset + count
 
     def _read_at(self, view: memoryview, offset: int) -> None:
@@ -171,18 +178,18 @@ class Disk:
                 self._file.seek(offset)
                 count = self._file.readinto(view)
             if not count:
-                if self.is_own:
-                    raise OSError(errno.EIO, "The cache's file has lost bytes", self._folder)
-                return  # The parent has shortened it, which the counter shows.
+                if self.is_writable:
+                    raise OSError(errno.EIO, "The cache file was truncated", self._folder)
+                return  # The parent truncated the file. `read_into` sees that in the counter.
             view, offset = view[count:], offset + count
 
 
-def _joined(stretches: Iterable[tuple[int, int]]) -> list[list[int]]:
-    """Return the start and end of each run of neighbours among (offset, size) pairs."""
-    runs: list[list[int]] = []
-    for offset, size in sorted(stretches):
-        if runs and runs[-1][1] == offset:
-            runs[-1][1] += size
+def _merge_adjacent(extents: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Merge adjacent (offset, size) extents, and return the results as [start, end]."""
+    merged: list[list[int]] = []
+    for offset, size in sorted(extents):
+        if merged and merged[-1][1] == offset:
+            merged[-1][1] += size
         else:
-            runs.append([offset, offset + size])
-    return runs
+            merged.append([offset, offset + size])
+    return merged

@@ -1,4 +1,7 @@
-"""The files of one cacher. A large store is split among several, as each takes one writer only."""
+"""The files of one cacher.
+
+A large store is split among several files and threads, because writes to one file are serialized.
+"""
 
 import bisect
 import itertools
@@ -8,75 +11,75 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from statecache._disk import Disk
+from statecache._disk import CacheFile
 
-_MOST_FILES = 4
-_BYTES_A_THREAD = 16 << 20
+_MAX_FILES = 4
+_MIN_BYTES_PER_THREAD = 16 << 20
 _BATCH_BYTES = 4 << 20
 _BATCH_VIEWS = 1024  # IOV_MAX
 
 Batch = Sequence[memoryview]
 
 
-class Disks:
-    """Writes runs of bytes, all or none."""
+class CacheFiles:
+    """Writes buffers to the files. If a write fails, all space reserved for the call is freed."""
 
     def __init__(self) -> None:
-        self._disks: list[Disk] = []
+        self._files: list[CacheFile] = []
 
-    def write(self, views: Batch, folder: str | os.PathLike[str]) -> list[tuple[Disk, int]]:
-        """Return the file and the offset of each view."""
+    def write(self, views: Batch, folder: str | os.PathLike[str]) -> list[tuple[CacheFile, int]]:
+        """Write the views, and return the file and the offset of each."""
         self.wait()
-        shares = list(_shares(views))
-        self._disks = [disk for disk in self._disks if disk.is_own]
-        self._disks += [Disk(folder) for _ in shares[len(self._disks) :]]
-        plans: dict[Disk, list[tuple[Batch, int]]] = {}
+        chunks = list(_split_among_threads(views))
+        self._files = [file for file in self._files if file.is_writable]
+        self._files += [CacheFile(folder) for _ in chunks[len(self._files) :]]
+        plans: dict[CacheFile, list[tuple[Batch, int]]] = {}
         try:
-            for disk, share in zip(self._disks, shares, strict=False):
-                plans[disk] = [(each, disk.reserve(_size(each))) for each in _batches(share)]
-            _carry_out(plans)
+            for file, chunk in zip(self._files, chunks, strict=False):
+                plans[file] = [(each, file.reserve(_size(each))) for each in _batches(chunk)]
+            _write_in_parallel(plans)
         except BaseException:
-            for disk, plan in plans.items():
-                disk.release([(start, _size(batch)) for batch, start in plan])
+            for file, plan in plans.items():
+                file.release([(start, _size(batch)) for batch, start in plan])
             self.wait()
             raise
         return [
-            (disk, offset)
-            for disk, plan in plans.items()
+            (file, offset)
+            for file, plan in plans.items()
             for batch, start in plan
             for offset in itertools.accumulate(map(len, batch[:-1]), initial=start)
         ]
 
     def wait(self) -> None:
-        """Wait until the file system has all released space back."""
-        for disk in self._disks:
-            disk.wait()
+        """Wait until all released space has been returned to the file system."""
+        for file in self._files:
+            file.wait()
 
 
-def _carry_out(plans: dict[Disk, list[tuple[Batch, int]]]) -> None:
+def _write_in_parallel(plans: dict[CacheFile, list[tuple[Batch, int]]]) -> None:
     (first, first_plan), *others = plans.items()
-    with ThreadPoolExecutor(_MOST_FILES, "statecache") as pool:
+    with ThreadPoolExecutor(_MAX_FILES, "statecache") as pool:
         writes = []
-        for disk, plan in others:
+        for file, plan in others:
             try:
-                writes.append(pool.submit(disk.write, plan))
-            except RuntimeError:  # No thread starts once the interpreter is exiting.
-                disk.write(plan)
+                writes.append(pool.submit(file.write, plan))
+            except RuntimeError:  # Threads can't be started while the interpreter exits.
+                file.write(plan)
         first.write(first_plan)
     for write in writes:
         write.result()
 
 
-def _shares(views: Batch) -> Iterator[Batch]:
-    """Cut the views into a run for each thread, of about equal size."""
+def _split_among_threads(views: Batch) -> Iterator[Batch]:
+    """Split the views into one chunk per thread, each with about the same number of bytes."""
     ends = list(itertools.accumulate(map(len, views)))
-    count = max(1, min(_MOST_FILES, torch.get_num_threads(), ends[-1] // _BYTES_A_THREAD))
+    count = max(1, min(_MAX_FILES, torch.get_num_threads(), ends[-1] // _MIN_BYTES_PER_THREAD))
     cuts = {bisect.bisect_right(ends, ends[-1] * part // count) for part in range(count + 1)}
     return (views[start:end] for start, end in itertools.pairwise(sorted(cuts)))
 
 
 def _batches(views: Batch) -> Iterator[Batch]:
-    """Cut the views into runs that one system call writes."""
+    """Split the views into batches that one system call can write."""
     start = size = 0
     for end, view in enumerate(views, 1):
         size += len(view)

@@ -1,4 +1,4 @@
-"""Host memory: views of tensors' bytes, new buffers, and copying and comparing at full speed."""
+"""View, allocate, copy and compare raw bytes in host memory."""
 
 import contextlib
 import ctypes
@@ -8,41 +8,42 @@ import sys
 import torch
 
 CPU = torch.device("cpu")
-# From here on, torch's threads repay the cost of the call.
+# From this size up, torch's multithreaded kernels are worth the overhead of calling them.
 LARGE_BYTES = 128 << 10
 _HUGE_PAGE_BYTES = 2 << 20
 
 
-class _Window(ctypes.Array[ctypes.c_ubyte]):
-    """All memory from an address on. One class serves every size, as making one is slow."""
+class _UnboundedArray(ctypes.Array[ctypes.c_ubyte]):
+    """An array of unbounded length. Creating a ctypes array type for each size would be slow."""
 
     _type_ = ctypes.c_ubyte
     _length_ = sys.maxsize
     owner: object
 
 
-# Slicing one view of everything is ten times faster than making a view for each tensor.
-_ALL = memoryview(_Window.from_address(1)).cast("B")
+# Slicing one view of the whole address space is ten times faster than a new view for each tensor.
+_ADDRESS_SPACE = memoryview(_UnboundedArray.from_address(1)).cast("B")
 
 
 def view_at(address: int, nbytes: int) -> memoryview:
-    """Return the memory of a CPU tensor or storage, which the caller keeps alive."""
+    """Return a view of a CPU tensor's or storage's memory. The caller must keep that alive."""
     if nbytes and not address:
-        raise ValueError("A tensor has no memory behind it, so its values can't be reached.")
-    return _ALL[address - 1 : address - 1 + nbytes]
+        raise ValueError("A tensor has a null data pointer, so its values can't be accessed.")
+    return _ADDRESS_SPACE[address - 1 : address - 1 + nbytes]
 
 
 def as_tensor(data: memoryview | torch.UntypedStorage) -> torch.Tensor:
-    """Return a view that is not empty, or a storage on any device, as a flat tensor of bytes."""
+    """Wrap a non-empty view, or a storage on any device, in a flat uint8 tensor."""
     if isinstance(data, memoryview):
         return torch.frombuffer(data, dtype=torch.uint8)
     return torch.empty(0, dtype=torch.uint8, device=data.device).set_(data)
 
 
 def allocate(nbytes: int) -> memoryview:
-    """Return a buffer; a large one in huge pages, since faults on fresh pages cost the most."""
+    """Return a new buffer. A large one uses huge pages, because page faults are the main cost."""
     if sys.platform == "linux" and nbytes >= _HUGE_PAGE_BYTES:
-        # Linux aligns a mapping whose length is whole huge pages. The spare tail is never touched.
+        # Round the length up to whole huge pages, because Linux then aligns the mapping. The extra
+        # bytes are never touched, so they use no memory.
         whole, rest = divmod(nbytes, _HUGE_PAGE_BYTES)
         memory = mmap.mmap(-1, (whole + bool(rest)) * _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
@@ -52,20 +53,20 @@ def allocate(nbytes: int) -> memoryview:
 
 
 def from_device(storage: torch.UntypedStorage) -> memoryview:
-    """Copy a storage to the host; into pinned memory if it is on a GPU."""
+    """Copy a storage to the host. A CUDA storage is copied into pinned memory."""
     nbytes = storage.nbytes()
     if storage.device.type == "cuda":
         pinned = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=True)
         host = pinned.copy_(as_tensor(storage)).untyped_storage()
     else:
         host = torch.UntypedStorage(nbytes).copy_(storage)
-    window = _Window.from_address(host.data_ptr())
-    window.owner = host
-    return memoryview(window).cast("B")[:nbytes]
+    array = _UnboundedArray.from_address(host.data_ptr())
+    array.owner = host
+    return memoryview(array).cast("B")[:nbytes]
 
 
 def synchronize(devices: set[torch.device]) -> None:
-    """Wait for all streams of the GPUs among `devices`; a copy waits only for the current one."""
+    """Wait for all streams of each CUDA device. A copy alone waits only for the current stream."""
     for device in devices:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -79,7 +80,7 @@ def copy(target: memoryview, source: memoryview) -> None:
 
 
 def same(left: memoryview, right: memoryview) -> bool:
-    """Compare equally long, writable views by their bits."""
+    """Compare two writable views of the same length, bit for bit."""
     words = len(left) // 8
     if len(left) < LARGE_BYTES:
         return bytes(left) == bytes(right)

@@ -18,7 +18,7 @@ from statecache._memory import CPU
 Path: TypeAlias = tuple[Hashable, ...]
 
 _PLAIN_DATA = frozenset({str, int, float, bool, tuple, list, dict, type(None)})
-# What `copy.deepcopy` shares rather than copies, and pickle may not be able to name.
+# `copy.deepcopy` keeps these types by reference. Pickle fails on some of them, such as lambdas.
 _SHARED = (
     type,
     types.FunctionType,
@@ -30,7 +30,7 @@ _SHARED = (
 
 
 class TensorItem(NamedTuple):
-    """A dense tensor: a view of the storage with that number."""
+    """A dense tensor, described as a view. `storage` is an index into the table's storages."""
 
     storage: int
     dtype: torch.dtype
@@ -42,14 +42,14 @@ class TensorItem(NamedTuple):
 
 
 class StorageItem(NamedTuple):
-    """A storage that stands in the pickle itself, as any other kind of tensor puts it there."""
+    """A storage that the pickle refers to directly, as it does for a quantized tensor."""
 
     storage: int
     dtype: torch.dtype | None
 
 
 class SharedItem(NamedTuple):
-    """A function or class, which is kept as it is."""
+    """A function or class, which is kept by reference."""
 
     value: object
 
@@ -75,7 +75,7 @@ def decode_item(encoded: tuple[Any, ...]) -> Item:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Tell whether a storage, a dtype and a geometry give the tensor's values."""
+    """Tell whether storage, dtype, offset, shape and strides fully describe the tensor's values."""
     return (
         (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
         and (tensor.is_cpu or tensor.is_cuda)
@@ -84,11 +84,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-class Table:
-    """The items and storages of one or more pickles, which still point at live memory.
+class TensorTable:
+    """Pickles objects, and collects the items and storages that those pickles refer to.
+
+    The storages are not copied: they are still the memory of the caller's tensors.
 
     Args:
-        module: The pickle module, or None for one that stays in memory and accepts any function.
+        module: The pickle module. With None, functions and classes are kept by reference, so
+            lambdas work, but the pickle is valid only together with this table's items.
         protocol: The pickle protocol.
     """
 
@@ -99,8 +102,8 @@ class Table:
         self._module, self._protocol = module, protocol
         self._item_numbers: dict[int, int] = {}
         self._storage_numbers: dict[int, int] = {}
-        self._forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-        self._alive: list[object] = []  # So that no id() is used twice.
+        self._metadata: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._alive: list[object] = []  # Keeps the objects alive, so that no id() is reused.
 
     def dump(self, obj: object) -> bytes:
         number = self._number if self._protocol else self._number_as_text
@@ -109,12 +112,13 @@ class Table:
         try:
             pickler(file := io.BytesIO(), self._protocol).dump(obj)
         finally:
-            del pickler.persistent_id  # type: ignore[attr-defined]  # A class is freed only late.
+            # Only the garbage collector frees a class. Until then it would keep the tensors alive.
+            del pickler.persistent_id  # type: ignore[attr-defined]
         return file.getvalue()
 
     def slots(self, state: object) -> dict[Path, int]:
-        """Number the tensors that a tensor, a module's state or an optimizer's is made of."""
-        found = ((path, self._item_numbers.get(id(value))) for path, value in tensor_places(state))
+        """Map the key path of each tensor in `state` to its item number."""
+        found = ((path, self._item_numbers.get(id(value))) for path, value in tensor_paths(state))
         return {path: number for path, number in found if number is not None}
 
     def _number(self, obj: Any) -> int | None:
@@ -126,9 +130,9 @@ class Table:
         item: Item
         if isinstance(obj, torch.Tensor):
             if not is_dense(obj) or obj.__dict__:
-                return None  # torch's own reduction leads on to dense tensors or storages.
+                return None  # torch's `__reduce_ex__` splits it into dense tensors or storages.
             storage = self._storage_number(obj.untyped_storage())
-            form = (
+            metadata = (
                 obj.dtype,
                 obj.storage_offset(),
                 obj.shape,
@@ -136,8 +140,11 @@ class Table:
                 obj.requires_grad,
                 kind is not torch.Tensor,
             )
-            # Equal forms share their parts, which spares memory and the cycle collector's time.
-            item = tuple.__new__(TensorItem, (storage, *self._forms.setdefault(form, form)))
+            # Tensors with equal metadata share one shape and one stride object. That saves memory
+            # and time in the garbage collector.
+            item = tuple.__new__(
+                TensorItem, (storage, *self._metadata.setdefault(metadata, metadata))
+            )
         elif isinstance(obj, torch.UntypedStorage):
             item = StorageItem(self._storage_number(obj), None)
         elif isinstance(obj, torch.TypedStorage):
@@ -153,7 +160,7 @@ class Table:
 
     def _number_as_text(self, obj: object) -> str | None:
         number = self._number(obj)
-        return None if number is None else str(number)  # Protocol 0 takes nothing else.
+        return None if number is None else str(number)  # Protocol 0 needs ids to be strings.
 
     def _storage_number(self, storage: torch.UntypedStorage) -> int:
         number = self._storage_numbers.setdefault(id(storage), len(self.storages))
@@ -165,13 +172,14 @@ class Table:
 
 class _SharingPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.MethodType:  # Pickle would look it up by a name that it may not have.
+        # Pickle looks a bound method up by name, which fails if it was made from a lambda.
+        if type(obj) is types.MethodType:
             return types.MethodType, (obj.__func__, obj.__self__)
         return NotImplemented
 
 
-def tensor_places(state: Any) -> Iterator[tuple[Path, torch.Tensor]]:
-    """Yield the tensors that can be restored in place, each with its keys."""
+def tensor_paths(state: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+    """Yield the tensors that can be restored in place, each with its key path in `state`."""
     if isinstance(state, torch.Tensor):
         yield (), state
     elif is_optimizer_state(state):

@@ -1,4 +1,4 @@
-"""Write a snapshot into a live module, optimizer or tensor, after checking that it fits."""
+"""Write a snapshot into a live module, optimizer or tensor, after checking that they match."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from statecache import _memory, _torch_compat
-from statecache._blobs import Blobs
-from statecache._pickling import Path, TensorItem, is_dense, is_optimizer_state, tensor_places
+from statecache._blobs import BlobStore
+from statecache._pickling import Path, TensorItem, is_dense, is_optimizer_state, tensor_paths
 from statecache._snapshot import Rebuilder, Snapshot, host_bytes, view_in
 
 _PROBLEMS_SHOWN = 5
 
 
-def restore(snapshot: Snapshot, store: Blobs, target: Any) -> None:
+def restore(snapshot: Snapshot, store: BlobStore, target: Any) -> None:
     if isinstance(target, torch.Tensor):
         _restore_tensor(snapshot, store, target)
     elif isinstance(target, torch.nn.Module):
@@ -21,23 +21,26 @@ def restore(snapshot: Snapshot, store: Blobs, target: Any) -> None:
     elif isinstance(target, torch.optim.Optimizer):
         _restore_optimizer(snapshot, store, target)
     elif hasattr(target, "load_state_dict"):
-        target.load_state_dict(Rebuilder(snapshot, store).state({}))
+        target.load_state_dict(Rebuilder(snapshot, store).load_state({}))
     else:
         raise TypeError(
-            f"Can't restore into a {type(target).__name__}: it is no tensor, and has no "
-            "load_state_dict. Use retrieve."
+            f"Can't restore into a {type(target).__name__}: it is not a tensor, and has no "
+            "load_state_dict. Use retrieve instead."
         )
 
 
-class _Plan:
-    """The saved state with live tensors standing in it, and the writes that make that true.
+class _RestorePlan:
+    """Prepares an in-place restore. The target does not change until `write` is called.
 
     Attributes:
-        state: The saved state. A tensor that can't be written in place is a private copy.
-        in_place: The live tensors that `write` fills, by their keys.
+        state: The saved state dict. Where a tensor can be restored in place, it holds the target's
+            own tensor, which gets its saved values from `write`. Other tensors are new copies.
+        in_place: The target's tensors that `write` fills, by key path.
     """
 
-    def __init__(self, snapshot: Snapshot, store: Blobs, live: Mapping[Path, torch.Tensor]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, store: BlobStore, live: Mapping[Path, torch.Tensor]
+    ) -> None:
         self._snapshot, self._store = snapshot, store
         self._writes: list[tuple[torch.Tensor, TensorItem]] = []
         self.in_place: dict[Path, torch.Tensor] = {}
@@ -52,7 +55,7 @@ class _Plan:
             ):
                 self._writes.append((tensor, item))
                 self.in_place[path] = given[number] = tensor
-        self.state = Rebuilder(snapshot, store).state(given)
+        self.state = Rebuilder(snapshot, store).load_state(given)
 
     def write(self) -> None:
         devices = {tensor.device for tensor, _ in self._writes if not tensor.is_cpu}
@@ -66,50 +69,55 @@ class _Plan:
                 self._store.read_into(blob, _memory.view_at(tensor.data_ptr(), nbytes), start)
             else:
                 _copy(tensor, view_in(host_bytes(self._store, blob).untyped_storage(), item))
-        # So that autograd refuses a graph that was built on the values which are now gone.
+        # Mark the tensors as modified, so that backward raises for a graph built on the old values.
         torch.autograd.graph.increment_version([tensor for tensor, _ in self._writes])
 
 
-def _restore_tensor(snapshot: Snapshot, store: Blobs, target: torch.Tensor) -> None:
-    plan = _Plan(snapshot, store, {(): target})
-    _refuse(target, list(_mismatch("the tensor", plan.state, target)))
+def _restore_tensor(snapshot: Snapshot, store: BlobStore, target: torch.Tensor) -> None:
+    plan = _RestorePlan(snapshot, store, {(): target})
+    _raise_if_any(target, list(_mismatch("the tensor", plan.state, target)))
     plan.write()
     if plan.state is not target:
         _copy(target, plan.state)
 
 
-def _restore_module(snapshot: Snapshot, store: Blobs, module: torch.nn.Module) -> None:
+def _restore_module(snapshot: Snapshot, store: BlobStore, module: torch.nn.Module) -> None:
     current = module.state_dict(keep_vars=True)
-    # A hook may have put a tensor there that is not the module's own, where a write would be lost.
-    tables = (table for part in module.modules() for table in _torch_compat.tensor_tables(part))
-    own = {id(tensor) for table in tables for tensor in table.values()}
+    # A state dict hook may return a copy of a tensor. Writing into it would not change the module,
+    # so only the module's own parameters and buffers are restored in place.
+    dicts = (tensors for part in module.modules() for tensors in _torch_compat.tensor_dicts(part))
+    own = {id(tensor) for tensors in dicts for tensor in tensors.values()}
     live: dict[Path, torch.Tensor] = {
         (k,): v for k, v in current.items() if id(v) in own and v is not None
     }
-    plan = _Plan(snapshot, store, live)
-    _refuse(module, list(_module_problems(plan.state, current, own)))
+    plan = _RestorePlan(snapshot, store, live)
+    _raise_if_any(module, list(_module_problems(plan.state, current, own)))
     plan.write()
     if len(plan.in_place) < len(current) or not _torch_compat.loads_by_copying(module):
         module.load_state_dict(plan.state)  # Copying a tensor onto itself costs nothing.
 
 
-def _restore_optimizer(snapshot: Snapshot, store: Blobs, optimizer: torch.optim.Optimizer) -> None:
+def _restore_optimizer(
+    snapshot: Snapshot, store: BlobStore, optimizer: torch.optim.Optimizer
+) -> None:
     groups = list(optimizer.param_groups)
     parameters = [parameter for group in groups for parameter in group["params"]]
     current = {index: optimizer.state.get(p, {}) for index, p in enumerate(parameters)}
-    live = dict(tensor_places({"state": current, "param_groups": groups}))
-    plan = _Plan(snapshot, store, live)
-    _refuse(optimizer, list(_optimizer_problems(plan.state, optimizer, parameters, live)))
+    live = dict(tensor_paths({"state": current, "param_groups": groups}))
+    plan = _RestorePlan(snapshot, store, live)
+    _raise_if_any(optimizer, list(_optimizer_problems(plan.state, optimizer, parameters, live)))
     plan.write()
     optimizer.load_state_dict(plan.state)
-    # torch has cast the state to each parameter's dtype, which loses bits in mixed precision.
-    for (_, index, name), saved in tensor_places(plan.state):
+    # `load_state_dict` casts the state to each parameter's dtype, which loses bits in mixed
+    # precision. Undo that.
+    for (_, index, name), saved in tensor_paths(plan.state):
         entries: Any = optimizer.state.get(parameters[index], {})  # type: ignore[call-overload]
         if name in entries and entries[name].dtype != saved.dtype:
             entries[name] = saved.to(entries[name].device)
-    # And it has made new groups, though others may hold the old ones, or a rate that is a tensor.
+    # It also creates new param groups. Other code may hold references to the old dicts, or to a
+    # tensor learning rate in them, so copy the loaded values into the old objects.
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        settings = {key: _into(group.get(key), value) for key, value in loaded.items()}
+        settings = {key: _update_in_place(group.get(key), value) for key, value in loaded.items()}
         group.clear()
         group.update(settings)
     optimizer.param_groups[:] = groups
@@ -117,12 +125,12 @@ def _restore_optimizer(snapshot: Snapshot, store: Blobs, optimizer: torch.optim.
 
 def _module_problems(saved: Any, current: Mapping[str, Any], own: set[int]) -> Iterator[str]:
     if not isinstance(saved, Mapping):
-        yield f"a {type(saved).__name__} was stored, which is no state dict"
+        yield f"a {type(saved).__name__} was stored, which is not a state dict"
         return
     yield from (f"{key!r} was not stored" for key in current if key not in saved)
     for key, value in saved.items():
         if key not in current:
-            yield f"{key!r} was stored, but is not there"
+            yield f"{key!r} was stored, but the module does not have it"
         elif value is not current[key] and current[key] is not None and id(current[key]) in own:
             yield from _mismatch(repr(key), value, current[key])
 
@@ -134,7 +142,7 @@ def _optimizer_problems(
     live: Mapping[Path, torch.Tensor],
 ) -> Iterator[str]:
     if not is_optimizer_state(saved):
-        yield "what was stored is no optimizer's state"
+        yield "the stored object is not an optimizer's state dict"
         return
     sizes = [
         [len(g["params"]) for g in groups]
@@ -143,26 +151,30 @@ def _optimizer_problems(
     if sizes[0] != sizes[1]:
         yield f"its groups have {sizes[1]} parameters, but {sizes[0]} were stored"
         return
-    # Schedulers add settings to a group, and torch's own loading adds "differentiable".
+    # Compare with the defaults, because schedulers add more keys to a group. Ignore
+    # "differentiable", which torch's `load_state_dict` adds to the defaults.
     wanted = set(optimizer.defaults) - {"differentiable"}
     if missing := {key for group in saved["param_groups"] for key in wanted - set(group)}:
-        yield f"the stored groups lack {sorted(missing)}, as those of another class would"
-    # The state of torch's own optimizers has its parameter's shape, or a 1 in place of a size.
+        yield f"the stored groups lack {sorted(missing)}, so they may be from another class"
+    # In torch's own optimizers, a state tensor has its parameter's shape or broadcasts to it.
     is_elementwise = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(
         optimizer, torch.optim.LBFGS
     )
-    for path, value in tensor_places(saved):
+    for path, value in tensor_paths(saved):
         index: Any = path[1]
         name, shape = f"{path[2]!r} of parameter {index}", parameters[index].shape
         if path in live:
             if value.shape != live[path].shape:
                 yield from _mismatch(name, value, live[path])
-        elif is_elementwise and value.ndim and not _spreads_over(value.shape, shape):
-            yield f"{name} was stored with shape {tuple(value.shape)}, for {tuple(shape)}"
+        elif is_elementwise and value.ndim and not _broadcasts_to(value.shape, shape):
+            yield (
+                f"{name} was stored with shape {tuple(value.shape)}, "
+                f"but the parameter has shape {tuple(shape)}"
+            )
 
 
-def _spreads_over(shape: torch.Size, whole: torch.Size) -> bool:
-    return len(shape) == len(whole) and all(a in (1, b) for a, b in zip(shape, whole, strict=True))
+def _broadcasts_to(shape: torch.Size, full: torch.Size) -> bool:
+    return len(shape) == len(full) and all(a in (1, b) for a, b in zip(shape, full, strict=True))
 
 
 def _mismatch(name: str, saved: object, live: torch.Tensor) -> Iterator[str]:
@@ -177,16 +189,16 @@ def _describe(value: object) -> str:
     return f"{value.dtype}{layout} {'nested' if value.is_nested else tuple(value.shape)}"
 
 
-def _refuse(target: object, problems: list[str]) -> None:
+def _raise_if_any(target: object, problems: list[str]) -> None:
     if problems:
         more = f"; and {len(problems) - _PROBLEMS_SHOWN} more" * (len(problems) > _PROBLEMS_SHOWN)
         raise ValueError(
-            f"The snapshot does not fit this {type(target).__name__}, which is unchanged: "
+            f"The snapshot does not match this {type(target).__name__}, which is unchanged: "
             f"{'; '.join(problems[:_PROBLEMS_SHOWN])}{more}."
         )
 
 
-def _into(old: object, new: object) -> object:
+def _update_in_place(old: object, new: object) -> object:
     if (
         isinstance(old, torch.Tensor)
         and isinstance(new, torch.Tensor)
@@ -199,7 +211,8 @@ def _into(old: object, new: object) -> object:
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     with torch.no_grad():
-        if is_dense(target):  # An expanded dimension has one element, and can't be written twice.
-            once = tuple(slice(None if step else 1) for step in target.stride())
-            target, source = target[once], source[once]
+        if is_dense(target):
+            # `copy_` rejects an expanded dimension (stride 0), so write only its first element.
+            index = tuple(slice(None if step else 1) for step in target.stride())
+            target, source = target[index], source[index]
         target.copy_(source)

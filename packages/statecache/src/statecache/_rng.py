@@ -1,4 +1,4 @@
-"""The state of every random number generator that a training step draws from."""
+"""Save and restore the random number generators that a training step uses."""
 
 import functools
 import random
@@ -10,7 +10,7 @@ import torch
 
 
 def capture(generators: Iterable[object], *, with_globals: bool) -> list[Callable[[], object]]:
-    """Return functions that put the generators back as they are now, any number of times."""
+    """Return functions that reset the generators to their current state. They can be reused."""
     sources = list(generators)
     if with_globals:
         sources += [random, torch.default_generator]
@@ -22,9 +22,9 @@ def capture(generators: Iterable[object], *, with_globals: bool) -> list[Callabl
 
 
 def _capture_one(source: Any) -> Callable[[], object]:
-    if hasattr(source, "bit_generator") and hasattr(source.bit_generator, "state"):  # NumPy's.
+    if hasattr(source, "bit_generator") and hasattr(source.bit_generator, "state"):  # NumPy.
         return functools.partial(setattr, source.bit_generator, "state", source.bit_generator.state)
-    if hasattr(source, "get_state"):  # torch's, and NumPy's older kind.
+    if hasattr(source, "get_state"):  # torch.Generator and numpy.random.RandomState.
         return functools.partial(source.set_state, source.get_state())
     if hasattr(source, "getstate"):
         return functools.partial(source.setstate, source.getstate())

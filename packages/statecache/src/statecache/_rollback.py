@@ -1,6 +1,6 @@
 """`rollback`, which undoes what a `with` block did to training state.
 
-Pickles from 0.1.0 name `statecache._rollback.rollback`, so that name must stay importable.
+Pickles from 0.1.0 can name `rollback` and `Rollback` in this module. Keep those names.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ _Step = Callable[[], object]
 
 
 class Rollback:
-    """The moment at which a `rollback` block began."""
+    """The snapshot that a `rollback` block took on entry."""
 
     def __init__(self, cacher: StateCacher) -> None:
         self._cacher = cacher
@@ -27,14 +27,14 @@ class Rollback:
         self._is_kept = False
 
     def restore(self) -> None:
-        """Go back now. It may be called any number of times inside the block."""
+        """Roll back now. You can call this any number of times inside the block."""
         if self._steps is None:
             raise RuntimeError("The rollback block has ended, and its snapshot is gone.")
         for step in self._steps:
             step()
 
     def keep(self) -> None:
-        """Leave the block without going back."""
+        """Keep the changes: do not roll back when the block ends."""
         self._is_kept = True
 
     def _store(self, value: object) -> Hashable:
@@ -49,17 +49,17 @@ class Rollback:
                 del self._cacher[key]
 
     def _steps_for(self, obj: Any) -> Iterator[_Step]:
-        """Snapshot `obj`, and yield the steps that put it back, in their order."""
+        """Snapshot `obj`, and yield the functions that restore it, in the order to call them."""
         if isinstance(obj, torch.Tensor):
             yield self._step_for_tensor(obj, with_values=True)
             return
         if isinstance(obj, torch.nn.Module):
-            yield from map(_structure_of, obj.modules())
+            yield from map(_record_structure, obj.modules())
             in_state = set(map(id, obj.state_dict(keep_vars=True).values()))
             for tensor in *obj.parameters(), *obj.buffers():
                 yield self._step_for_tensor(tensor, with_values=id(tensor) not in in_state)
         elif isinstance(obj, torch.optim.Optimizer):
-            yield _groups_of(obj)
+            yield _record_groups(obj)
         yield functools.partial(self._cacher.restore, self._store(obj.state_dict()), obj)
 
     def _step_for_tensor(self, tensor: torch.Tensor, *, with_values: bool) -> _Step:
@@ -71,8 +71,8 @@ class Rollback:
         gradient = None if grad is None else self._store(grad)
         was_dense = grad is not None and is_dense(grad)
 
-        def put_back() -> None:
-            # `.to()` and `.half()` give a parameter other memory.
+        def undo() -> None:
+            # `.to()` and `.half()` replace a parameter's storage. Reattach the original one.
             if is_dense(tensor) and not _is_same_memory(tensor, memory):
                 tensor.grad, tensor.data = None, memory
             if values is not None:
@@ -87,7 +87,7 @@ class Rollback:
             else:
                 tensor.grad = self._cacher.retrieve(gradient)
 
-        return put_back
+        return undo
 
 
 @contextlib.contextmanager
@@ -97,16 +97,16 @@ def rollback(
     generators: Iterable[object] = (),
     cacher: StateCacher | None = None,
 ) -> Iterator[Rollback]:
-    """Put `objects` back when the block ends, also on an exception.
+    """Restore the state of `objects` when the block ends, even if it raises an exception.
 
     Training after the block is bit-identical to training without it.
 
     Args:
         objects: Modules (weights, all buffers, gradients, modes), optimizers (state and groups),
-            tensors, and anything with `state_dict` and `load_state_dict`. None is passed over.
-        rng: Also put back Python's, NumPy's and torch's global generators.
-        generators: Further generators, such as a DataLoader's.
-        cacher: Where the snapshot is kept, such as on disk; by default in memory.
+            tensors, and anything with `state_dict` and `load_state_dict`. None is ignored.
+        rng: Also restore Python's, NumPy's and torch's global generators.
+        generators: Other generators to restore, such as a DataLoader's.
+        cacher: The cacher for the snapshot, such as one on disk. By default it stays in memory.
 
     Examples:
         with rollback(model, optimizer) as snapshot:
@@ -118,7 +118,7 @@ def rollback(
         if not isinstance(obj, torch.Tensor) and not hasattr(obj, "load_state_dict"):
             raise TypeError(
                 f"rollback takes tensors and objects with a state_dict, got {type(obj).__name__}. "
-                "Pass each as an argument of its own, and generators as generators=[...]."
+                "Pass each object as a separate argument, and generators as generators=[...]."
             )
     snapshot = Rollback(cacher or StateCacher())
     try:
@@ -133,33 +133,33 @@ def rollback(
         snapshot._drop()
 
 
-def _structure_of(module: torch.nn.Module) -> _Step:
-    """Note a module's mode and which tensors it holds, since a forward pass may rebind a buffer."""
+def _record_structure(module: torch.nn.Module) -> _Step:
+    """Record a module's mode, children and tensors, since `forward` may reassign a buffer."""
     training, children = module.training, dict(module.named_children())
-    tables = [(table, dict(table)) for table in _torch_compat.tensor_tables(module)]
+    dicts = [(tensors, dict(tensors)) for tensors in _torch_compat.tensor_dicts(module)]
 
-    def put_back() -> None:
+    def undo() -> None:
         module.training = training
         for name, child in children.items():
             if getattr(module, name, None) is not child:
                 setattr(module, name, child)
-        for table, entries in tables:
-            table.clear()
-            table.update(entries)
+        for tensors, entries in dicts:
+            tensors.clear()
+            tensors.update(entries)
 
-    return put_back
+    return undo
 
 
-def _groups_of(optimizer: torch.optim.Optimizer) -> _Step:
-    """Note an optimizer's groups, since `add_param_group` would make the snapshot not fit."""
+def _record_groups(optimizer: torch.optim.Optimizer) -> _Step:
+    """Record an optimizer's groups. After `add_param_group`, the snapshot would not match them."""
     groups = [(group, list(group["params"])) for group in optimizer.param_groups]
 
-    def put_back() -> None:
+    def undo() -> None:
         optimizer.param_groups[:] = [group for group, _ in groups]
         for group, parameters in groups:
             group["params"][:] = parameters
 
-    return put_back
+    return undo
 
 
 def _is_same_memory(left: torch.Tensor, right: torch.Tensor) -> bool:

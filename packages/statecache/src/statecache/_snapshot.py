@@ -1,4 +1,4 @@
-"""An object as it was at one moment, and copies of it made from that."""
+"""Take a snapshot of an object, and rebuild copies of the object from it."""
 
 import copy
 import dataclasses
@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import torch
 
 from statecache import _memory, _torch_compat
-from statecache._blobs import Blob, Blobs, Source
+from statecache._blobs import Blob, BlobStore, Source
 from statecache._memory import CPU
-from statecache._pickling import Item, Path, SharedItem, StorageItem, Table, TensorItem
+from statecache._pickling import Item, Path, SharedItem, StorageItem, TensorItem, TensorTable
 
 MapLocation: TypeAlias = (
     str | torch.device | Mapping[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
@@ -22,16 +22,16 @@ MapLocation: TypeAlias = (
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A stored object.
+    """A stored object. The field names are keys in a pickled cacher, so they must not change.
 
     Attributes:
-        blobs: Each storage's bytes, then the object's pickle, then for a module or an optimizer the
-            pickle of its state dict.
-        devices: Where each storage was.
-        items: What the pickles refer to by number.
-        slots: The numbers of the tensors that can be restored in place, by their keys.
+        blobs: The bytes of each storage, followed by the object's pickle. For a module or an
+            optimizer, the pickle of its state dict comes last.
+        devices: The original device of each storage.
+        items: The tensors, storages and functions that the pickles refer to by number.
+        slots: The item number of each tensor that can be restored in place, by its key path.
         pickle_module: The name of the module that wrote the pickles.
-        deep_copy: For an object that only `copy.deepcopy` can copy: such a copy, and nothing else.
+        deep_copy: A deep copy of an object that can't be pickled. The other fields are then unused.
     """
 
     blobs: list[Blob] = dataclasses.field(default_factory=list)
@@ -42,9 +42,9 @@ class Snapshot:
     deep_copy: Any = None
 
 
-def take(obj: object, store: Blobs, module: Any, protocol: int) -> Snapshot:
-    """Snapshot `obj`; a `module` of None allows all that `copy.deepcopy` does."""
-    table = Table(module, protocol)
+def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
+    """Snapshot `obj`. If `module` is None, accept any object that `copy.deepcopy` can copy."""
+    table = TensorTable(module, protocol)
     has_state = isinstance(obj, (torch.nn.Module, torch.optim.Optimizer))
     state = obj.state_dict() if has_state else obj  # type: ignore[attr-defined]
     try:
@@ -59,7 +59,7 @@ def take(obj: object, store: Blobs, module: Any, protocol: int) -> Snapshot:
     return Snapshot(blobs, table.devices, table.items, slots, name)
 
 
-def _sources(table: Table, pickles: list[bytes]) -> Iterator[Source]:
+def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
     for storage, device in zip(table.storages, table.devices, strict=True):
         if device is CPU:
             address = storage.data_ptr()
@@ -71,14 +71,16 @@ def _sources(table: Table, pickles: list[bytes]) -> Iterator[Source]:
 
 
 class Rebuilder:
-    """Makes one copy of a snapshot, in which what shared memory still does."""
+    """Builds one copy of a snapshot. Tensors that shared a storage also share one in the copy."""
 
-    def __init__(self, snapshot: Snapshot, store: Blobs, map_location: MapLocation = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, store: BlobStore, map_location: MapLocation = None
+    ) -> None:
         self._snapshot, self._store, self._map_location = snapshot, store, map_location
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._built: dict[int, Any] = {}
 
-    def whole(self) -> Any:
+    def load_object(self) -> Any:
         """Return the object that was stored."""
         if self._snapshot.blobs:
             return self._unpickle(self._snapshot.blobs[len(self._snapshot.devices)])
@@ -86,10 +88,12 @@ class Rebuilder:
             raise ValueError("map_location can't be applied to an object that can't be pickled.")
         return copy.deepcopy(self._snapshot.deep_copy)
 
-    def state(self, given: Mapping[int, torch.Tensor]) -> Any:
+    def load_state(self, given: Mapping[int, torch.Tensor]) -> Any:
         """Return the object's state dict, with the `given` tensors in place of copies."""
         self._built.update(given)
-        obj = self._unpickle(self._snapshot.blobs[-1]) if self._snapshot.blobs else self.whole()
+        obj = (
+            self._unpickle(self._snapshot.blobs[-1]) if self._snapshot.blobs else self.load_object()
+        )
         return obj.state_dict() if hasattr(obj, "state_dict") else obj
 
     def _unpickle(self, blob: Blob) -> Any:
@@ -99,7 +103,8 @@ class Rebuilder:
         try:
             return unpickler(io.BytesIO(self._store.read(blob))).load()
         finally:
-            del unpickler.persistent_load  # type: ignore[attr-defined]  # A class is freed only late.
+            # Only the garbage collector frees a class. Until then it would keep the tensors alive.
+            del unpickler.persistent_load  # type: ignore[attr-defined]
 
     def _item(self, reference: int | str) -> Any:
         number = int(reference)
@@ -147,6 +152,6 @@ def view_in(storage: torch.UntypedStorage, item: TensorItem) -> torch.Tensor:
     return tensor.set_(storage, item.offset, item.shape, item.stride)
 
 
-def host_bytes(store: Blobs, blob: Blob) -> torch.Tensor:
-    """Return a blob that is not empty as a tensor to copy from."""
+def host_bytes(store: BlobStore, blob: Blob) -> torch.Tensor:
+    """Return a non-empty blob as a CPU tensor of bytes. The caller must only read it."""
     return _memory.as_tensor(store.read(blob))

@@ -8,8 +8,8 @@ from torch import nn
 _torch: Any = torch  # Private names are untyped.
 
 
-# The public ways in and out of a TypedStorage warn that it is deprecated, yet the pickles of
-# quantized tensors and of tensor subclasses need it.
+# The pickles of quantized tensors and of tensor subclasses need a TypedStorage. The public ways to
+# wrap and unwrap one give a deprecation warning.
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     return _torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
@@ -19,13 +19,13 @@ def untyped(storage: Any) -> torch.UntypedStorage:
     return inner
 
 
-def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a module's own parameters and buffers. The public listings skip those set to None."""
+def tensor_dicts(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a module's parameter and buffer dicts. The public methods skip None entries."""
     return module._parameters, module._buffers
 
 
 def loads_by_copying(module: nn.Module) -> bool:
-    """Tell whether `load_state_dict` does no more than copy tensors. Hooks have no public list."""
+    """Tell whether `load_state_dict` only copies tensors. No public API lists a module's hooks."""
     return type(module).load_state_dict is nn.Module.load_state_dict and not any(
         type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
         or part._load_state_dict_pre_hooks
