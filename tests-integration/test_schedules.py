@@ -20,6 +20,8 @@ orders = pytest.mark.parametrize("order", [1, -1], ids=["ExactResume first", "Ex
 
 @pytest.fixture
 def fit(device, tmp_path):
+    pytest.importorskip("torchdata")
+
     def fit(order, *savers, resume=None, monitor="val_loss", **options):
         pl.seed_everything(0 if resume is None else 9, verbose=False)
         schedules = [

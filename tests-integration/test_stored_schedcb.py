@@ -3,6 +3,7 @@
 Each state and each pickled schedule is stored with the values that its run used next.
 """
 
+import importlib
 import json
 import pickle
 import warnings
@@ -13,10 +14,14 @@ import torch
 
 import schedcb
 from schedcb.lightning import ScheduleCallback
-from testkit.stored import new_folder, releases
+from testkit.stored import new_folder, private_names_in, releases
 from testkit.trainers import make_loader, make_model, make_trainer
 
-pytestmark = [releases("schedcb"), pytest.mark.filterwarnings("error:.*schedule")]
+pytestmark = [
+    releases("schedcb"),
+    # The SequentialLR of torch 2.6 warns about its own call at each milestone.
+    pytest.mark.filterwarnings("error:.*schedule", "ignore:The epoch parameter in"),
+]
 
 SCHEDULES = {
     "cyclic": lambda: schedcb.CyclicLR(0.01, 0.1, step_size_up=3, mode="triangular2"),
@@ -151,6 +156,23 @@ def test_pickled_callbacks(when, stored, tmp_path):
     states = torch.load(stored / "callback-states.pt", weights_only=True)[when]
     assert [each.state_dict() for each in callbacks] == states
     assert fit(tmp_path, *callbacks) == what_followed(stored, f"{when} callbacks", "pickles.json")
+
+
+@pytest.mark.parametrize("name", ["names", "unused", "mid-run", "poutyne", "callbacks"])
+def test_an_old_pickle_is_pickled_again_under_public_names(name, stored):
+    assert not private_names_in(pickle.dumps(unpickled(stored, name)))
+
+
+def test_weights_only_loads_a_schedule_once_the_names_in_the_file_are_allowed(stored):
+    file = stored / "hyperparameters.ckpt"
+    allowed = []
+    for name in torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        module, _, attribute = name.rpartition(".")
+        allowed.append((getattr(importlib.import_module(module), attribute), name))
+    assert schedcb.OneCycleLR in dict(allowed)
+    with torch.serialization.safe_globals(allowed):
+        schedule = torch.load(file, weights_only=True)["hyper_parameters"]["extra"]["one-cycle"]
+    assert train(*attached(schedule), 7) == train(*attached(PICKLED["one-cycle"]()), 7)
 
 
 def test_pickled_torch_schedulers_that_schedules_built(stored):

@@ -1,4 +1,4 @@
-"""One small run, which a plain loop, Poutyne, Lightning and bare torch can each go through."""
+"""One small run, which tests drive with a plain loop, Poutyne, Lightning or bare torch."""
 
 import io
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ def halving(position):
 
 @dataclass
 class Case:
-    """A scheduler's arguments, from which both ours and torch's own are made."""
+    """A scheduler's arguments, from which both a schedule and a bare scheduler are built."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Rig:
         self._recorder = None
 
     def record(self):
-        """Record from now on, after the hooks that the optimizer has so far."""
+        """Record each step's values from now on, after the optimizer's existing hooks have run."""
         if self._recorder:
             self._recorder.remove()
         self._recorder = self.optimizer.register_step_pre_hook(
@@ -145,8 +145,7 @@ class Rig:
         return schedule
 
     def fit_poutyne(self, *callbacks, epochs=EPOCHS, data=None, **options):
-        import poutyne
-
+        poutyne = pytest.importorskip("poutyne")
         self.record()
         script = poutyne.LambdaCallback(
             on_epoch_end=lambda number, logs: logs.update(val_loss=LOSSES[number - 1])

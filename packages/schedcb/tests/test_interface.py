@@ -86,7 +86,7 @@ def test_an_optimizer_is_refused_wherever_it_stands(case, rig):
         (lambda: SequentialLR([StepLR(1)], [3]), ValueError, "need 0 milestones"),
         (lambda: ChainedScheduler([]), ValueError, "at least one"),
         (lambda: ChainedScheduler([lr_scheduler.StepLR]), TypeError, "schedules from schedcb"),
-        (lambda: ChainedScheduler([ReduceLROnPlateau()]), ValueError, "follows a metric"),
+        (lambda: ChainedScheduler([ReduceLROnPlateau()]), ValueError, "monitors a metric"),
         (lambda: ChainedScheduler([StepLR(1, warmup=2)]), ValueError, "has warmup="),
         (lambda: ChainedScheduler([StepLR(1, total_steps=2)]), ValueError, "has total_steps="),
         (lambda: ChainedScheduler([StepLR(1), OneCycleLR(1)]), ValueError, "Give interval="),

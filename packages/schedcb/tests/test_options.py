@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 import transformers
-from matplotlib import pyplot
 from torch.optim import lr_scheduler
 
 from schedcb import (
@@ -263,6 +262,7 @@ def test_simulate_names_what_it_lacks():
 
 
 def test_plot_draws_the_simulated_values():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
     pyplot.switch_backend("agg")
     axes = plot(StepLR(1, 0.5, param=("betas", 1)), initial=0.8, epochs=3)
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("epoch", "betas[1]")

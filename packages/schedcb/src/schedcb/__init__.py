@@ -45,3 +45,9 @@ __all__ = [
 ]
 
 __version__ = "0.1.0"
+
+# Make pickles name `schedcb.StepLR`, whichever file defines it. Pickles from 0.1.0 name the private
+# modules imported above, so each of them must go on providing its names.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal
 
 from schedcb import _curves
-from schedcb._lengths import Length, Ruler
+from schedcb._core import check_choice
+from schedcb._lengths import Length, LengthResolver
 from schedcb._named import NamedSchedule, Options
-from schedcb._schedule import check_choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 class WarmupStableDecay(NamedSchedule):
-    """Holds the value after the `warmup`, and takes it down at the end of the run.
+    """Holds the value after the `warmup`, and decays it at the end of the run.
 
-    With `p` going from 0 to 1 over the decay, the share of the way down that is left is `1 - p`
-    ("linear"), `(1 + cos(pi * p)) / 2` ("cosine") or `1 - sqrt(p)` ("sqrt"). It steps with the
-    optimizer by default.
+    The initial value is multiplied by `final_factor + (1 - final_factor) * f`. As `p` goes from 0
+    to 1 over the decay, `f` is `1 - p` ("linear"), `(1 + cos(pi * p)) / 2` ("cosine") or
+    `1 - sqrt(p)` ("sqrt"). It steps with the optimizer by default.
 
     Examples:
         >>> simulate(WarmupStableDecay(decay=4, warmup=2), initial=1.0, total_steps=7)
@@ -26,9 +26,9 @@ class WarmupStableDecay(NamedSchedule):
 
     Args:
         decay: The length of the decay.
-        final_factor: The share of the initial value that is left in the end.
+        final_factor: The final value, as a fraction of the initial value.
         shape: The curve of the decay.
-        **options: Those of `Schedule`.
+        **options: The options of `Schedule`.
     """
 
     _scheduler_class = _curves.WarmupStableDecay
@@ -48,13 +48,13 @@ class WarmupStableDecay(NamedSchedule):
             raise ValueError(f"final_factor must be from 0 to 1, not {final_factor}.")
         super().__init__(options, decay=decay, final_factor=final_factor, shape=shape)
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
-        if ruler.span is None:
-            raise ruler.unknown(type(self).__name__)
-        return super()._resolve(ruler) | {"end": ruler.span}
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
+        if resolver.span is None:
+            raise resolver.unknown_length_error(type(self).__name__)
+        return super()._resolve(resolver) | {"end": resolver.span}
 
-    def _try_out(self) -> None:
-        """Whether the decay fits shows only beside the real run."""
+    def _check_by_building(self) -> None:
+        """Skip the check, because only the real run's length shows whether the decay fits."""
 
 
 class InverseSqrt(NamedSchedule):
@@ -69,7 +69,7 @@ class InverseSqrt(NamedSchedule):
 
     Args:
         timescale: Where the decay starts. By default that is the end of the warm-up.
-        **options: Those of `Schedule`.
+        **options: The options of `Schedule`.
     """
 
     _scheduler_class = _curves.InverseSqrt
@@ -79,10 +79,10 @@ class InverseSqrt(NamedSchedule):
     def __init__(self, timescale: Length | None = None, **options: Unpack[Options]) -> None:
         super().__init__(options, timescale=timescale)
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         if self._arguments["timescale"] is not None:
-            return super()._resolve(ruler)
-        warmup = ruler.count("warmup", self.warmup or 0)
-        if ruler.interval == "epoch" and isinstance(self.warmup, int):  # That counts steps.
-            warmup = round(warmup / (ruler.extent.steps_per_epoch or warmup or 1))
+            return super()._resolve(resolver)
+        warmup = resolver.count("warmup", self.warmup or 0)
+        if resolver.interval == "epoch" and isinstance(self.warmup, int):  # An int counts steps.
+            warmup = round(warmup / (resolver.run_length.steps_per_epoch or warmup or 1))
         return {"timescale": max(1, warmup)}

@@ -5,24 +5,25 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from schedcb._groups import RATE, Group, Slot, StandIn, is_tensor, slots
-from schedcb._plain import plain
+from schedcb._groups import LR, DummyOptimizer, Group, Slot, is_tensor, slots
+from schedcb._plain import to_plain
 
 
 class Binding:
-    """Shows a scheduler's "lr" in one slot of an optimizer's groups, times a factor.
+    """Writes a scheduler's "lr", times a warm-up factor, into one slot of an optimizer's groups.
 
-    The scheduler is built on `view`. For the rate that is the optimizer itself, so that it acts
-    just as in bare torch. For any other slot it is a stand-in, whose "lr" holds that value.
+    The scheduler is built on `view`. For the learning rate, `view` is the optimizer itself, so the
+    scheduler behaves as in bare torch. For another slot, such as "weight_decay", `view` is a dummy
+    optimizer whose "lr" holds that value. The "effective" value is the one that the optimizer uses.
     """
 
     def __init__(self, optimizer: Optimizer, slot: Slot) -> None:
         self.optimizer, self.slot = optimizer, slot
-        self.view = optimizer if slot == RATE else StandIn([])
-        # For each group, the scheduler's value and what the optimizer was given for it. It is
-        # empty while those are one and the same entry.
+        self.view = optimizer if slot == LR else DummyOptimizer([])
+        # The scheduler's value and the effective value of each group. The list is empty while the
+        # scheduler writes directly to the optimizer.
         self._pairs: list[tuple[Any, Any]] = []
-        self.is_indirect = False  # Whether a step needs `withdraw` and `publish`.
+        self.is_indirect = False  # Whether a step needs `unapply` and `apply`.
         self.add_new_groups(0)
 
     def add_new_groups(self, known: int) -> None:
@@ -35,75 +36,75 @@ class Binding:
                     f"{self.slot}. Choose param= from {params}."
                 )
             if self.view is not self.optimizer:
-                self.view.param_groups.append(own := as_rate(plain(self.slot.get(group))))
+                self.view.param_groups.append(own := dummy_group(to_plain(self.slot.get(group))))
                 if self.slot.initial in group:
-                    own["initial_lr"] = plain(group[self.slot.initial])
+                    own["initial_lr"] = to_plain(group[self.slot.initial])
 
-    def publish_initial_values(self) -> None:
-        """Keep a stand-in's "initial_lr" in the real groups, where a later schedule finds it."""
+    def store_initial_values(self) -> None:
+        """Copy the dummy's "initial_lr" to the real groups, where a later schedule finds it."""
         for group, own in zip(self.optimizer.param_groups, self.view.param_groups, strict=True):
             if own is not group and "initial_lr" in own:
-                group[self.slot.initial] = plain(own["initial_lr"])
+                group[self.slot.initial] = to_plain(own["initial_lr"])
 
-    def shown(self) -> list[Any]:
+    def effective_values(self) -> list[Any]:
         """Return the values that the optimizer's next step will use."""
-        return [plain(self.slot.get(group)) for group in self.optimizer.param_groups]
+        return [to_plain(self.slot.get(group)) for group in self.optimizer.param_groups]
 
     def unscaled(self) -> list[Any]:
-        """Return the scheduler's values. One that someone else has set since takes its place."""
+        """Return the scheduler's values, or a group's current value if other code has set it."""
         values = [self.slot.get(group) for group in self.optimizer.param_groups]
-        for number, (own, shown) in enumerate(self._pairs):
-            values[number] = _unscaled(values[number], own, shown)
+        for number, (own, effective) in enumerate(self._pairs):
+            values[number] = _unscaled(values[number], own, effective)
         return values
 
-    # The next two run at each step, so they go the short way for a float under a key of its own.
+    # The next two methods run at each step, so they have a fast path for a float outside a tuple.
 
-    def withdraw(self) -> None:
+    def unapply(self) -> None:
         """Give the scheduler its own values back, before it steps."""
         if not self._pairs:
             return
         groups, own_groups, key = self.optimizer.param_groups, self.view.param_groups, self.slot.key
-        for number, (own, shown) in enumerate(self._pairs):
+        for number, (own, effective) in enumerate(self._pairs):
             if type(value := groups[number][key]) is float:
-                own_groups[number]["lr"] = own if value == shown else value
+                own_groups[number]["lr"] = own if value == effective else value
             else:
-                RATE.put(own_groups[number], _unscaled(self.slot.get(groups[number]), own, shown))
+                LR.put(own_groups[number], _unscaled(self.slot.get(groups[number]), own, effective))
         self._pairs.clear()
 
-    def publish(self, factor: float) -> None:
-        """Give the optimizer the scheduler's values, after `withdraw`."""
+    def apply(self, factor: float) -> None:
+        """Give the optimizer the scheduler's values times `factor`. Call `unapply` first."""
         self.is_indirect = factor != 1 or self.view is not self.optimizer
         if not self.is_indirect:
             return
         own_groups, key = self.view.param_groups, self.slot.key
         for number, group in enumerate(self.optimizer.param_groups):
             if type(own := own_groups[number]["lr"]) is float and type(group[key]) is float:
-                group[key] = shown = own * factor
-                self._pairs.append((own, shown))
+                group[key] = effective = own * factor
+                self._pairs.append((own, effective))
             else:
-                self._show(group, own, own * factor)
+                self._set_effective(group, own, own * factor)
 
-    def show(self, values: list[Any]) -> None:
-        """Give the optimizer `values` for the scheduler's, as they were when a state was saved."""
+    def restore_effective_values(self, values: list[Any]) -> None:
+        """Give the optimizer the effective values that a saved state holds."""
         self._pairs, self.is_indirect = [], True
         groups = zip(self.optimizer.param_groups, self.view.param_groups, values, strict=True)
         for group, own_group, value in groups:
-            self._show(group, own_group["lr"], value)
+            self._set_effective(group, own_group["lr"], value)
 
-    def _show(self, group: Group, own: Any, value: Any) -> None:
+    def _set_effective(self, group: Group, own: Any, value: Any) -> None:
         own = _copy(own)
         self.slot.put(group, value)
         self._pairs.append((own, _copy(self.slot.get(group))))
 
 
-def _unscaled(value: Any, own: Any, shown: Any) -> Any:
-    if is_tensor(value):  # Without waiting for its device.
-        return torch.where(value == shown, own, value)
-    return own if value == shown else value
+def _unscaled(value: Any, own: Any, effective: Any) -> Any:
+    if is_tensor(value):  # `torch.where` avoids a device sync.
+        return torch.where(value == effective, own, value)
+    return own if value == effective else value
 
 
-def as_rate(value: Any) -> Group:
-    """Make a stand-in's group. Its momentum is there for the schedulers that cycle one."""
+def dummy_group(value: Any) -> Group:
+    """Make a group for a dummy optimizer. It has a momentum, which cyclic schedulers require."""
     return {"params": [], "lr": value, "momentum": 0.0}
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from schedcb._lengths import Interval, Length, Ruler
+from schedcb._lengths import Interval, Length, LengthResolver
 from schedcb._named import NamedSchedule, Options
 from schedcb._schedule import Schedule
 from schedcb._torch_compat import unaliased_initial_rates
@@ -15,8 +15,8 @@ from schedcb._torch_compat import unaliased_initial_rates
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# A member must leave these to the whole, which alone is attached and stepped.
-_DEFAULTS = {"warmup": None, "param": "lr", "on_change": "warn"}
+# Members must keep these defaults, because only the composite is attached and stepped.
+_COMPOSITE_OPTIONS = {"warmup": None, "param": "lr", "on_change": "warn"}
 
 
 class _Composite(NamedSchedule):
@@ -28,36 +28,37 @@ class _Composite(NamedSchedule):
             raise ValueError(f"{type(self).__name__} needs at least one schedule.")
         for number, member in enumerate(members):
             self._check_member(f"schedulers[{number}]", member)
-        if asked := _intervals_asked_for(options, members):
-            options = {**options, "interval": self._only(asked)}
+        if explicit := _explicit_intervals(options, members):
+            options = {**options, "interval": self._common_interval(explicit)}
         else:
-            self._default_interval = self._only({member.interval for member in members})
+            self._default_interval = self._common_interval({member.interval for member in members})
         super().__init__(options, schedulers=members, **arguments)
 
     def _check_member(self, name: str, member: object) -> None:
-        whole = type(self).__name__
+        composite = type(self).__name__
         if not isinstance(member, Schedule):
             raise TypeError(
-                f"{name} is a {type(member).__module__}.{type(member).__name__}. {whole} takes "
+                f"{name} is a {type(member).__module__}.{type(member).__name__}. {composite} takes "
                 "schedules from schedcb, which have no optimizer."
             )
         if member.monitor is not None:
             raise ValueError(
-                f"{name} follows a metric, which torch's {whole} can't pass on. Attach it to the "
-                "same optimizer as a schedule of its own."
+                f"{name} monitors a metric, which torch's {composite} can't pass on. Attach it "
+                "to the same optimizer as a schedule of its own."
             )
-        for option, default in _DEFAULTS.items():
+        for option, default in _COMPOSITE_OPTIONS.items():
             if getattr(member, option) != default:
-                raise ValueError(f"{name} has {option}=. Give that to the {whole} instead.")
+                raise ValueError(f"{name} has {option}=. Give that to the {composite} instead.")
         is_own_argument = isinstance(member, NamedSchedule) and "total_steps" in member._arguments
         if member.total_steps is not None and not is_own_argument:
-            raise ValueError(f"{name} has total_steps=. Give that to the {whole} instead.")
+            raise ValueError(f"{name} has total_steps=. Give that to the {composite} instead.")
 
-    def _only(self, intervals: set[Interval]) -> Interval:
+    def _common_interval(self, intervals: set[Interval]) -> Interval:
         if len(intervals) > 1:
             raise ValueError(
-                f"The members of a {type(self).__name__} step together, but some go by steps and "
-                "some by epochs. Give interval= to the whole, and no other to a member."
+                f"The members of a {type(self).__name__} step together, but some have "
+                "interval='step' and some 'epoch'. Give interval= to the "
+                f"{type(self).__name__}, and don't give a member a different one."
             )
         return intervals.pop()
 
@@ -67,11 +68,11 @@ class _Composite(NamedSchedule):
         with unaliased_initial_rates(optimizer, built):
             return super()._build(optimizer, arguments | {"schedulers": built})
 
-    def _try_out(self) -> None:
+    def _check_by_building(self) -> None:
         """The members have checked their own arguments."""
 
 
-def _intervals_asked_for(options: Mapping[str, Any], members: list[Schedule]) -> set[Interval]:
+def _explicit_intervals(options: Mapping[str, Any], members: list[Schedule]) -> set[Interval]:
     return ({options["interval"]} if "interval" in options else set()) | {
         member.interval
         for member in members
@@ -80,9 +81,9 @@ def _intervals_asked_for(options: Mapping[str, Any], members: list[Schedule]) ->
 
 
 class SequentialLR(_Composite):
-    """Follows one schedule after another, changing at each milestone.
+    """Runs one schedule after another, switching at each milestone.
 
-    A member's default length is its own phase. One such as "10%" is a share of the whole run.
+    A member's length defaults to its own phase. A length such as "10%" refers to the whole run.
     """
 
     _scheduler_class = lr_scheduler.SequentialLR
@@ -102,11 +103,11 @@ class SequentialLR(_Composite):
                 f"{needed + 1} schedules need {needed} milestones between them, not {milestones}."
             )
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
-        arguments = super()._resolve(ruler)
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
+        arguments = super()._resolve(resolver)
         if (milestones := arguments["milestones"]) != sorted(milestones):
-            raise ValueError(f"The milestones must be in order, and they come to {milestones}.")
-        phases = map(ruler.phase, [0, *milestones], [*milestones, None])
+            raise ValueError(f"The milestones must be in order, but they resolve to {milestones}.")
+        phases = map(resolver.phase, [0, *milestones], [*milestones, None])
         members = zip(arguments["schedulers"], phases, strict=True)
         return arguments | {"schedulers": [member._resolve(phase) for member, phase in members]}
 
@@ -119,5 +120,7 @@ class ChainedScheduler(_Composite):
     def __init__(self, schedulers: Sequence[Schedule], **options: Unpack[Options]) -> None:
         super().__init__(options, schedulers)
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
-        return {"schedulers": [member._resolve(ruler) for member in self._arguments["schedulers"]]}
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
+        return {
+            "schedulers": [member._resolve(resolver) for member in self._arguments["schedulers"]]
+        }

@@ -1,4 +1,4 @@
-"""A schedule's life from one attachment to the next, which is all that the drivers call."""
+"""Starts, replaces and stops a schedule's `Run`, and holds a loaded state until it is needed."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,21 +6,21 @@ from typing import Any
 from torch.optim import Optimizer
 
 from schedcb._bare import is_bare, resume_bare
-from schedcb._groups import Group, all_or_nothing
-from schedcb._plain import plain
-from schedcb._resume import KEYS, VERSION, State, begin_late, check_version, resume, state_of
-from schedcb._run import Recipe, Run, runs_on, without_warmup
+from schedcb._groups import Group, restore_on_error
+from schedcb._plain import to_plain
+from schedcb._resume import KEYS, VERSION, State, check_version, fast_forward, resume, state_of
+from schedcb._run import Run, SchedulerSpec, runs_on, without_warmup
 
 
-def checked(state: object) -> State:
-    """Return a copy of a state that is ours or a bare scheduler's."""
+def checked_state(state: object) -> State:
+    """Check that `state` comes from a schedule or a bare torch scheduler, and return a copy."""
     if isinstance(state, Mapping):
         if is_bare(state):
-            return dict(plain(dict(state)))
+            return dict(to_plain(dict(state)))
         if isinstance(state.get("version"), int):
             check_version(state)
             if state.keys() >= KEYS or len(state) == 1:
-                return dict(plain(dict(state)))
+                return dict(to_plain(dict(state)))
     found = f"has the keys {list(state)}" if isinstance(state, Mapping) else f"is {state!r:.80}"
     raise ValueError(
         f"This is not the state of a schedule or of a torch scheduler: it {found}. Pass what "
@@ -28,27 +28,36 @@ def checked(state: object) -> State:
     )
 
 
-def innermost(optimizer: object) -> Optimizer:
-    """Look through wrappers such as Fabric's and Accelerate's, for the one that really steps."""
+def unwrap_optimizer(optimizer: object) -> Optimizer:
+    """Return the real optimizer inside wrappers such as Fabric's and Accelerate's."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"A schedule needs a torch optimizer, not {type(optimizer).__name__}.")
     inner = getattr(optimizer, "optimizer", None)
     if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
-        return innermost(inner)
+        return unwrap_optimizer(inner)
     return optimizer
 
 
 class Engine:
-    """Holds a schedule's run, or the state that waits for one."""
+    """Holds a schedule's current run, or a loaded state that waits for the next one.
 
-    def __init__(self) -> None:
-        self.run: Run | None = None  # It stays after `detach`, to be looked at and continued.
-        self.loaded: State | None = None
-        self._recipe: Recipe | None = None  # As declared. The run's may be a saved one.
+    Pickles from 0.1.0 name this class and its attributes `run` and `loaded`, so keep those names.
+    """
+
+    # As the user declared it. The run's own spec may come from a saved state instead.
+    _spec: SchedulerSpec | None = None
+
+    def __init__(self, loaded: State | None = None) -> None:
+        self.run: Run | None = None  # Kept after `detach`, so that it can be inspected and resumed.
+        self.loaded = loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no optimizer, and goes on from here once it is given one."""
-        return vars(Engine()) | {"loaded": self.state() if self.run or self.loaded else None}
+        """Leave the optimizer out, even if a schedule's subclass pickles all its attributes."""
+        return vars(Engine(self.state_for_copy()))
+
+    def state_for_copy(self) -> State | None:
+        """Return what a copy resumes from once it is attached, or None before any run."""
+        return self.state() if self.run or self.loaded else None
 
     @property
     def attached(self) -> Run:
@@ -58,17 +67,17 @@ class Engine:
 
     def state(self) -> State:
         if self.loaded is not None:
-            return dict(plain(self.loaded))
+            return dict(to_plain(self.loaded))
         return state_of(self.run) if self.run else {"version": VERSION}
 
     def start(
         self,
-        recipe: Recipe,
+        spec: SchedulerSpec,
         optimizer: Optimizer,
         saved: State | None,
-        fresh: list[Group] | None = None,
+        initial_groups: list[Group] | None = None,
     ) -> Run:
-        """Build the scheduler, at the place of `saved` if there is one, and start counting."""
+        """Build the scheduler, restore `saved` if it is given, and start counting steps."""
         old = self.run
         if old and old.is_connected and old.optimizer is not optimizer:
             raise RuntimeError(
@@ -76,33 +85,35 @@ class Engine:
                 "schedule for each optimizer."
             )
         for other in runs_on(optimizer):
-            is_rival = other is not old and other.recipe.slot == recipe.slot
-            if is_rival and other.is_warming_up and recipe.warmup:
+            shares_slot = other is not old and other.spec.slot == spec.slot
+            if shares_slot and other.is_warming_up and spec.warmup:
                 raise ValueError(
-                    f"Another schedule is warming up {recipe.slot} of this optimizer. Give "
+                    f"Another schedule is warming up {spec.slot} of this optimizer. Give "
                     "warmup= to only one of them, or detach() the other."
                 )
-        run = self._replace(recipe, optimizer, lambda: self._build(recipe, optimizer, saved, fresh))
+        run = self._replace(
+            spec, optimizer, lambda: self._build(spec, optimizer, saved, initial_groups)
+        )
         run.connect()
         if saved is not None:
-            run.outlast_optimizer_load()
-        self._recipe, self.loaded = recipe, None
+            run.keep_values_on_optimizer_load()
+        self._spec, self.loaded = spec, None
         return run
 
     def skip_to(self, steps: int, epochs: int, initial: list[Any] | None = None) -> Run:
-        """Move a run that has just started to a place for which nobody saved its state."""
+        """Fast-forward a run that has just started, when there is no saved state to resume from."""
         new = self.attached
         run = self._replace(
-            new.recipe, new.optimizer, lambda: begin_late(new, steps, epochs, initial)
+            new.spec, new.optimizer, lambda: fast_forward(new, steps, epochs, initial)
         )
         run.connect()
         return run
 
     def load(self, state: State) -> None:
-        """Apply a state now if there is a run, and at the next start unless that run is going."""
+        """Apply `state` to the run, if any. When detached, also keep it for the next start."""
         was_connected = self.run is not None and self.run.is_connected
-        if self.run and self._recipe:
-            self.start(self._recipe, self.run.optimizer, state)
+        if self.run and self._spec:
+            self.start(self._spec, self.run.optimizer, state)
         if not was_connected:
             self.detach()
             self.loaded = state
@@ -111,35 +122,37 @@ class Engine:
         if self.run:
             self.run.disconnect()
 
-    def _replace(self, recipe: Recipe, optimizer: Optimizer, build: Callable[[], Run]) -> Run:
-        """Put a new run in the place of the old one, which goes on if that fails."""
+    def _replace(self, spec: SchedulerSpec, optimizer: Optimizer, build: Callable[[], Run]) -> Run:
+        """Replace the current run with `build()`. If that raises, the current run continues."""
         with (
-            all_or_nothing(optimizer.param_groups),
-            without_warmup(optimizer, recipe.slot, but=self.run),
+            restore_on_error(optimizer.param_groups),
+            without_warmup(optimizer, spec.slot, skip=self.run),
         ):
             run = build()
         self.detach()
-        run.fit, self.run = self.run and self.run.fit, run
+        self.run = run
         return run
 
     def _build(
         self,
-        recipe: Recipe,
+        spec: SchedulerSpec,
         optimizer: Optimizer,
         saved: State | None,
-        fresh: list[Group] | None,
+        initial_groups: list[Group] | None,
     ) -> Run:
         old = self.run if self.run and self.run.optimizer is optimizer else None
         if saved is not None and "kind" in saved and not is_bare(saved):
-            return resume(recipe, optimizer, saved, old.owned if old else (), fresh)
-        if old and saved is not None:  # Such a state has no groups to start from.
-            old.admit_new_groups()
-            run = Run(recipe, optimizer, old.fresh, old.owned)
+            return resume(
+                spec, optimizer, saved, old.scheduled_slots if old else (), initial_groups
+            )
+        if old and saved is not None:  # A bare or empty state has no initial groups.
+            old.add_new_groups()
+            run = Run(spec, optimizer, old.initial_groups, old.scheduled_slots)
         else:
             if old and old.is_warming_up:
-                old.refresh(1.0)
-            run = Run(recipe, optimizer)
+                old.rescale(1.0)
+            run = Run(spec, optimizer)
         if saved is not None and is_bare(saved):
             return resume_bare(run, saved)
-        run.refresh()
+        run.rescale()
         return run

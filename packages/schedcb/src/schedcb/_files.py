@@ -1,4 +1,4 @@
-"""A schedule's state in a file."""
+"""Writes a schedule's state to a file, and reads it back."""
 
 import contextlib
 import io
@@ -14,13 +14,13 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def write_state(state: Mapping[str, Any], file: File) -> None:
-    """Write `state`. A path holds the old file or the new one, never a part."""
+    """Write `state`. A path is replaced atomically, so it never holds a partial file."""
     torch.save(state, buffer := io.BytesIO())
     if not isinstance(file, str | os.PathLike):
         file.write(buffer.getvalue())
         return
     path = os.path.realpath(file)
-    if os.path.exists(file) and not os.path.isfile(file):  # A device or a pipe must stay one.
+    if os.path.exists(file) and not os.path.isfile(file):  # Never replace a device or a pipe.
         with open(file, "wb") as stream:
             stream.write(buffer.getvalue())
         return
@@ -48,7 +48,7 @@ def read_state(file: File) -> Any:
 
 
 def _numpy_scalars() -> list[Any]:
-    """List what the NumPy numbers in a bare scheduler's state need to be read."""
+    """List the globals to allow for loading NumPy scalars in a bare scheduler's state."""
     try:
         import numpy
     except ImportError:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 from torch import Tensor
 from torch.optim import Optimizer
 
-from schedcb._plain import is_numpy, plain, same
+from schedcb._plain import equal, is_numpy, to_plain
 
 T = TypeVar("T")
 Group = dict[str, Any]
@@ -17,11 +17,12 @@ Param = str | tuple[str, int]
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
-    return type(value) is not float and isinstance(value, Tensor)  # The latter is slow to say no.
+    # Rule out floats first, because `isinstance(value, Tensor)` is slow when it is false.
+    return type(value) is not float and isinstance(value, Tensor)
 
 
 class Slot(NamedTuple):
-    """The place of one value in a param group: a key, and an index if the key holds several."""
+    """Locates one number in a param group: a key, plus an index for a tuple such as "betas"."""
 
     key: str
     element: int | None = None
@@ -50,7 +51,7 @@ class Slot(NamedTuple):
         return group[self.key] if self.element is None else group[self.key][self.element]
 
     def put(self, group: Group, value: Any) -> None:
-        """Set the value. A tensor is filled in place, since a captured graph may read it."""
+        """Set the value. A tensor is filled in place, since a CUDA graph may read it."""
         old = group.get(self.key) if self.element is None else group[self.key][self.element]
         if is_tensor(old):
             if isinstance(value, Tensor):
@@ -67,10 +68,10 @@ class Slot(NamedTuple):
             group[self.key] = (*values[: self.element], value, *values[self.element + 1 :])
 
 
-RATE = Slot("lr")
+LR = Slot("lr")
 
 
-class StandIn(Optimizer):
+class DummyOptimizer(Optimizer):
     """An optimizer without parameters, for a scheduler that must not touch the real one."""
 
     def __init__(self, groups: Iterable[Group], defaults: Group | None = None) -> None:
@@ -79,7 +80,7 @@ class StandIn(Optimizer):
             {
                 "defaults": dict(defaults or {"momentum": 0.0}),
                 "state": defaultdict(dict),
-                "param_groups": [{"params": [], **plain(group)} for group in groups],
+                "param_groups": [{"params": [], **to_plain(group)} for group in groups],
             }
         )
 
@@ -87,8 +88,12 @@ class StandIn(Optimizer):
         return None
 
 
+# A pickled `schedule.scheduler` may name this class, as `StandIn` in 0.1.0. Keep both names.
+StandIn = DummyOptimizer
+
+
 def slots(group: Group) -> Iterator[Slot]:
-    """Yield the place of each number in a group."""
+    """Yield the slot of each number in a group."""
     for key, value in group.items():
         if _is_number(value):
             yield Slot(key)
@@ -97,32 +102,32 @@ def slots(group: Group) -> Iterator[Slot]:
 
 
 def hyperparameters(groups: Iterable[Group]) -> list[Group]:
-    return [{slot.key: plain(group[slot.key]) for slot in slots(group)} for group in groups]
+    return [{slot.key: to_plain(group[slot.key]) for slot in slots(group)} for group in groups]
 
 
 def changed_slots(old: Group, new: Group) -> list[Slot]:
     known = set(slots(old))
-    return [s for s in slots(new) if s not in known or not same(s.get(old), s.get(new))]
+    return [s for s in slots(new) if s not in known or not equal(s.get(old), s.get(new))]
 
 
-def write(groups: Iterable[Group], sources: Iterable[Group], places: Iterable[Slot]) -> None:
-    """Make each group equal its source in `places`, also where the source has nothing."""
-    places = list(places)
+def write(groups: Iterable[Group], sources: Iterable[Group], slots_to_set: Iterable[Slot]) -> None:
+    """Copy the given slots from each source to its group. Remove keys that the source lacks."""
+    slots_to_set = list(slots_to_set)
     for group, source in zip(groups, sources, strict=True):
-        for slot in places:
+        for slot in slots_to_set:
             if slot.key not in source:
                 group.pop(slot.key, None)
             elif slot.key not in group:
-                group[slot.key] = plain(source[slot.key])
+                group[slot.key] = to_plain(source[slot.key])
             else:
                 slot.put(group, slot.get(source))
 
 
 def call_keeping_types(groups: list[Group], function: Callable[..., T], arguments: Any) -> T:
-    """Call what sets the rates, and leave each a Python number or the tensor that it was.
+    """Call `function`, which sets the rates. Keep each a Python number or its original tensor.
 
-    Some schedulers of torch 2.6 replace a tensor. A NumPy rate would end up in the optimizer's
-    state, which `weights_only` would then refuse.
+    Some schedulers of torch 2.6 replace a tensor rate. A NumPy rate would end up in the
+    optimizer's state, which would then fail to load with `weights_only=True`.
     """
     tensors = []
     for group in groups:  # This runs at each step, where a comprehension costs too much.
@@ -135,13 +140,13 @@ def call_keeping_types(groups: list[Group], function: Callable[..., T], argument
     for group, tensor in tensors:
         if (value := group["lr"]) is not tensor:
             group["lr"] = tensor
-            RATE.put(group, value)
+            LR.put(group, value)
     return result
 
 
 @contextlib.contextmanager
-def all_or_nothing(groups: list[Group]) -> Iterator[None]:
-    """Put the groups back if the block fails. Either way, their keys keep their order."""
+def restore_on_error(groups: list[Group]) -> Iterator[None]:
+    """Restore the groups if the block raises. Either way, their keys keep their order."""
     objects, values = [dict(group) for group in groups], hyperparameters(groups)
     try:
         yield

@@ -1,26 +1,26 @@
-"""What can be learnt from a built scheduler of any class, and changed in it."""
+"""Inspects and modifies a built scheduler of any class."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from schedcb._groups import RATE, Group, Slot, changed_slots
-from schedcb._plain import holds_code, plain, revive
+from schedcb._groups import LR, Group, Slot, changed_slots
+from schedcb._plain import from_plain, holds_code, to_plain
 from schedcb._torch_compat import BOOKKEEPING, MEMBERS, members, walk
 
 
-def kind_of(scheduler: object) -> str:
+def class_name_of(scheduler: object) -> str:
     """Name the class, as in "SequentialLR(LinearLR, StepLR)"."""
-    inner = ", ".join(map(kind_of, members(scheduler)))
+    inner = ", ".join(map(class_name_of, members(scheduler)))
     return type(scheduler).__name__ + (f"({inner})" if inner else "")
 
 
 def slots_set_by(scheduler: object, before: list[Group], after: list[Group]) -> list[Slot]:
     """List the slots that a new scheduler sets, given the groups before and after it was built."""
-    found = [RATE]
+    found = [LR]
     for old, new in zip(before, after, strict=True):
         found += changed_slots(old, new)
-    # These may have held the very value that the scheduler wrote.
+    # The comparison misses these if they already held the value that the scheduler wrote.
     if any(hasattr(each, "base_lrs") for each in walk(scheduler)):
         found.append(Slot("initial_lr"))
     if any(getattr(each, "cycle_momentum", False) for each in walk(scheduler)):
@@ -28,15 +28,15 @@ def slots_set_by(scheduler: object, before: list[Group], after: list[Group]) -> 
     return list(dict.fromkeys(found))
 
 
-def describe(scheduler: Any, groups: list[Group], owned: list[Slot]) -> dict[str, Any]:
-    """Record a new scheduler, so that a later run can tell whether its own is the same."""
+def describe(scheduler: Any, groups: list[Group], scheduled_slots: list[Slot]) -> dict[str, Any]:
+    """Describe a newly built scheduler, so that a resumed run can detect a changed schedule."""
     return {
-        "scheduler": without_bookkeeping(plain(scheduler.state_dict())),
+        "scheduler": without_bookkeeping(to_plain(scheduler.state_dict())),
         "lr_lambdas": [
-            plain(functions[index].keywords) for functions, index in _partials(scheduler)
+            to_plain(functions[index].keywords) for functions, index in _partials(scheduler)
         ],
         "param_groups": [
-            {str(slot): plain(slot.get(group)) for slot in owned if slot.key in group}
+            {str(slot): to_plain(slot.get(group)) for slot in scheduled_slots if slot.key in group}
             for group in groups
         ],
     }
@@ -52,31 +52,31 @@ def without_bookkeeping(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def load(scheduler: Any, state: Mapping[str, Any]) -> None:
     """Load a plain state. The scheduler gets a copy, since `CyclicLR` changes its argument."""
-    scheduler.load_state_dict(revive(dict(state), scheduler.state_dict()))
+    scheduler.load_state_dict(from_plain(dict(state), scheduler.state_dict()))
 
 
 def load_keywords(scheduler: object, description: Mapping[str, Any]) -> None:
     """Restore the arguments that transformers keeps in partials, and torch does not save."""
-    places = zip(_partials(scheduler), description["lr_lambdas"], strict=False)
-    for (functions, index), saved in places:
+    slots_to_set = zip(_partials(scheduler), description["lr_lambdas"], strict=False)
+    for (functions, index), saved in slots_to_set:
         live = functions[index].keywords
         if saved.keys() == live.keys():
-            functions[index] = partial(functions[index], **revive(saved, live))
+            functions[index] = partial(functions[index], **from_plain(saved, live))
 
 
 def calls_functions(scheduler: object) -> bool:
-    """Tell whether a scheduler holds functions, in which arguments can hide from its state."""
+    """Tell whether a scheduler holds functions. Its state omits the values that they capture."""
     return any(
-        holds_code(plain(value))
+        holds_code(to_plain(value))
         for each in walk(scheduler)
         for name, value in vars(each).items()
         if name != "optimizer"
     )
 
 
-def extend_lists(scheduler: object, wider: object, old_length: int, new_length: int) -> None:
-    """Lengthen each list that has an entry per group, from a twin built on more groups."""
-    for old, new in zip(walk(scheduler), walk(wider), strict=True):
+def extend_lists(scheduler: object, rebuilt: object, old_length: int, new_length: int) -> None:
+    """Extend the scheduler's per-group lists from `rebuilt`, which was built on more groups."""
+    for old, new in zip(walk(scheduler), walk(rebuilt), strict=True):
         for name, values in vars(old).items():
             more = getattr(new, name, None)
             are_lists = isinstance(values, list) and isinstance(more, list)

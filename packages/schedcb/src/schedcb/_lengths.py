@@ -1,4 +1,4 @@
-"""Lengths as a count, "3ep" or "10%", and the extent of the run that gives them a meaning."""
+"""Checks lengths such as 100, "3ep" and "10%", and resolves them against the run's length."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ _RELATIVE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ep|%)\s*")
 
 
 class UnknownLengthError(ValueError):
-    """A length depends on something that nobody has told about the run."""
+    """A length such as "10%" can't be resolved, because the run's length was not given."""
 
     def __init__(self, subject: str, needed: str) -> None:
         super().__init__(subject, needed)
@@ -24,7 +24,7 @@ class UnknownLengthError(ValueError):
         return (
             f"{subject} needs the {needed}, which is not known. Give the schedule total_steps=, "
             "give attach() two of total_steps=, epochs= and steps_per_epoch=, or give the trainer "
-            "a limit and data with a length."
+            "a limit on epochs or steps, and a data loader with a length."
         )
 
 
@@ -46,14 +46,14 @@ def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
         whole_number(name, math.ceil(Fraction(match[1])), least=least)
         return length
     raise ValueError(
-        f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', or a share "
-        "of the run such as '10%'."
+        f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', or a "
+        "percentage of the run such as '10%'."
     )
 
 
 @dataclass(frozen=True)
-class Extent:
-    """How long a run is. What is not known is None."""
+class RunLength:
+    """How long a training run is. An unknown field is None."""
 
     total_steps: int | None = None
     epochs: int | None = None
@@ -62,79 +62,80 @@ class Extent:
     @classmethod
     def of(
         cls, total_steps: int | None, epochs: int | None, steps_per_epoch: int | None
-    ) -> "Extent":
-        """Check the figures and work out the missing one. Of two limits, the first met counts."""
+    ) -> "RunLength":
+        """Check the numbers and derive the missing one. If two limits disagree, use the lower."""
         given = {"total_steps": total_steps, "epochs": epochs, "steps_per_epoch": steps_per_epoch}
-        total, epochs, each = (
+        total, epochs, per_epoch = (
             None if value is None else whole_number(name, value, least=1)
             for name, value in given.items()
         )
-        if each is None:
+        if per_epoch is None:
             return cls(total, epochs, Fraction(total, epochs) if total and epochs else None)
         if epochs:
-            total = min(total or epochs * each, epochs * each)
-        return cls(total, total and math.ceil(total / each), Fraction(each))
+            total = min(total or epochs * per_epoch, epochs * per_epoch)
+        return cls(total, total and math.ceil(total / per_epoch), Fraction(per_epoch))
 
-    def with_total(self, total_steps: int | None) -> "Extent":
-        """Put the schedule's own `total_steps` in place of the trainer's estimate."""
+    def with_total(self, total_steps: int | None) -> "RunLength":
+        """Override the trainer's estimate with the schedule's own `total_steps`."""
         if total_steps is None:
             return self
-        each = self.steps_per_epoch
-        if self.epochs and (each is None or _is_accumulated(each, total_steps / self.epochs)):
-            return Extent.of(total_steps, self.epochs, None)
-        return Extent(total_steps, (each and math.ceil(total_steps / each)) or None, each)
+        epochs, per_epoch = self.epochs, self.steps_per_epoch
+        if epochs and (per_epoch is None or _is_accumulated(per_epoch, total_steps / epochs)):
+            return RunLength.of(total_steps, epochs, None)
+        epochs = math.ceil(total_steps / per_epoch) if per_epoch else None
+        return RunLength(total_steps, epochs, per_epoch)
 
 
 def _is_accumulated(batches: Fraction, steps: float) -> bool:
-    """Tell whether some number of batches to a step gives an epoch just so many steps."""
+    """Tell whether gradient accumulation could turn `batches` batches into `steps` steps."""
     return math.ceil(batches / math.ceil(batches / steps)) == steps
 
 
 @dataclass(frozen=True)
-class Ruler:
-    """Turns lengths into counts of `interval`, for a schedule that runs from `start` to `end`."""
+class LengthResolver:
+    """Turns lengths into step or epoch counts, for a schedule that runs from `start` to `end`."""
 
-    extent: Extent
+    run_length: RunLength
     interval: Interval
     start: int = 0
     end: int | None = None
 
     @property
     def span(self) -> int | None:
-        """The intervals that the schedule has: the whole run, or its phase in a `SequentialLR`."""
+        """The schedule's length in intervals: the whole run, or its phase in a `SequentialLR`."""
         end = self._total if self.end is None else self.end
         return None if end is None else max(1, end - self.start)
 
-    def phase(self, start: int, end: int | None) -> "Ruler":
+    def phase(self, start: int, end: int | None) -> "LengthResolver":
         last = self.end if end is None else self.start + end
         return replace(self, start=self.start + start, end=last)
 
     def count(self, name: str, length: Any) -> Any:
-        """Resolve a string, or None for the whole span. A number is left as it is."""
+        """Resolve `length` to a count. None means the whole span, and a number is left as it is."""
         if length is None:
             if self.span is None:
-                raise self.unknown(f"The default {name}")
+                raise self.unknown_length_error(f"The default {name}")
             return self.span
         if not isinstance(length, str) or not (match := _RELATIVE.fullmatch(length)):
             return length
         amount, subject = Fraction(match[1]), f"{name}={length!r}"
         if match[2] == "%":
             if self._total is None:
-                raise self.unknown(subject)
+                raise self.unknown_length_error(subject)
             amount *= Fraction(self._total, 100)
         elif self.interval == "step":
-            if self.extent.steps_per_epoch is None:
+            if self.run_length.steps_per_epoch is None:
                 raise UnknownLengthError(subject, "number of steps in an epoch")
-            amount *= self.extent.steps_per_epoch
+            amount *= self.run_length.steps_per_epoch
         return max(1, math.floor(amount + Fraction(1, 2))) if amount else 0
 
-    def unknown(self, subject: str) -> UnknownLengthError:
+    def unknown_length_error(self, subject: str) -> UnknownLengthError:
         return UnknownLengthError(subject, f"run's total number of {self.interval}s")
 
     @property
     def _total(self) -> int | None:
-        return self.extent.total_steps if self.interval == "step" else self.extent.epochs
+        return self.run_length.total_steps if self.interval == "step" else self.run_length.epochs
 
 
-# Stands in for the real extent where a scheduler is built only to be looked at.
-TRIAL_EXTENT = Extent.of(None, 1000, 1000)
+# For a scheduler that is built only to check its arguments or to see which values it sets.
+DUMMY_RUN_LENGTH = RunLength.of(None, 1000, 1000)

@@ -1,4 +1,4 @@
-"""What the schedules with a scheduler class of their own have in common."""
+"""The base class of the schedules that are named after a scheduler, such as `StepLR`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any, ClassVar, TypedDict
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from schedcb._binding import as_rate
-from schedcb._groups import Param, StandIn
-from schedcb._lengths import TRIAL_EXTENT, Interval, Length, Ruler, checked_length
-from schedcb._plain import holds_code, is_numpy, plain
-from schedcb._resume import State, other_class
+from schedcb._binding import dummy_group
+from schedcb._groups import DummyOptimizer, Param
+from schedcb._lengths import DUMMY_RUN_LENGTH, Interval, Length, LengthResolver, checked_length
+from schedcb._plain import holds_code, is_numpy, to_plain
+from schedcb._resume import State, wrong_class_error
 from schedcb._run import OnChange
 from schedcb._schedule import Schedule
 
@@ -23,7 +23,7 @@ _MAY_BE_ZERO = {"milestones", "step_size_down", "step_size_up", "total_iters"}
 
 
 class CommonOptions(TypedDict, total=False):
-    """The options of `Schedule` that no scheduler has among its own arguments."""
+    """The options of `Schedule` whose names clash with no torch scheduler's arguments."""
 
     interval: Interval
     warmup: Length | None
@@ -32,7 +32,7 @@ class CommonOptions(TypedDict, total=False):
 
 
 class Options(CommonOptions, total=False):
-    """The options of `Schedule` for a scheduler that follows no metric."""
+    """The options of `Schedule` for a scheduler that monitors no metric."""
 
     total_steps: int | None
 
@@ -42,46 +42,50 @@ class NamedSchedule(Schedule):
 
     _scheduler_class: ClassVar[type[LRScheduler]]
     _default_interval: Interval = "epoch"
-    # The arguments that are lengths, or lists of them. None stands for the schedule's whole span.
+    # The arguments that are lengths or lists of lengths. A value of None means the whole span.
     _lengths: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self, options: Mapping[str, Any], monitor: str | None = None, /, **arguments: Any
     ) -> None:
-        self._refuse_unknown(options)
+        self._reject_unknown_options(options)
         self._options = dict(options)
         self._arguments = {name: _without_numpy(value) for name, value in arguments.items()}
         for name in self._lengths:
-            for length in _listed(self._arguments[name]):
-                # A float such as 2.5 is torch's to accept or refuse.
-                is_for_torch = isinstance(length, float) and length >= 1
-                if not is_for_torch and not (length is None and name in _MAY_BE_NONE):
+            for length in _as_list(self._arguments[name]):
+                # Let torch decide whether it accepts a float such as 2.5.
+                is_left_to_torch = isinstance(length, float) and length >= 1
+                if not is_left_to_torch and not (length is None and name in _MAY_BE_NONE):
                     checked_length(name, length, least=0 if name in _MAY_BE_ZERO else 1)
         settings: dict[str, Any] = {"interval": self._default_interval, **options}
         super().__init__(self._scheduler_class, monitor=monitor, **settings)
-        self._try_out()
+        self._check_by_building()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the factory. It is `_scheduler_class`, which may be a private class."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_factory"}
 
     def __repr__(self) -> str:
         monitor = {"monitor": self.monitor} if self.monitor else {}
         shown = {**self._arguments, **monitor, **self._options}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = dict(self._arguments)
         for name in self._lengths:
-            counts = [ruler.count(name, length) for length in _listed(arguments[name])]
+            counts = [resolver.count(name, length) for length in _as_list(arguments[name])]
             arguments[name] = counts if isinstance(arguments[name], list) else counts[0]
         return arguments
 
     def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
         return self._scheduler_class(optimizer=optimizer, **arguments)
 
-    def _check_early(self, state: State) -> None:
+    def _check_state_class(self, state: State) -> None:
         name = self._scheduler_class.__name__
         if "version" in state and state.get("kind", name).partition("(")[0] != name:
-            raise other_class(state["kind"], name)
+            raise wrong_class_error(state["kind"], name)
 
-    def _refuse_unknown(self, options: Iterable[str]) -> None:
+    def _reject_unknown_options(self, options: Iterable[str]) -> None:
         for name in options:
             if name not in Options.__optional_keys__:
                 own = inspect.signature(type(self).__init__).parameters
@@ -89,18 +93,19 @@ class NamedSchedule(Schedule):
                 hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
                 raise TypeError(f"{type(self).__name__} has no argument {name!r}.{hint}")
 
-    def _try_out(self) -> None:
+    def _check_by_building(self) -> None:
         """Have torch check the arguments now, and not when training starts."""
-        arguments = NamedSchedule._resolve(self, Ruler(TRIAL_EXTENT, self.interval))
-        # The user's functions are not ours to call yet, and `last_epoch` needs a used optimizer.
-        if holds_code(plain(list(arguments.values()))) or arguments.get("last_epoch", -1) != -1:
+        resolver = LengthResolver(DUMMY_RUN_LENGTH, self.interval)
+        arguments = NamedSchedule._resolve(self, resolver)
+        # Don't call the user's functions this early. `last_epoch` needs the real optimizer's state.
+        if holds_code(to_plain(list(arguments.values()))) or arguments.get("last_epoch", -1) != -1:
             return
         lists = [v for k, v in arguments.items() if isinstance(v, list) and k not in self._lengths]
-        groups = [as_rate(1.0)] * max(map(len, lists), default=1)
-        self._build(StandIn(groups), self._resolve(Ruler(TRIAL_EXTENT, self.interval)))
+        groups = [dummy_group(1.0)] * max(map(len, lists), default=1)
+        self._build(DummyOptimizer(groups), self._resolve(resolver))
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

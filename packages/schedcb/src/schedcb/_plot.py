@@ -1,4 +1,4 @@
-"""A picture of a schedule. This is the only module that uses matplotlib."""
+"""Plots a schedule. This is the only module that uses matplotlib."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from schedcb._groups import Slot
 from schedcb._schedule import Schedule
-from schedcb._simulate import Metrics, extent_of, simulate
+from schedcb._simulate import Metrics, run_length_of, simulate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,8 +40,8 @@ def plot(
                 "`pip install matplotlib`."
             ) from error
         _, ax = pyplot.subplots()
-    extent = extent_of(schedule, total_steps, epochs, steps_per_epoch, metrics)
+    run_length = run_length_of(schedule, total_steps, epochs, steps_per_epoch, metrics)
     ax.plot(values, drawstyle="steps-post", label=type(schedule).__name__)
-    ax.set_xlabel("epoch" if extent.total_steps is None else "optimizer step")
+    ax.set_xlabel("epoch" if run_length.total_steps is None else "optimizer step")
     ax.set_ylabel(str(Slot.of(schedule.param)))
     return ax

@@ -1,4 +1,4 @@
-"""The stored state of a run, and the ways to go on from one."""
+"""Saves a run's state, and resumes from it: unchanged, or with a changed schedule."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -7,12 +7,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from schedcb._groups import RATE, Group, Slot, hyperparameters, write
-from schedcb._inspection import calls_functions, kind_of, load, load_keywords
-from schedcb._plain import differences, plain, revive, same
-from schedcb._run import OnChange, Recipe, Run, without_warmup
+from schedcb._groups import LR, Group, Slot, hyperparameters, write
+from schedcb._inspection import calls_functions, class_name_of, load, load_keywords
+from schedcb._plain import differences, equal, from_plain, to_plain
+from schedcb._run import OnChange, Run, SchedulerSpec, without_warmup
 
 VERSION = 1
+# These keys are stored in users' files. `state_of` shows what each one holds.
 KEYS = {"kind", "param", "options", "arguments", "fresh", "start", "owned", "joined", "is_shared"}
 KEYS |= {"steps", "epochs", "position", "scheduler", "groups", "shown"}
 Change = tuple[str, Any, Any]
@@ -20,30 +21,30 @@ State = dict[str, Any]
 
 
 def state_of(run: Run) -> State:
-    run.admit_new_groups()
-    with without_warmup(run.optimizer, run.recipe.slot, but=run):
+    run.add_new_groups()
+    with without_warmup(run.optimizer, run.spec.slot, skip=run):
         groups = hyperparameters(run.groups)
         for group, value in zip(groups, run.binding.unscaled(), strict=True):
             group["lr"] = value
         state = {
             "version": VERSION,
-            "kind": kind_of(run.scheduler),
-            "param": str(run.recipe.slot),
-            "options": _options(run.recipe),
-            "arguments": run.recipe.arguments,
-            "fresh": run.fresh,  # The groups before the scheduler was built,
-            "start": run.start,  # and the scheduler just after.
-            "owned": [list(slot) for slot in run.owned],
-            "joined": run.joined,
+            "kind": class_name_of(run.scheduler),
+            "param": str(run.spec.slot),
+            "options": _options(run.spec),
+            "arguments": run.spec.arguments,
+            "fresh": run.initial_groups,  # The groups before the scheduler was built.
+            "start": run.initial_state,  # The scheduler just after it was built.
+            "owned": [list(slot) for slot in run.scheduled_slots],
+            "joined": run.added_at,
             "is_shared": run.is_shared,
             "steps": run.counted_steps(),
             "epochs": run.epochs,
             "position": run.position,
             "scheduler": run.scheduler.state_dict(),
             "groups": groups,
-            "shown": run.binding.shown(),
+            "shown": run.binding.effective_values(),
         }
-        return dict(plain(state))
+        return dict(to_plain(state))
 
 
 def check_version(state: Mapping[str, Any], known: int = VERSION) -> None:
@@ -54,7 +55,7 @@ def check_version(state: Mapping[str, Any], known: int = VERSION) -> None:
         )
 
 
-def other_class(saved: str, kind: str) -> ValueError:
+def wrong_class_error(saved: str, kind: str) -> ValueError:
     return ValueError(
         f"The state is of {saved}, and this schedule is {kind}. Load it into the same class, or "
         "start the new schedule without it."
@@ -65,153 +66,154 @@ def check_groups(saved: int, optimizer: Optimizer) -> None:
     if saved != len(optimizer.param_groups):
         raise ValueError(
             f"The schedule's state is for {saved} param groups, and the optimizer has "
-            f"{len(optimizer.param_groups)}. Give it the same groups before the state is applied."
+            f"{len(optimizer.param_groups)}. Give the optimizer the same groups before you resume."
         )
 
 
-def adopts(changes: Iterable[Change], on_change: OnChange) -> bool:
-    """Act on `on_change`, and tell whether the new schedule is to replace the saved one."""
+def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
+    """Warn or raise as `on_change` says. Return whether the new schedule replaces the saved one."""
     if not (named := "; ".join(f"{name} was {old!r}, now {new!r}" for name, old, new in changes)):
         return False
     fact = f"The schedule has changed since its state was saved: {named}."
-    advice = "Pass on_change='adopt' to take the new schedule at the saved position."
+    advice = "Pass on_change='adopt' to switch to the new schedule at the saved position."
     if on_change == "error":
         raise ValueError(f"{fact} {advice}")
     if on_change == "warn":
-        warnings.warn(f"{fact} The saved schedule goes on. {advice}", stacklevel=2)
+        warnings.warn(f"{fact} The saved schedule is kept. {advice}", stacklevel=2)
     return on_change == "adopt"
 
 
 def resume(
-    recipe: Recipe,
+    spec: SchedulerSpec,
     optimizer: Optimizer,
     saved: State,
-    stale: Iterable[Slot] = (),
-    fresh: list[Group] | None = None,
+    stale_slots: Iterable[Slot] = (),
+    initial_groups: list[Group] | None = None,
 ) -> Run:
-    """Go on from `saved`. With `fresh`, do so as if the run had begun with those groups."""
-    if saved["param"] != str(recipe.slot):
+    """Resume from `saved`. If `initial_groups` is given, act as if the run had begun with them."""
+    if saved["param"] != str(spec.slot):
         raise ValueError(
-            f"The state is of a schedule for {saved['param']}, and this one is for {recipe.slot}. "
+            f"The state is of a schedule for {saved['param']}, and this one is for {spec.slot}. "
             "Load each state into its own schedule."
         )
     check_groups(len(saved["groups"]), optimizer)
-    stale = [*(Slot(*slot) for slot in saved["owned"]), *stale]
-    # Built as the saved one was, it differs from that only by what the user has changed.
-    run = Run(recipe, optimizer, saved["fresh"], stale)
-    if kind_of(run.scheduler) != saved["kind"]:
-        raise other_class(saved["kind"], kind_of(run.scheduler))
-    stale = list(dict.fromkeys(stale + run.owned))
+    stale_slots = [*(Slot(*slot) for slot in saved["owned"]), *stale_slots]
+    # Build from the saved initial groups, so that only the user's changes show up as differences.
+    run = Run(spec, optimizer, saved["fresh"], stale_slots)
+    if class_name_of(run.scheduler) != saved["kind"]:
+        raise wrong_class_error(saved["kind"], class_name_of(run.scheduler))
+    stale_slots = list(dict.fromkeys(stale_slots + run.scheduled_slots))
     changes = _changes(saved, run)
-    is_new = adopts(changes, recipe.on_change)
-    if fresh is not None and _differ(saved["fresh"], fresh, stale):
-        run, is_new = Run(recipe, optimizer, fresh, stale), True
+    is_new = should_adopt(changes, spec.on_change)
+    if initial_groups is not None and _differ(saved["fresh"], initial_groups, stale_slots):
+        run, is_new = Run(spec, optimizer, initial_groups, stale_slots), True
     elif changes and not is_new:
-        run = Run(_saved_recipe(saved, recipe), optimizer, saved["fresh"], stale)
+        run = Run(_saved_spec(saved, spec), optimizer, saved["fresh"], stale_slots)
         load_keywords(run.scheduler, saved["start"])
-        run.start = plain(saved["start"])
-    run.steps, run.epochs, run.joined = saved["steps"], saved["epochs"], list(saved["joined"])
+        run.initial_state = to_plain(saved["start"])
+    run.steps, run.epochs, run.added_at = saved["steps"], saved["epochs"], list(saved["joined"])
     run.is_shared = saved["is_shared"]
-    if is_new and changes and run.is_shared and recipe.monitor is None:
+    if is_new and changes and run.is_shared and spec.monitor is None:
         warnings.warn(
-            f"Several schedules set {recipe.slot}, and one can't be replayed without the others. "
-            f"The new {saved['kind']} goes on from the saved value. Chain them to replay them all.",
+            f"Several schedules set {spec.slot}, and one can't be replayed without the others. "
+            f"The new {saved['kind']} continues from the saved value. Put them in one "
+            "ChainedScheduler to replay them all.",
             stacklevel=2,
         )
     if not is_new:
-        _continue(run, saved, stale)
-    elif recipe.monitor is None:
+        _continue(run, saved, stale_slots)
+    elif spec.monitor is None:
         _replay(run, saved)
     else:
         _keep_reductions(run, saved)
     return run
 
 
-def begin_late(run: Run, steps: int, epochs: int, initial: list[Any] | None = None) -> Run:
-    """Replace a new run by one that has been going for a while, where no state was saved."""
-    recipe = run.recipe
-    # A plateau can't be replayed, and a scheduler with `last_epoch=` has placed itself.
-    if recipe.monitor is None and getattr(run.scheduler, "last_epoch", 0) <= 0:
-        fresh = plain(run.fresh)
-        for number, group in enumerate(fresh):
+def fast_forward(run: Run, steps: int, epochs: int, initial: list[Any] | None = None) -> Run:
+    """Return a run that has reached `steps` and `epochs`, in place of the newly built `run`."""
+    spec = run.spec
+    # A plateau scheduler can't be replayed, and one built with `last_epoch=` is already in place.
+    if spec.monitor is None and getattr(run.scheduler, "last_epoch", 0) <= 0:
+        initial_groups = to_plain(run.initial_groups)
+        for number, group in enumerate(initial_groups):
             value = group.pop("initial_lr", group["lr"])
             group["lr"] = initial[number] if initial and number < len(initial) else value
-        run = Run(recipe, run.optimizer, fresh, run.owned)
-        run.replay(steps if recipe.interval == "step" else epochs)
+        run = Run(spec, run.optimizer, initial_groups, run.scheduled_slots)
+        run.replay(steps if spec.interval == "step" else epochs)
     run.steps, run.epochs = steps, epochs
-    run.refresh()
+    run.rescale()
     return run
 
 
-def _options(recipe: Recipe) -> dict[str, Any]:
-    return {"interval": recipe.interval, "warmup": recipe.warmup, "monitor": recipe.monitor}
+def _options(spec: SchedulerSpec) -> dict[str, Any]:
+    return {"interval": spec.interval, "warmup": spec.warmup, "monitor": spec.monitor}
 
 
-def _saved_recipe(saved: State, recipe: Recipe) -> Recipe:
-    arguments = recipe.arguments
-    if saved["arguments"].keys() == arguments.keys():  # One of the two may be a factory.
-        arguments = revive(saved["arguments"], arguments)
-    return replace(recipe, arguments=arguments, **saved["options"])
+def _saved_spec(saved: State, spec: SchedulerSpec) -> SchedulerSpec:
+    arguments = spec.arguments
+    if saved["arguments"].keys() == arguments.keys():  # They differ if just one is from a factory.
+        arguments = from_plain(saved["arguments"], arguments)
+    return replace(spec, arguments=arguments, **saved["options"])
 
 
 def _changes(saved: State, run: Run) -> list[Change]:
     arguments = [
         (name, old, new)
-        for name, old, new in differences(saved["arguments"], plain(run.recipe.arguments))
-        # A factory is given the length whether it uses it or not. Where it does, that shows in the
-        # scheduler's state, unless it went into a function.
+        for name, old, new in differences(saved["arguments"], to_plain(run.spec.arguments))
+        # A factory gets the length even if it ignores it, so a new length alone is no change. If
+        # the length is used, the scheduler's state differs, unless a function captured the length.
         if name.rpartition(".")[2] != "length" or (old and new and calls_functions(run.scheduler))
     ]
-    options = differences(saved["options"], _options(run.recipe))
-    return [*(arguments or differences(saved["start"], run.start)), *options]
+    options = differences(saved["options"], _options(run.spec))
+    return [*(arguments or differences(saved["start"], run.initial_state)), *options]
 
 
-def _differ(old: list[Group], new: list[Group], places: list[Slot]) -> bool:
+def _differ(old: list[Group], new: list[Group], compared: list[Slot]) -> bool:
     return any(
-        not same(slot.get(first), slot.get(second))
+        not equal(slot.get(first), slot.get(second))
         for first, second in zip(old, new, strict=True)
-        for slot in places
+        for slot in compared
         if slot.key in first and slot.key in second
     )
 
 
-def _continue(run: Run, saved: State, places: list[Slot]) -> None:
+def _continue(run: Run, saved: State, slots_to_set: list[Slot]) -> None:
     run.position = saved["position"]
     load(run.scheduler, saved["scheduler"])
-    write(run.groups, saved["groups"], places)
-    if run.is_warming_up or run.recipe.slot != RATE:
-        run.binding.show(saved["shown"])
+    write(run.groups, saved["groups"], slots_to_set)
+    if run.is_warming_up or run.spec.slot != LR:
+        run.binding.restore_effective_values(saved["shown"])
 
 
 def _replay(run: Run, saved: State) -> None:
-    position, interval = saved["position"], run.recipe.interval
+    position, interval = saved["position"], run.spec.interval
     if interval != saved["options"]["interval"]:
         position = run.steps if interval == "step" else run.epochs
-        run.joined = [round(each * position / max(1, saved["position"])) for each in run.joined]
+        run.added_at = [round(each * position / max(1, saved["position"])) for each in run.added_at]
     run.replay(position)
-    if run.is_shared:  # The replay lacks what the others have done.
+    if run.is_shared:  # The replay left out the other schedules' changes to the value.
         _carry_values_over(run, saved)
-    run.refresh()
+    run.rescale()
 
 
 def _keep_reductions(run: Run, saved: State) -> None:
-    """Carry over what a scheduler that follows a metric has done, since that has no replay."""
+    """Carry over the progress of a scheduler that monitors a metric, as it can't be replayed."""
     run.position = saved["position"]
-    old, new = saved["start"]["scheduler"], run.start["scheduler"]
-    if run.recipe.monitor == saved["options"]["monitor"]:
-        # What starts out as it did before is either progress or an argument that has not changed.
-        unchanged = [key for key in new if key in old and same(old[key], new[key])]
+    old, new = saved["start"]["scheduler"], run.initial_state["scheduler"]
+    if run.spec.monitor == saved["options"]["monitor"]:
+        # An entry with the same initial value in both is progress or an unchanged argument.
+        unchanged = [key for key in new if key in old and equal(old[key], new[key])]
         load(run.scheduler, {key: saved["scheduler"][key] for key in unchanged})
     _carry_values_over(run, saved)
-    run.refresh()
+    run.rescale()
 
 
 def _carry_values_over(run: Run, saved: State) -> None:
-    """Set the saved values, in proportion to any change of the optimizer's own."""
-    floors = getattr(run.scheduler, "min_lrs", [0.0] * len(run.groups))
+    """Set the saved values. If the optimizer's initial value has changed, scale them to match."""
+    min_lrs = getattr(run.scheduler, "min_lrs", [0.0] * len(run.groups))
     for number, group in enumerate(run.groups):
         value = saved["groups"][number]["lr"]
-        was, now = float(saved["fresh"][number]["lr"]), float(run.fresh[number]["lr"])
+        was, now = float(saved["fresh"][number]["lr"]), float(run.initial_groups[number]["lr"])
         if was != now:
             value = now * (float(value) / was) if was else now
-        RATE.put(group, max(value, min(now, floors[number])))
+        LR.put(group, max(value, min(now, min_lrs[number])))

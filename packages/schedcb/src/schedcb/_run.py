@@ -1,4 +1,4 @@
-"""The engine: one scheduler on one optimizer, and the moments at which it steps."""
+"""One built scheduler on one optimizer, and the optimizer hooks that step it."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,10 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from schedcb._binding import Binding
 from schedcb._groups import (
-    RATE,
+    LR,
+    DummyOptimizer,
     Group,
     Slot,
-    StandIn,
     call_keeping_types,
     changed_slots,
     hyperparameters,
@@ -24,15 +24,15 @@ from schedcb._groups import (
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
 from schedcb._lengths import Interval
-from schedcb._plain import plain
+from schedcb._plain import to_plain
 from schedcb._torch_compat import allow_stepping
 
 OnChange = Literal["warn", "error", "adopt"]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A schedule with all its lengths resolved."""
+class SchedulerSpec:
+    """How to build and step a scheduler, with lengths such as "10%" resolved to counts."""
 
     build: Callable[[Optimizer, dict[str, Any]], Any]
     arguments: dict[str, Any]
@@ -44,61 +44,63 @@ class Recipe:
     steps_per_epoch: Fraction | None
 
     def steps_in(self, epochs: int) -> int:
-        """Estimate the steps of past epochs. If nothing tells, the warm-up counts as over."""
+        """Estimate the steps in `epochs`. Without an epoch's length, assume the warm-up is over."""
         return int(epochs * (self.steps_per_epoch or self.warmup))
 
 
 def runs_on(optimizer: Optimizer) -> list["Run"]:
-    """Return the list, kept on the optimizer, of the runs that count its steps."""
+    """Return the runs that are connected to `optimizer`. The list is stored on the optimizer."""
     runs: list[Run] = vars(optimizer).setdefault("_schedcb_runs", [])
     return runs
 
 
 @contextlib.contextmanager
-def without_warmup(optimizer: Optimizer, slot: Slot, *, but: "Run | None") -> Iterator[None]:
-    """Lift the ramp that another schedule has put on a slot, so that no scheduler sees it."""
-    others = [run for run in runs_on(optimizer) if run is not but and run.recipe.slot == slot]
-    ramping = [run for run in others if run.is_warming_up]
-    for run in ramping:
-        run.refresh(1.0)
+def without_warmup(optimizer: Optimizer, slot: Slot, *, skip: "Run | None") -> Iterator[None]:
+    """Undo other runs' warm-up of `slot` inside the block, so that no scheduler sees it."""
+    others = [run for run in runs_on(optimizer) if run is not skip and run.spec.slot == slot]
+    warming_up = [run for run in others if run.is_warming_up]
+    for run in warming_up:
+        run.rescale(1.0)
     try:
         yield
     finally:
-        for run in ramping:
-            run.refresh()
+        for run in warming_up:
+            run.rescale()
 
 
 class Run:
-    """A built scheduler and its place in the run.
+    """A built scheduler and its position in the training run.
 
     Args:
-        recipe: What to build.
+        spec: What to build.
         optimizer: What to build it on.
-        fresh: The groups of `binding.view` as they were before any schedule, if they have moved.
-        stale: The slots that an earlier scheduler has set. They go back to `fresh`.
+        initial_groups: The groups of `binding.view` before any schedule changed them. By default
+            these are the current groups.
+        stale_slots: The slots that an earlier scheduler set. They are reset to `initial_groups`.
     """
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: SchedulerSpec,
         optimizer: Optimizer,
-        fresh: list[Group] | None = None,
-        stale: Iterable[Slot] = (),
+        initial_groups: list[Group] | None = None,
+        stale_slots: Iterable[Slot] = (),
     ) -> None:
-        self.recipe, self.optimizer = recipe, optimizer
-        self.binding = Binding(optimizer, recipe.slot)
-        self.fresh = plain(fresh) if fresh else hyperparameters(self.groups)
-        self.joined = [0] * len(self.fresh)  # The position at which each group was added.
-        self.steps = self.epochs = 0  # Those of the optimizer and of the trainer.
-        self.position = 0  # The steps of the scheduler.
+        self.spec, self.optimizer = spec, optimizer
+        self.binding = Binding(optimizer, spec.slot)
+        self.initial_groups = (
+            to_plain(initial_groups) if initial_groups else hyperparameters(self.groups)
+        )
+        self.added_at = [0] * len(self.initial_groups)  # The position at which each was added.
+        self.steps = self.epochs = 0  # Optimizer steps and epochs so far.
+        self.position = 0  # Scheduler steps so far.
         self.is_shared = False  # Whether another schedule has set the same value.
-        self.fit: object = None  # Under Poutyne, a token for the `fit` that this belongs to.
-        self._unread_steps: Tensor | int = 0
+        self._unread_steps: Tensor | int = 0  # Counted on the device, and not yet in `steps`.
         self._is_in_step = False
         self._peers = runs_on(optimizer)
         self._handles: list[RemovableHandle] = []
         self._restored: tuple[tuple[int, int], list[Group], list[Any]] | None = None
-        self._stale = list(stale)
+        self._stale_slots = list(stale_slots)
         self._build()
 
     @property
@@ -112,12 +114,12 @@ class Run:
 
     @property
     def is_warming_up(self) -> bool:
-        return self.steps + 1 < self.recipe.warmup
+        return self.steps + 1 < self.spec.warmup
 
     def connect(self) -> None:
         self.disconnect()
         for run in self._peers:
-            if run.recipe.slot == self.recipe.slot:
+            if run.spec.slot == self.spec.slot:
                 run.is_shared = self.is_shared = True
         self._peers.append(self)
         self._handles = [
@@ -134,20 +136,20 @@ class Run:
 
     def end_step(self) -> None:
         self.steps += 1
-        if self.recipe.interval == "step":
+        if self.spec.interval == "step":
             self._advance()
-        elif self.steps < self.recipe.warmup:
-            self.refresh()
+        elif self.steps < self.spec.warmup:
+            self.rescale()
 
     def end_epoch(self) -> None:
-        if self.recipe.interval == "epoch" and self.recipe.monitor is None:
-            self.admit_new_groups()
+        if self.spec.interval == "epoch" and self.spec.monitor is None:
+            self.add_new_groups()
             self._advance()
         self.epochs += 1
 
-    def read(self, metrics: Mapping[str, Any]) -> float:
+    def read_metric(self, metrics: Mapping[str, Any]) -> float:
         """Return the monitored metric."""
-        monitor = str(self.recipe.monitor)
+        monitor = str(self.spec.monitor)
         if monitor not in metrics:
             raise KeyError(
                 f"The schedule monitors {monitor!r}, which is not among the metrics: "
@@ -156,8 +158,8 @@ class Run:
         metric = metrics[monitor]
         return float(metric.detach() if isinstance(metric, Tensor) else metric)
 
-    def observe(self, metric: float) -> None:
-        self.admit_new_groups()
+    def step_with_metric(self, metric: float) -> None:
+        self.add_new_groups()
         self._advance((metric,))
 
     def counted_steps(self) -> int:
@@ -165,78 +167,82 @@ class Run:
         self._unread_steps = 0
         return self.steps
 
-    def refresh(self, factor: float | None = None) -> None:
-        """Scale the scheduler's values anew, by the ramp unless a factor is given."""
-        self.admit_new_groups()
-        self.binding.withdraw()
-        self.binding.publish(self._ramp() if factor is None else factor)
+    def rescale(self, factor: float | None = None) -> None:
+        """Give the optimizer the scheduler's values times `factor`, by default the warm-up's."""
+        self.add_new_groups()
+        self.binding.unapply()
+        self.binding.apply(self._warmup_factor() if factor is None else factor)
 
     def replay(self, position: int) -> None:
         """Step a new scheduler to `position`."""
         while self.position < position:
             call_keeping_types(self.groups, self.scheduler.step, ())
             self.position += 1
-            if self.position in self.joined:
-                for group, fresh, joined in zip(self.groups, self.fresh, self.joined, strict=True):
-                    if joined == self.position:
-                        RATE.put(group, fresh["lr"])
+            if self.position in self.added_at:
+                groups = zip(self.groups, self.initial_groups, self.added_at, strict=True)
+                for group, initial, added_at in groups:
+                    if added_at == self.position:
+                        LR.put(group, initial["lr"])
 
-    def outlast_optimizer_load(self) -> None:
-        """Keep the present values even if the optimizer's state is loaded before the next step."""
-        place = self.steps, self.position
-        self._restored = place, hyperparameters(self.groups), self.binding.shown()
+    def keep_values_on_optimizer_load(self) -> None:
+        """Keep the current values even if the optimizer's state is loaded before the next step."""
+        progress = self.steps, self.position
+        self._restored = progress, hyperparameters(self.groups), self.binding.effective_values()
 
-    def admit_new_groups(self) -> None:
-        """Have the scheduler take in what `add_param_group` added, as if it had been there."""
-        if len(self.optimizer.param_groups) > len(self.fresh):
-            with without_warmup(self.optimizer, self.recipe.slot, but=self):
-                self._admit(len(self.fresh))
+    def add_new_groups(self) -> None:
+        """Extend the scheduler to the groups that `add_param_group` added since it was built."""
+        if len(self.optimizer.param_groups) > len(self.initial_groups):
+            with without_warmup(self.optimizer, self.spec.slot, skip=self):
+                self._extend_scheduler(len(self.initial_groups))
 
-    def _admit(self, known: int) -> None:
+    def _extend_scheduler(self, known: int) -> None:
         self.binding.add_new_groups(known)
         added = self.groups[known:]
-        fresh = self.fresh + hyperparameters(added)
-        stand_in = StandIn(fresh, self.binding.view.defaults)
+        initial_groups = self.initial_groups + hyperparameters(added)
+        dummy = DummyOptimizer(initial_groups, self.binding.view.defaults)
         try:
-            wider = self.recipe.build(stand_in, self.recipe.arguments)
+            rebuilt = self.spec.build(dummy, self.spec.arguments)
         except ValueError as error:
             raise ValueError(
-                f"The schedule can't take in the new param group: {error}. Give it single values, "
-                "and not lists with one for each group."
+                f"The schedule can't be extended to the new param group: {error}. Pass single "
+                "values as its arguments, not lists with one value per group."
             ) from error
-        extend_lists(self.scheduler, wider, known, len(fresh))
-        for group, source in zip(added, stand_in.param_groups[known:], strict=True):
-            group.update({key: plain(value) for key, value in source.items() if key not in group})
-        self.fresh = fresh
-        self.joined += [self.position] * len(added)
-        self.start = describe(wider, stand_in.param_groups, self.owned)
-        self.binding.publish_initial_values()
-        self.refresh()
+        extend_lists(self.scheduler, rebuilt, known, len(initial_groups))
+        for group, source in zip(added, dummy.param_groups[known:], strict=True):
+            group.update(
+                {key: to_plain(value) for key, value in source.items() if key not in group}
+            )
+        self.initial_groups = initial_groups
+        self.added_at += [self.position] * len(added)
+        self.initial_state = describe(rebuilt, dummy.param_groups, self.scheduled_slots)
+        self.binding.store_initial_values()
+        self.rescale()
 
     def _build(self) -> None:
-        groups, stale = self.groups, self._stale
+        groups, stale_slots = self.groups, self._stale_slots
         found = hyperparameters(groups)
-        write(groups, found, [RATE])  # As a plain number, which is what a resumed run will have.
-        for group, fresh in zip(groups, self.fresh, strict=True):
-            write([group], [fresh], [*stale, *changed_slots(group, fresh)])
+        write(groups, found, [LR])  # Convert NumPy rates to floats, as a resumed run will have.
+        for group, initial in zip(groups, self.initial_groups, strict=True):
+            write([group], [initial], [*stale_slots, *changed_slots(group, initial)])
         before = hyperparameters(groups)
         allow_stepping(self.binding.view)
-        build, arguments = self.recipe.build, self.recipe.arguments
+        build, arguments = self.spec.build, self.spec.arguments
         self.scheduler = call_keeping_types(groups, build, (self.binding.view, arguments))
-        self.owned = slots_set_by(self.scheduler, before, groups)
-        write(groups, hyperparameters(groups), self.owned)  # As plain numbers.
-        self.start = describe(self.scheduler, groups, self.owned)
-        for group, old in zip(groups, found, strict=True):  # The rest is other people's.
-            write([group], [old], set(slots(old)).difference(self.owned, stale))
-        self.binding.publish_initial_values()
+        self.scheduled_slots = slots_set_by(self.scheduler, before, groups)
+        write(groups, hyperparameters(groups), self.scheduled_slots)  # Convert NumPy values too.
+        self.initial_state = describe(self.scheduler, groups, self.scheduled_slots)
+        # Put back the values that this scheduler does not set.
+        for group, old in zip(groups, found, strict=True):
+            write([group], [old], set(slots(old)).difference(self.scheduled_slots, stale_slots))
+        self.binding.store_initial_values()
 
-    def _ramp(self) -> float:
-        count, warmup = self.steps + 1, self.recipe.warmup
+    def _warmup_factor(self) -> float:
+        count, warmup = self.steps + 1, self.spec.warmup
         return count / warmup if count < warmup else 1.0
 
     def _advance(self, metric: tuple[float, ...] = ()) -> None:
         if self.is_shared and any(run.is_warming_up for run in self._peers):
-            with without_warmup(self.optimizer, self.recipe.slot, but=self):
+            with without_warmup(self.optimizer, self.spec.slot, skip=self):
                 self._step_scheduler(metric)
         else:
             self._step_scheduler(metric)
@@ -244,37 +250,37 @@ class Run:
     def _step_scheduler(self, metric: tuple[float, ...]) -> None:
         binding = self.binding
         if is_indirect := binding.is_indirect:
-            binding.withdraw()
+            binding.unapply()
         try:
             call_keeping_types(binding.view.param_groups, self.scheduler.step, metric)
         finally:
             if is_indirect:
-                binding.publish(self._ramp())
+                binding.apply(self._warmup_factor())
         self.position += 1
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_in_step = True
-        if len(optimizer.param_groups) != len(self.fresh):
-            self.admit_new_groups()
+        if len(optimizer.param_groups) != len(self.initial_groups):
+            self.add_new_groups()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_in_step:  # The hooks run twice where `step` calls `super().step`.
             return
         self._is_in_step = False
-        # Under AMP a fused optimizer is always called, and told by this flag to do nothing.
+        # GradScaler calls a fused optimizer even on overflow, and sets this flag to skip the step.
         found_inf = getattr(optimizer, "found_inf", None)
         if found_inf is None:
             self.end_step()
-        elif self.recipe.interval == "epoch" and not self.is_warming_up:
-            self._unread_steps += (found_inf == 0) * 1  # Reading it would wait for the device.
+        elif self.spec.interval == "epoch" and not self.is_warming_up:
+            self._unread_steps += (found_inf == 0) * 1  # Reading the flag would sync the device.
         elif not found_inf:
             self.end_step()
 
     def _after_optimizer_load(self, optimizer: Optimizer) -> None:
         if self._restored and self._restored[0] == (self.counted_steps(), self.position):
-            _, groups, shown = self._restored
-            if len(shown) == len(optimizer.param_groups):
-                write(self.groups, groups, self.owned + self._stale)
-                for group, value in zip(optimizer.param_groups, shown, strict=True):
-                    self.recipe.slot.put(group, value)
-                self.binding.publish_initial_values()
+            _, groups, effective = self._restored
+            if len(effective) == len(optimizer.param_groups):
+                write(self.groups, groups, self.scheduled_slots + self._stale_slots)
+                for group, value in zip(optimizer.param_groups, effective, strict=True):
+                    self.spec.slot.put(group, value)
+                self.binding.store_initial_values()

@@ -4,7 +4,7 @@ An argument that counts steps or epochs may also be a length such as "3ep" or "1
 after the arguments are those of `Schedule`.
 """
 
-# ruff: noqa: N803  (T_max and its like are torch's names)
+# ruff: noqa: N803  (names such as T_max are torch's)
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch.optim import lr_scheduler
 
 from schedcb import _curves
-from schedcb._lengths import Length, Ruler, whole_number
+from schedcb._core import check_choice
+from schedcb._lengths import Length, LengthResolver, whole_number
 from schedcb._named import CommonOptions, NamedSchedule, Options
-from schedcb._schedule import check_choice
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -96,7 +96,7 @@ class ConstantLR(NamedSchedule):
 
 
 class LinearLR(NamedSchedule):
-    """Scales the value by a factor that moves in a line over `total_iters` intervals."""
+    """Scales the value by a factor that changes linearly over `total_iters` intervals."""
 
     _scheduler_class = lr_scheduler.LinearLR
     _lengths = ("total_iters",)
@@ -128,7 +128,7 @@ class ExponentialLR(NamedSchedule):
 
 
 class PolynomialLR(NamedSchedule):
-    """Takes the value to zero over `total_iters` intervals, along a power curve."""
+    """Decays the value to zero over `total_iters` intervals, along a polynomial."""
 
     _scheduler_class = lr_scheduler.PolynomialLR
     _lengths = ("total_iters",)
@@ -144,7 +144,7 @@ class PolynomialLR(NamedSchedule):
 
 
 class CosineAnnealingLR(NamedSchedule):
-    """Takes the value to `eta_min` along half a cosine: over `T_max`, or else the whole run."""
+    """Anneals the value to `eta_min` along a cosine, over `T_max` or by default the whole run."""
 
     _scheduler_class = lr_scheduler.CosineAnnealingLR
     _lengths = ("T_max",)
@@ -160,7 +160,7 @@ class CosineAnnealingLR(NamedSchedule):
 
 
 class CosineAnnealingWarmRestarts(NamedSchedule):
-    """Repeats half a cosine, first over `T_0` intervals and then each time `T_mult` as long."""
+    """Repeats a cosine decay. The first lasts `T_0`, and each later one `T_mult` times as long."""
 
     _scheduler_class = lr_scheduler.CosineAnnealingWarmRestarts
     _lengths = ("T_0",)
@@ -220,7 +220,8 @@ class CyclicLR(NamedSchedule):
 class OneCycleLR(NamedSchedule):
     """Takes the value up to `max_lr` and down again. It steps with the optimizer by default.
 
-    The cycle takes `total_steps` intervals, or else the whole run, and then the last values stay.
+    The cycle lasts `total_steps` intervals, by default the whole run. After that the schedule keeps
+    its last values.
     """
 
     _scheduler_class = _curves.OneCycleLR
@@ -261,25 +262,26 @@ class OneCycleLR(NamedSchedule):
             last_epoch=last_epoch,
         )
         if self.interval == "step" and not isinstance(total_steps, str):
-            # A count of steps is also the option of that name.
+            # torch's `total_steps` argument also serves as the `total_steps` option of `Schedule`.
             self.total_steps = self._arguments["total_steps"] or (
                 whole_number("epochs", epochs * steps_per_epoch, least=1)
                 if epochs and steps_per_epoch
                 else None
             )
 
-    def _resolve(self, ruler: Ruler) -> dict[str, Any]:
+    def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = dict(self._arguments)
-        length, epochs, each = map(arguments.pop, ("total_steps", "epochs", "steps_per_epoch"))
-        if length is None and each is not None:
-            length = each * Ruler(ruler.extent, "epoch").count("epochs", epochs)
+        length, epochs, per_epoch = map(arguments.pop, ("total_steps", "epochs", "steps_per_epoch"))
+        if length is None and per_epoch is not None:
+            in_epochs = LengthResolver(resolver.run_length, "epoch")
+            length = per_epoch * in_epochs.count("epochs", epochs)
         elif length is None and epochs is not None:
             length = f"{whole_number('epochs', epochs, least=1)}ep"
-        return arguments | {"total_steps": ruler.count("total_steps", length)}
+        return arguments | {"total_steps": resolver.count("total_steps", length)}
 
 
 class ReduceLROnPlateau(NamedSchedule):
-    """Multiplies the value by `factor` when `monitor` has not improved for `patience` rounds."""
+    """Multiplies the value by `factor` when `monitor` stalls for more than `patience` checks."""
 
     _scheduler_class = lr_scheduler.ReduceLROnPlateau
 

@@ -1,11 +1,11 @@
-"""A schedule's values without a model."""
+"""Computes a schedule's values without a model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from schedcb._binding import as_rate
-from schedcb._groups import StandIn
-from schedcb._lengths import Extent, UnknownLengthError
+from schedcb._binding import dummy_group
+from schedcb._groups import DummyOptimizer
+from schedcb._lengths import RunLength, UnknownLengthError
 from schedcb._run import Run
 from schedcb._schedule import Schedule
 
@@ -31,54 +31,54 @@ def simulate(
 
     Args:
         schedule: What to simulate, from its start.
-        initial: The optimizer's own value of the scheduled parameter.
+        initial: The scheduled parameter's value in the optimizer, such as its `lr`.
         total_steps: As for `attach`.
-        epochs: As for `attach`. By default there is one for each of `metrics`.
+        epochs: As for `attach`. It defaults to the length of `metrics`.
         steps_per_epoch: As for `attach`.
-        metrics: For a schedule with a monitor, each epoch's metric, or its metrics by name.
+        metrics: For a schedule with a monitor, one entry per epoch: a number, or metrics by name.
     """
-    extent = extent_of(schedule, total_steps, epochs, steps_per_epoch, metrics)
-    recipe = schedule._recipe(extent)
-    total, each = extent.total_steps, extent.steps_per_epoch
+    run_length = run_length_of(schedule, total_steps, epochs, steps_per_epoch, metrics)
+    spec = schedule._scheduler_spec(run_length)
+    total, per_epoch = run_length.total_steps, run_length.steps_per_epoch
     if total is None:
-        if extent.epochs is None or recipe.interval == "step" or recipe.warmup:
+        if run_length.epochs is None or spec.interval == "step" or spec.warmup:
             raise UnknownLengthError("A simulation", "run's total number of steps")
-        total = extent.epochs
-    elif each is None and recipe.interval == "epoch":
+        total = run_length.epochs
+    elif per_epoch is None and spec.interval == "epoch":
         raise UnknownLengthError("A simulation by epochs", "number of steps in an epoch")
 
-    group, slot = as_rate(1.0), recipe.slot
+    group, slot = dummy_group(1.0), spec.slot
     group[slot.key] = float(initial) if slot.element is None else (initial,) * (slot.element + 1)
-    run = Run(recipe, StandIn([group]))
-    run.refresh()
+    run = Run(spec, DummyOptimizer([group]))
+    run.rescale()
     values = []
     for step in range(total):
-        while recipe.interval == "epoch" and step >= (run.epochs + 1) * (each or 1):
-            if recipe.monitor is not None:
-                run.observe(_metric(run, metrics))
+        while spec.interval == "epoch" and step >= (run.epochs + 1) * (per_epoch or 1):
+            if spec.monitor is not None:
+                run.step_with_metric(_metric(run, metrics))
             run.end_epoch()
         values.append(float(slot.get(run.optimizer.param_groups[0])))
         run.end_step()
     return values
 
 
-def extent_of(
+def run_length_of(
     schedule: Schedule,
     total_steps: int | None,
     epochs: int | None,
     steps_per_epoch: int | None,
     metrics: Metrics | None,
-) -> Extent:
+) -> RunLength:
     if epochs is None and metrics is not None and not (total_steps and steps_per_epoch):
         epochs = len(metrics)
-    return Extent.of(total_steps, epochs, steps_per_epoch).with_total(schedule.total_steps)
+    return RunLength.of(total_steps, epochs, steps_per_epoch).with_total(schedule.total_steps)
 
 
 def _metric(run: Run, metrics: Metrics | None) -> float:
     if metrics is None or run.epochs >= len(metrics):
         raise ValueError(
-            f"The schedule monitors {run.recipe.monitor!r}, and epoch {run.epochs} has no value "
+            f"The schedule monitors {run.spec.monitor!r}, and epoch {run.epochs} has no value "
             "for it. Pass metrics= with one for each epoch."
         )
     measured = metrics[run.epochs]
-    return run.read(measured) if isinstance(measured, Mapping) else float(measured)
+    return run.read_metric(measured) if isinstance(measured, Mapping) else float(measured)

@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 # The members of a SequentialLR or a ChainedScheduler, as an attribute and as a key of its state.
 MEMBERS = "_schedulers"
-# In a scheduler's state, the rates that it set last. `get_last_lr` needs a built scheduler.
-LAST_RATES = "_last_lr"
-# Keys of a scheduler's state that say nothing of its class or arguments, and vary with the release.
+# The key of the latest rates in a scheduler's state. `get_last_lr` would need a built scheduler.
+LAST_LRS = "_last_lr"
+# State keys that identify neither the class nor its arguments, and vary between torch releases.
 BOOKKEEPING = frozenset(
     {
-        LAST_RATES,
+        LAST_LRS,
         "_anneal_func_type",
         "_get_lr_called_within_step",
         "_is_initial",
@@ -31,7 +31,7 @@ def members(scheduler: object) -> list[Any]:
 
 
 def walk(scheduler: Any) -> Iterator[Any]:
-    """Yield a scheduler and all that it is made of."""
+    """Yield a scheduler and, recursively, its members."""
     yield scheduler
     for member in members(scheduler):
         yield from walk(member)
@@ -45,7 +45,7 @@ def walk_state(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 @contextlib.contextmanager
 def unaliased_initial_rates(optimizer: Optimizer, schedulers: list[Any]) -> Iterator[None]:
-    """Keep the SequentialLR of torch 2.6 from writing into the tensors with the initial rates."""
+    """Keep the SequentialLR of torch 2.6 from overwriting the tensors that hold initial rates."""
     for each in (each for scheduler in schedulers for each in walk(scheduler)):
         if hasattr(each, "base_lrs"):
             each.base_lrs = copy.deepcopy(each.base_lrs)
@@ -57,5 +57,5 @@ def unaliased_initial_rates(optimizer: Optimizer, schedulers: list[Any]) -> Iter
 
 
 def allow_stepping(optimizer: Optimizer) -> None:
-    """Keep torch from warning that a scheduler stepped first, as it must in a replay."""
+    """Silence torch's warning that the scheduler stepped before the optimizer, as in a replay."""
     vars(optimizer)["_opt_called"] = True

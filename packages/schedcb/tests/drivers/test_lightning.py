@@ -196,7 +196,7 @@ def test_plateau_steps_once_per_validation_and_resumes_from_any_hook(name, fit, 
         "on_train_epoch_end",
     )
     savers = [Saver(tmp_path, hook) for hook in hooks]
-    whole = fit(*savers, schedule := plateau(), **options)  # They save before it has its turn.
+    whole = fit(*savers, schedule := plateau(), **options)  # They save before the schedule steps.
     assert schedule.scheduler.last_epoch == count
     assert whole.values()[0]["lr"] == 0.1 / 2 ** (count - 1)
     steps = [6] if "average" in name else [4, 6]
@@ -291,7 +291,7 @@ def test_a_fit_that_raises_detaches(fit, rig):
 
 
 class Tuner(pl.Callback):
-    """Does as a tuner must: it claims what schedules leave, and sets it after the restore."""
+    """Acts as a tuner does: after the restore, it sets the values that no schedule sets."""
 
     def on_fit_start(self, trainer, module):
         schedules = [each for each in trainer.callbacks if hasattr(each, "adopt_config")]
@@ -344,7 +344,7 @@ def test_adopt_config_with_two_schedules_for_the_rate(order, number, fit, checkp
         fit(*make(), on=rig(lr=number(0.4))),
     )
     assert fit(Tuner(), *make(), on=rig(lr=number(0.4)), resume=file).used == expected.used[6:]
-    with pytest.warns(UserWarning, match="goes on from the saved value"):
+    with pytest.warns(UserWarning, match="continues from the saved value"):
         fit(Tuner(), *make(0.5), on=rig(lr=number(0.1)), resume=file)
 
 

@@ -1,10 +1,11 @@
 """Schedules in a real Poutyne `Model`, beside Poutyne's own."""
 
-import poutyne
 import pytest
 import torch
 
 from schedcb import CosineAnnealingLR, ExponentialLR, OneCycleLR, ReduceLROnPlateau, StepLR
+
+poutyne = pytest.importorskip("poutyne")
 
 
 def test_each_hook_that_poutyne_calls_is_there():
@@ -30,7 +31,7 @@ def test_a_second_fit_with_initial_epoch_continues(case, options, rig):
     expected = rig().fit_poutyne(case.ours(**options)).used
     first = case.ours(**options)
     assert rig().fit_poutyne(first, epochs=2).fit_poutyne(first, initial_epoch=3).used == expected
-    if first.monitor is None:  # A new object can replay the past, unless that hung on a metric.
+    if first.monitor is None:  # A new object can replay the past, unless it monitors a metric.
         run = rig().fit_poutyne(case.ours(**options), epochs=2)
         assert run.fit_poutyne(case.ours(**options), initial_epoch=3).used == expected
 
@@ -69,6 +70,27 @@ def test_a_fit_that_raised_leaves_no_schedule_behind(rig):
     assert run.values()[0]["lr"] == 0.1 / 8
 
 
+def test_a_fit_that_raised_is_cleaned_up_after_its_schedule_was_restored(rig):
+    def interrupt(number, logs):
+        raise KeyboardInterrupt
+
+    run, schedule = rig(), ExponentialLR(0.1, interval="step")
+    with pytest.raises(KeyboardInterrupt):
+        run.fit_poutyne(schedule, poutyne.LambdaCallback(on_epoch_begin=interrupt))
+    schedule.load_state_dict(schedule.state_dict())
+    assert run.fit_poutyne(StepLR(99), epochs=1).column() == [0.1] * 3
+
+
+@pytest.mark.parametrize("was_in_a_fit", [False, True])
+def test_a_fit_leaves_a_schedule_that_was_attached_by_hand(was_in_a_fit, rig):
+    run, schedule = rig(), ExponentialLR(0.5, interval="step")
+    if was_in_a_fit:
+        run.fit_poutyne(schedule, epochs=1)
+    run.attach(schedule)
+    first, second, third = run.fit_poutyne(StepLR(99), epochs=1).column()[-3:]
+    assert (second, third) == (first / 2, first / 4)
+
+
 def test_a_state_saved_before_the_schedule_had_its_turn(rig):
     def resume(make):
         schedule, other, states = make(), make(), []
@@ -90,7 +112,7 @@ def test_batches_per_step_needs_total_steps(rig):
     assert len(ours.used) == 8
     with pytest.warns(UserWarning, match="give it total_steps=8"):
         rig().fit_poutyne(OneCycleLR(1.0), batches_per_step=2)
-    rig().fit_poutyne(CosineAnnealingLR(warmup=3), batches_per_step=2)  # Nothing here is reckoned.
+    rig().fit_poutyne(CosineAnnealingLR(warmup=3), batches_per_step=2)  # No length counts batches.
 
 
 def test_data_without_a_length(rig):

@@ -1,7 +1,7 @@
 """Both of Lightning's namespaces, and every private Lightning name that schedcb uses.
 
-Lightning has no public way to tell that a validation is due, to run the one that its own restart
-skips, or to read a training average before the epoch's end. Checked against Lightning 2.6.
+Lightning has no public way to tell that a validation is due, to run a validation that it skips on
+resume, or to read a training metric's average before the epoch ends. Checked against Lightning 2.6.
 """
 
 import importlib
@@ -30,12 +30,12 @@ else:
 __all__ = ["CallbackBase"]
 
 
-def has_trained_the_epoch(trainer: Any) -> bool:
+def is_epoch_complete(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
-def is_time_to_measure(trainer: Any) -> bool:
-    """Tell whether a batch is done that a validation follows, or else the end of the epoch."""
+def is_metric_due(trainer: Any) -> bool:
+    """Tell whether a validation follows the finished batch or, without any, the epoch ends."""
     loop = trainer.fit_loop.epoch_loop
     if loop.batch_progress.current.ready > loop.batch_progress.current.processed:
         return False
@@ -43,7 +43,7 @@ def is_time_to_measure(trainer: Any) -> bool:
         return True
     if trainer.enable_validation:
         return bool(loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
-    return has_trained_the_epoch(trainer)
+    return is_epoch_complete(trainer)
 
 
 def is_training_average(trainer: Any, name: str) -> bool:
@@ -64,12 +64,12 @@ def validation_metric(trainer: Any, name: str) -> Any:
 
 
 def validate(trainer: Any, epoch: int, callbacks: list[Any]) -> None:
-    """Run the validation of `epoch` from inside a training hook, for `callbacks` alone."""
+    """Run the validation of `epoch` from inside a training hook. Only `callbacks` see it."""
     progress, connector = trainer.fit_loop.epoch_progress.current, trainer._logger_connector
-    everyone, now, is_first = trainer.callbacks, progress.completed, connector._first_loop_iter
+    all_callbacks, now, is_first = trainer.callbacks, progress.completed, connector._first_loop_iter
     trainer.callbacks, progress.completed, trainer.validating = callbacks, epoch, True
     try:
         trainer.fit_loop.epoch_loop.val_loop.run()
     finally:
-        trainer.callbacks, progress.completed, trainer.training = everyone, now, True
+        trainer.callbacks, progress.completed, trainer.training = all_callbacks, now, True
         connector._first_loop_iter = is_first

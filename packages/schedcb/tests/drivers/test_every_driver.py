@@ -2,7 +2,6 @@
 
 import itertools
 
-import poutyne
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -25,6 +24,8 @@ def plain_loop(rig, make, folder):
 
 
 def under_poutyne(rig, make, folder):
+    poutyne = pytest.importorskip("poutyne")
+
     def checkpoint(rig, schedule):
         parts = {"optimizer": rig.optimizer, "schedule": schedule}
         return poutyne.StateCheckpoint(parts, str(folder / "{epoch}.pt"))

@@ -1,0 +1,250 @@
+"""The hooks that run a schedule under a Lightning Trainer."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from schedcb._core import BaseSchedule
+from schedcb._drivers import _lightning_compat as compat
+from schedcb._drivers._lightning_config import (
+    keys_set_by,
+    reconfigure_tuple_elements,
+    reconfigured_groups,
+    run_length_of,
+)
+from schedcb._drivers._lightning_plateau import MetricTracker
+from schedcb._engine import Engine, checked_state, unwrap_optimizer
+from schedcb._groups import Group, Slot, hyperparameters
+from schedcb._lengths import RunLength
+from schedcb._resume import State, check_version
+from schedcb._run import Run
+
+_VERSION = 1
+
+
+class LightningCallback(compat.CallbackBase):
+    """The hooks of `ScheduleCallback`."""
+
+    # These belong to one call of `fit`. Pickles hold them, so keep their names.
+    _saved: dict[str, Any] | None
+    _configured: list[Group]  # The groups as `configure_optimizers` made them.
+    _measurements: MetricTracker | None  # Only for a schedule that monitors a metric.
+    _adopts_config: bool
+    _has_started: bool
+    _has_trained: bool
+
+    def __init__(self, schedule: BaseSchedule, optimizer: int) -> None:
+        super().__init__()
+        self.schedule = schedule
+        self.optimizer = optimizer
+        self._is_evaluating = False
+        self._reset_fit_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Replace the tracker by a dict, so that a pickle names no private class."""
+        return vars(self) | {"_measurements": self._measurements and vars(self._measurements)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(fields := state.get("_measurements"), dict):  # 0.1.0 pickled an object.
+            self._measurements = MetricTracker(**fields)
+
+    def __copy__(self) -> "LightningCallback":
+        """Return a shallow copy. It shares the tracker, as it shares the schedule."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    @property
+    def state_key(self) -> str:
+        return f"{self._key_prefix}{type(self.schedule).__name__}]"
+
+    def adopt_config(self, trainer: Any) -> list[tuple[Optimizer, str]]:
+        """Resume this fit as if the run had used the current configuration from its start.
+
+        The configuration is the schedule's arguments and the values from `configure_optimizers`.
+        This is for population based training. Call it in `on_fit_start`. A schedule with
+        `on_change="error"` still raises if its arguments have changed.
+
+        Returns:
+            Each optimizer and param-group key that the schedule sets. Don't set these yourself.
+        """
+        optimizer = self._optimizer_of(trainer)
+        self._adopts_config = True
+        return [(optimizer, key) for key in keys_set_by(self.schedule, optimizer)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved or {
+            "version": _VERSION,
+            "schedule": self.schedule.state_dict() if self._has_started else None,
+            "configured": hyperparameters(self._configured),
+            "measurements": None,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._is_evaluating:
+            check_version(state_dict, _VERSION)
+            self._saved = state_dict
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._is_evaluating = stage != "fit"
+        if stage == "fit":
+            self._reset_fit_state()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Also load a state that another schedule class saved for this optimizer and value. It then
+        # raises an error, where Lightning would skip it.
+        claimed = {callback.state_key for callback in trainer.callbacks}
+        for key, state in checkpoint["callbacks"].items():
+            if str(key).startswith(self._key_prefix) and key not in claimed:
+                self.load_state_dict(state)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._measurements:
+            state = checkpoint["callbacks"][self.state_key]
+            state["measurements"] = self._measurements.state(trainer)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._configured = hyperparameters(self._optimizer_of(trainer).param_groups)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning has restored the optimizer by now, and knows the loader's length.
+        saved = self._saved
+        run = self._resume(trainer, saved) if saved and saved["schedule"] else self._begin(trainer)
+        self._saved, self._has_started = None, True
+        if run.spec.monitor is not None:
+            self._measurements = MetricTracker(run.spec.monitor)
+            if saved and saved["measurements"]:
+                self._measurements.load(saved["measurements"])
+        # A restore overwrites the optimizer's values, so step only once all schedules are restored.
+        if all(each._has_started for each in _schedule_callbacks(trainer)):
+            done = [each.step_with_saved_metric(engine) for each, engine in _trackers(trainer)]
+            if all(done) and compat.is_epoch_complete(trainer):
+                _catch_up(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        _catch_up(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._has_trained:  # A resume may skip a validation and both epoch hooks.
+            _catch_up(trainer)
+            self._has_trained = True
+        if self._measurements:
+            self._measurements.begin_batch()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._measurements and not self._is_evaluating:
+            self._measurements.is_validated = True
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        # The sanity check comes before `on_train_start`, when there is no tracker yet.
+        if self._measurements and not self._is_evaluating:
+            self._measurements.step_with_logged_metric(self.schedule._engine, trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # Don't count an epoch that `max_steps` cut short, because a longer run would continue it.
+        is_complete = compat.is_epoch_complete(trainer)
+        # Schedules that monitor a metric step first, whatever the order of the callbacks.
+        for tracker, engine in _trackers(trainer):
+            if is_complete and not trainer.enable_validation:
+                tracker.step_with_logged_metric(engine, trainer)
+            tracker.end_epoch()
+        if is_complete:
+            self._end_epochs(trainer.current_epoch + 1)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.schedule.detach()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.schedule.detach()
+
+    @property
+    def _key_prefix(self) -> str:
+        return f"schedcb.ScheduleCallback[{self.optimizer}, {Slot.of(self.schedule.param)}, "
+
+    @property
+    def _run(self) -> Run:
+        return self.schedule._engine.attached
+
+    def _reset_fit_state(self) -> None:
+        self._saved = self._measurements = None
+        self._configured = []
+        self._adopts_config = self._has_started = self._has_trained = False
+
+    def _optimizer_of(self, trainer: Any) -> Optimizer:
+        if self.optimizer >= len(trainer.optimizers):
+            raise ValueError(
+                f"The schedule is for optimizer={self.optimizer}, and the Trainer has "
+                f"{len(trainer.optimizers)}. Optimizers are numbered from 0."
+            )
+        return unwrap_optimizer(trainer.optimizers[self.optimizer])
+
+    def _begin(self, trainer: Any) -> Run:
+        """Start without a state from a checkpoint."""
+        schedule, engine = self.schedule, self.schedule._engine
+        optimizer, run_length = self._optimizer_of(trainer), run_length_of(trainer)
+        has_progress = trainer.global_step > 0 or trainer.current_epoch > 0
+        if engine.loaded is not None:
+            run = schedule._start(optimizer, run_length, engine.loaded)
+            run.epochs = trainer.current_epoch
+            return run
+        if has_progress and engine.run and trainer.ckpt_path is None:  # A second `fit` call.
+            return schedule._start(optimizer, run_length, engine.state())
+        run = schedule._start(optimizer, run_length, None)
+        return self._skip_ahead(trainer) if has_progress else run
+
+    def _skip_ahead(self, trainer: Any) -> Run:
+        steps, epochs = trainer.global_step // len(trainer.optimizers), trainer.current_epoch
+        warnings.warn(
+            f"The run is resuming without a saved state for {self.state_key}. The schedule starts "
+            f"as if it had followed {steps} steps and {epochs} epochs.",
+            stacklevel=2,
+        )
+        initial = list(map(self._run.spec.slot.get, self._configured))
+        return self.schedule._engine.skip_to(steps, epochs, initial)
+
+    def _resume(self, trainer: Any, saved: dict[str, Any]) -> Run:
+        schedule, state = self.schedule, checked_state(saved["schedule"])
+        optimizer, run_length = self._optimizer_of(trainer), run_length_of(trainer)
+        if self._adopts_config:
+            return self._adopt(optimizer, run_length, state, saved["configured"])
+        self._configured = saved["configured"]  # The checkpoint's values override the new ones.
+        return schedule._start(optimizer, run_length, state)
+
+    def _adopt(
+        self, optimizer: Optimizer, run_length: RunLength, state: State, old: list[Group]
+    ) -> Run:
+        schedule, new = self.schedule, self._configured
+        spec = schedule._scheduler_spec(run_length)
+        if spec.on_change == "warn":
+            spec = replace(spec, on_change="adopt")
+        initial_groups = reconfigured_groups(state, spec.slot, old, new)
+        run = schedule._engine.start(spec, optimizer, state, initial_groups)
+        reconfigure_tuple_elements(run, old, new)
+        return run
+
+    def _end_epochs(self, count: int) -> None:
+        run = self._run
+        while run.epochs < count:
+            run.end_epoch()
+
+
+def _schedule_callbacks(trainer: Any) -> list[LightningCallback]:
+    return [each for each in trainer.callbacks if isinstance(each, LightningCallback)]
+
+
+def _trackers(trainer: Any) -> list[tuple[MetricTracker, Engine]]:
+    callbacks = _schedule_callbacks(trainer)
+    return [(each._measurements, each.schedule._engine) for each in callbacks if each._measurements]
+
+
+def _catch_up(trainer: Any) -> None:
+    """Take the steps that Lightning skipped on resume, in the order of an uninterrupted run."""
+    for tracker, _ in _trackers(trainer):
+        tracker.validate_if_pending(trainer, _schedule_callbacks(trainer))
+    for callback in _schedule_callbacks(trainer):
+        callback._end_epochs(trainer.current_epoch)

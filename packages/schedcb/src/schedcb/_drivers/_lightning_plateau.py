@@ -1,0 +1,96 @@
+"""Gives a schedule its metric exactly once per validation, wherever a checkpoint is saved."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from schedcb._drivers import _lightning_compat as compat
+from schedcb._engine import Engine
+
+
+@dataclass
+class MetricTracker:
+    """Tracks whether the scheduler still has to step with the metric for the latest batch.
+
+    A checkpoint may be saved after that batch but before the scheduler steps. It then records a
+    pending step, along with the metric if that is already logged. If it is not, the resumed run
+    validates to get it.
+
+    A pickled callback holds these fields as a dict, so keep their names.
+    """
+
+    name: str
+    pending: dict[str, Any] | None = None  # The "epoch" and "metric" of the pending step.
+    needs_metric: bool = False  # The scheduler has had no metric since the latest batch began.
+    is_validated: bool = False  # A validation has finished since the latest batch began.
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self.pending, self.needs_metric = saved["debt"], saved["debt"] is not None
+        if saved["is_partial"]:
+            self._warn("Lightning does not save its average over the epoch so far")
+
+    def state(self, trainer: Any) -> dict[str, Any]:
+        pending = self.pending
+        if pending is None and self.needs_metric and compat.is_metric_due(trainer):
+            metric = self._logged(trainer)
+            mean = None if metric is None else _mean_over_ranks(trainer, float(metric))
+            pending = {"epoch": trainer.current_epoch, "metric": mean}
+        is_average = compat.is_training_average(trainer, self.name)
+        return {
+            "debt": pending,
+            "is_partial": is_average and not compat.is_epoch_complete(trainer),
+        }
+
+    def step_with_saved_metric(self, engine: Engine) -> bool:
+        """Take the pending step if its metric was saved. Return whether no step is pending now."""
+        if self.pending and self.pending["metric"] is not None:
+            self._step(engine, self.pending["metric"])
+        return self.pending is None
+
+    def validate_if_pending(self, trainer: Any, callbacks: list[Any]) -> None:
+        """Run the validation that Lightning skipped on resume, which takes the pending step."""
+        if self.pending and trainer.enable_validation:
+            compat.validate(trainer, self.pending["epoch"], callbacks)
+        if self.pending:
+            self._warn("the metric was due when the checkpoint was saved, and can't be recomputed")
+            self.pending, self.needs_metric = None, False
+
+    def begin_batch(self) -> None:
+        self.needs_metric, self.is_validated = True, False
+
+    def step_with_logged_metric(self, engine: Engine, trainer: Any) -> None:
+        if not self.needs_metric:
+            return
+        metrics = dict(trainer.callback_metrics)
+        if (latest := self._logged(trainer)) is not None:
+            metrics[self.name] = latest
+        if self.name in metrics or not self.pending:
+            self._step(engine, _mean_over_ranks(trainer, engine.attached.read_metric(metrics)))
+
+    def end_epoch(self) -> None:
+        self.needs_metric = self.pending is not None
+
+    def _logged(self, trainer: Any) -> Any:
+        metric = compat.validation_metric(trainer, self.name) if self.is_validated else None
+        return compat.training_metric(trainer, self.name) if metric is None else metric
+
+    def _step(self, engine: Engine, metric: float) -> None:
+        engine.attached.step_with_metric(metric)
+        self.pending, self.needs_metric = None, False
+
+    def _warn(self, reason: str) -> None:
+        warnings.warn(
+            f"The schedule that monitors {self.name!r} may differ from the uninterrupted run's: "
+            f"{reason}. Save checkpoints at the ends of epochs.",
+            stacklevel=2,
+        )
+
+
+def _mean_over_ranks(trainer: Any, metric: float) -> float:
+    """Average the metric over the ranks, so that their learning rates don't drift apart."""
+    if trainer.world_size == 1:
+        return metric
+    own = torch.tensor(metric, dtype=torch.float64, device=trainer.strategy.root_device)
+    return float(trainer.strategy.reduce(own, reduce_op="mean"))

@@ -1,0 +1,138 @@
+"""The hooks that let a schedule go into Poutyne's `Model.fit(callbacks=[...])`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from schedcb._core import BaseSchedule
+from schedcb._engine import Engine, unwrap_optimizer
+from schedcb._lengths import RunLength
+from schedcb._run import Run, runs_on
+
+
+class PoutyneSchedule(BaseSchedule):
+    """A schedule with Poutyne's callback methods. Poutyne does not require its own base class."""
+
+    model: Any = None
+    params: dict[str, Any] | None = None
+
+    # Pickles hold the next two attributes, so keep their names and values.
+    # Until a fit's first epoch begins: what the run started from, and its step count at that time.
+    _origin: tuple[str, int] | None = None
+    # Until the first epoch ends: the run's step count when that epoch began.
+    _steps_before: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "model"}
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        self.params = params
+
+    def set_model(self, model: Any) -> None:
+        self.model = model
+
+    def on_train_begin(self, logs: Mapping[str, Any]) -> None:
+        engine, optimizer = self._engine, unwrap_optimizer(self.model.optimizer)
+        engine.detach()
+        _detach_failed_fits(optimizer, self.params)
+        if engine.loaded is None and engine.run and engine.run.optimizer is optimizer:
+            origin = "earlier fit"  # The first epoch's number will show whether to continue it.
+            engine.run.connect()
+        else:
+            origin = "nothing" if engine.loaded is None else "state"
+            self._start(optimizer, self._fit_length(), engine.loaded)
+        _open_fits(optimizer)[engine] = self.params
+        self._origin = origin, engine.attached.counted_steps()
+
+    def on_epoch_begin(self, epoch_number: int, logs: Mapping[str, Any]) -> None:
+        run = self._engine.attached
+        if self._origin:
+            (origin, steps), self._origin = self._origin, None
+            if steps == run.counted_steps():  # They differ if a DelayCallback delayed this hook.
+                run = self._go_to_epoch(run, origin, epoch_number - 1)
+            self._steps_before = run.counted_steps()
+        run.epochs = epoch_number - 1
+
+    def on_epoch_end(self, epoch_number: int, logs: Mapping[str, Any]) -> None:
+        self.end_epoch(logs)
+        if self._steps_before is not None:
+            run = self._engine.attached
+            self._check_estimate(run.counted_steps() - self._steps_before)
+            self._steps_before = None
+
+    def on_train_end(self, logs: Mapping[str, Any]) -> None:
+        engine = self._engine
+        engine.detach()
+        if engine.run:
+            _open_fits(engine.run.optimizer).pop(engine, None)
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing. Steps are counted by hooks on the optimizer."""
+
+    on_train_batch_begin = on_train_batch_end = on_backward_end = _ignore
+    on_valid_begin = on_valid_end = on_valid_batch_begin = on_valid_batch_end = _ignore
+    on_test_begin = on_test_end = on_test_batch_begin = on_test_batch_end = _ignore
+    on_predict_begin = on_predict_end = on_predict_batch_begin = on_predict_batch_end = _ignore
+
+    def _fit_length(self, steps: int | None = None) -> RunLength:
+        params = self.params or {}
+        return RunLength.of(
+            None, params.get("epochs") or None, steps or params.get("steps") or None
+        )
+
+    def _go_to_epoch(self, run: Run, origin: str, ended: int) -> Run:
+        if origin == "earlier fit":
+            run = self._start(
+                run.optimizer, self._fit_length(), self._engine.state() if ended else None
+            )
+        elif origin == "nothing" and ended:
+            if run.spec.steps_per_epoch is None and run.spec.interval == "step":
+                raise ValueError(
+                    f"The steps before initial_epoch={ended + 1} are not known. Load the "
+                    "schedule's state, or pass steps_per_epoch= to fit."
+                )
+            return self._engine.skip_to(run.spec.steps_in(ended), ended)
+        if run.epochs < ended and run.spec.monitor is not None:
+            warnings.warn(
+                f"The schedule has seen {run.spec.monitor} up to epoch {run.epochs}, and this "
+                f"fit starts at epoch {ended + 1}. List the schedule before the callback that "
+                "saves it.",
+                stacklevel=2,
+            )
+        while run.epochs < ended:
+            run.end_epoch()
+        return run
+
+    def _check_estimate(self, steps: int) -> None:
+        """Warn if lengths assumed one optimizer step per batch, but the epoch had fewer steps."""
+        batches = (self.params or {}).get("steps")
+        if self.total_steps is not None or not batches or not 0 < steps < batches:
+            return
+        assumed, real = (
+            self._scheduler_spec(self._fit_length()),
+            self._scheduler_spec(self._fit_length(steps)),
+        )
+        if (assumed.warmup, repr(assumed.arguments)) != (real.warmup, repr(real.arguments)):
+            warnings.warn(
+                f"The schedule assumed {batches} optimizer steps per epoch, but there were "
+                f"{steps}. With batches_per_step, give it "
+                f"total_steps={self._fit_length(steps).total_steps}.",
+                stacklevel=2,
+            )
+
+
+def _open_fits(optimizer: Optimizer) -> dict[Engine, object]:
+    """Map each engine in an unfinished fit to that fit's `params`, which identify the fit."""
+    fits: dict[Engine, object] = vars(optimizer).setdefault("_schedcb_poutyne_fits", {})
+    return fits
+
+
+def _detach_failed_fits(optimizer: Optimizer, current: object) -> None:
+    """Detach the schedules of earlier fits. Poutyne skips `on_train_end` when a fit raises."""
+    fits = _open_fits(optimizer)
+    for engine in [engine for engine, params in fits.items() if params is not current]:
+        del fits[engine]
+        if engine.run in runs_on(optimizer):
+            engine.detach()
