@@ -14,6 +14,7 @@ from ckptio.lightning import CheckpointIO, ExactResume
 from schedcb.lightning import ScheduleCallback
 from testkit.cluster import StubTrial
 from testkit.compare import assert_identical, differences
+from testkit.disk import Disk
 from testkit.trainers import make_loader, make_model, make_trainer, outcome
 from tunecb import TuneReportCheckpointCallback as Report
 
@@ -71,18 +72,17 @@ def test_with_exact_resume_a_new_batch_size_skips_and_repeats_no_epoch(on, trial
 
 
 def test_a_background_write_lands_before_its_report(trial, monkeypatch):
-    asked, write = threading.Semaphore(0), ckptio._io.save.Destination.write
+    asked = threading.Semaphore(0)
 
-    def write_when_asked(self, captured):
+    def wait_until_asked():
         assert asked.acquire(timeout=60)
-        write(self, captured)
 
     class Waited(CheckpointIO):
         def wait(self):
             asked.release()
             super().wait()
 
-    monkeypatch.setattr(ckptio._io.save.Destination, "write", write_when_asked)
+    Disk(monkeypatch.setattr).before_write = wait_until_asked
     with trial.attempt():
         fit([Report()], plugins=[Waited(background=True, durable=False)])
     assert [ckptio.load(folder / "checkpoint")["epoch"] for folder in trial.folders] == [0, 1, 2]

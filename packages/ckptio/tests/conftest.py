@@ -1,14 +1,13 @@
 """Fixtures for ckptio's tests."""
 
-import errno
 import os
-import threading
 
 import pytest
 import torch
 
 import ckptio
 from ckptio._base import linux
+from testkit.disk import Disk
 
 
 @pytest.fixture
@@ -34,32 +33,10 @@ def system(request, monkeypatch):
     return request.param
 
 
-class Disk:
-    """Holds up or fails the writes of other threads than the test's."""
-
-    def __init__(self):
-        self.is_free = threading.Event()
-        self.is_free.set()
-        self.failures = 0
-
-    def hold(self, seconds=None):
-        self.is_free.clear()
-        if seconds is not None:
-            threading.Timer(seconds, self.is_free.set).start()
-
-    def before_write(self, fd, size):
-        if threading.current_thread() is not threading.main_thread():
-            assert self.is_free.wait(30), "the test waited for a write that it was holding up"
-        if self.failures:
-            self.failures -= 1
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-
 @pytest.fixture
 def disk(monkeypatch):
-    disk = Disk()
-    monkeypatch.setattr(linux, "reserve", disk.before_write)
-    yield disk
+    """Holds up or fails the saves to local paths."""
+    yield (disk := Disk(monkeypatch.setattr))
     disk.is_free.set()
     ckptio.release_buffers()
 

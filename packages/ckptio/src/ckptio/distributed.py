@@ -5,8 +5,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckptio._storage.location import PathLike, anchored, locate
-from ckptio._training.distributed_state import Stored, Team
+from ckptio._format.pickles.pickling import capture
+from ckptio._storage.locate import locate
+from ckptio._storage.store import PathLike
+from ckptio._training.distributed_state import DistributedState
+from ckptio._training.sharded_layout import ShardedLayout
 
 __all__ = ["restore", "save"]
 
@@ -32,9 +35,11 @@ def save(
         weights_only: Refuse what `restore` would refuse with the same setting.
         storage_options: Arguments for a URL's fsspec file system.
     """
-    team = _team(process_group, per_rank, weights_only)
-    folder = anchored(locate(path, storage_options))
-    team.write_sharded(folder, team.prepare(state, always_sharded=True), {})
+    distributed = _distributed_state(process_group, per_rank, weights_only)
+    step = ShardedLayout(locate(path, storage_options))
+    _, staged, records = distributed.collect(state, ShardedLayout)
+    manifest = step.write(staged, distributed.ranks)
+    distributed.ranks.first(lambda: step.commit(capture(staged.archived), records, manifest))
 
 
 def restore(
@@ -51,11 +56,11 @@ def restore(
     Raises:
         CorruptCheckpointError: On every rank, if one finds damage. `state` is then unchanged.
     """
-    stored = Stored(anchored(locate(path, storage_options)), is_sharded=True)
-    _team(process_group, per_rank, weights_only).restore(stored, state)
+    step = ShardedLayout(locate(path, storage_options))
+    _distributed_state(process_group, per_rank, weights_only).restore(step, state)
 
 
-def _team(group: Any, per_rank: Iterable[str], weights_only: bool) -> Team:
+def _distributed_state(group: Any, per_rank: Iterable[str], weights_only: bool) -> DistributedState:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
-    return Team(group, per_rank, weights_only=weights_only)
+    return DistributedState(group, per_rank, weights_only=weights_only)

@@ -1,6 +1,18 @@
 """Plugins for Trainers from `lightning` and from `pytorch_lightning`."""
 
+import torch as _torch
+
 from ckptio._integrations.exact_resume import ExactResume
 from ckptio._integrations.lightning_io import CheckpointIO
 
 __all__ = ["CheckpointIO", "ExactResume"]
+
+CheckpointIO.__module__ = ExactResume.__module__ = __name__  # So that pickles name this module.
+
+# Their names in pickles from 0.1.0. See `_old_names`.
+_torch.serialization.add_safe_globals(
+    [
+        (CheckpointIO, "ckptio._lightning_io.CheckpointIO"),
+        (ExactResume, "ckptio._exact_resume.ExactResume"),
+    ]
+)

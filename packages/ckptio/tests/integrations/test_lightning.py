@@ -309,6 +309,6 @@ def test_a_checkpoint_of_another_number_of_ranks_warns(fit, path):
 @pytest.mark.parametrize("durable", [True, False])
 def test_the_plugin_syncs_only_if_it_is_durable(durable, path, monkeypatch):
     synced = []
-    monkeypatch.setattr("ckptio._storage.local._sync", synced.append)
+    monkeypatch.setattr("ckptio._storage.atomic._sync", synced.append)
     CheckpointIO(durable=durable).save_checkpoint({}, path)
     assert bool(synced) == durable

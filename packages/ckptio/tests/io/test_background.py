@@ -1,4 +1,4 @@
-"""`save_async`: one step in each file, in order, and no failure unheard."""
+"""`save_async`: one step in each file, in order, and no failure goes unreported."""
 
 import copy
 import io
@@ -7,7 +7,6 @@ import sys
 import threading
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -121,7 +120,7 @@ def test_a_failure_is_raised_from_the_future_and_then_no_more(path, disk):
 
 
 @pytest.mark.parametrize("save", [ckptio.save, ckptio.save_async])
-def test_an_unheard_failure_is_raised_by_the_next_save_which_still_lands(save, path, disk):
+def test_an_unreported_failure_is_raised_by_the_next_save_which_still_lands(save, path, disk):
     disk.failures = 1
     ckptio.save_async(1, path)
     with pytest.raises(OSError, match="No space"):
@@ -133,8 +132,8 @@ def test_an_unheard_failure_is_raised_by_the_next_save_which_still_lands(save, p
 def test_exit_finishes_what_is_pending_and_logs_what_failed(path):
     script = """
 import atexit, sys, time, ckptio, torch
-from ckptio._base import linux
-linux.reserve = lambda fd, size: time.sleep(0.5)
+from testkit.disk import Disk
+Disk().before_write = lambda: time.sleep(0.5)
 ckptio.save_async(torch.arange(500_000), sys.argv[1])
 atexit.register(lambda: ckptio.save_async("late", sys.argv[1] + ".late"))
 atexit.register(lambda: print("landed:", len(torch.load(sys.argv[1]))))
@@ -153,6 +152,8 @@ class SavesInWorker(torch.utils.data.Dataset):
         return 2
 
     def __getitem__(self, index):
+        import psutil
+
         held = [file for file in psutil.Process().open_files() if ".ckptio-" in file.path]
         ckptio.save(index, self.folder / "model.pt")
         ckptio.save_async(torch.full((9,), index), self.folder / f"{index}.pt")
@@ -161,6 +162,7 @@ class SavesInWorker(torch.utils.data.Dataset):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_workers_forked_during_a_write_neither_harm_it_nor_wait_for_it(path, disk, monkeypatch):
+    pytest.importorskip("psutil")
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     disk.hold()
     future = ckptio.save_async(state := torch.arange(300_000), path)
@@ -170,7 +172,7 @@ def test_workers_forked_during_a_write_neither_harm_it_nor_wait_for_it(path, dis
         SavesInWorker(path.parent),
         num_workers=2,
         multiprocessing_context="fork",
-        worker_init_fn=lambda worker: setattr(ckptio._base.linux, "reserve", lambda fd, size: None),
+        worker_init_fn=lambda worker: setattr(disk, "before_write", lambda: None),
         timeout=60,
     )
     assert [batch.item() for batch in loader] == [0, 9]
@@ -181,7 +183,7 @@ def test_workers_forked_during_a_write_neither_harm_it_nor_wait_for_it(path, dis
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts on Linux giving memory back")
 def test_one_copy_is_kept_for_reuse_until_it_is_released(device, path):
-    process, state = psutil.Process(), torch.ones(20_000_000, device=device)
+    process, state = pytest.importorskip("psutil").Process(), torch.ones(20_000_000, device=device)
     ckptio.save_async(state, path, durable=False)
     ckptio.release_buffers()
     before, descriptors = process.memory_info().rss, open_descriptors()

@@ -5,7 +5,7 @@ import torch
 
 import ckptio
 from ckptio._format.pickles.pickling import capture
-from ckptio._io.snapshot import take_snapshot
+from ckptio._io.snapshot import BufferPool
 from testkit.compare import assert_identical
 
 pytestmark = pytest.mark.cuda
@@ -57,7 +57,7 @@ def test_a_background_save_is_ordered_against_other_streams_and_spares_gpu_memor
 
 
 def test_a_snapshot_of_gpu_state_is_pinned_until_it_is_released():
-    _, buffer = take_snapshot(capture(torch.ones(1000, device="cuda")))
+    _, buffer = BufferPool().snapshot(capture(torch.ones(1000, device="cuda")))
     memory = buffer.tensor
     assert memory.is_pinned()
     del buffer

@@ -18,7 +18,6 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckptio
 from ckptio import CheckpointManager, CorruptCheckpointError
@@ -354,10 +353,12 @@ def test_an_optimizer_and_its_scheduler_resume_in_either_order(kind, order, devi
 def test_a_stateful_loader_resumes_with_the_same_dropout(
     stop, after_loop, workers, device, tmp_path
 ):
+    loader_class = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
     def run(folder, seed, stop=None):
         state = make_state(device, seed)
         data = torch.arange(44.0).view(11, 4) / 44
-        state["loader"] = StatefulDataLoader(data, 3, shuffle=True, num_workers=workers)
+        state["loader"] = loader_class(data, 3, shuffle=True, num_workers=workers)
         with CheckpointManager(tmp_path / folder) as manager:
             step = manager.restore(state) or 0
             while step < 12:

@@ -16,6 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import ckptio
 from ckptio._format.zip import writer
+from ckptio._storage import s3 as s3_store
 from ckptio.lightning import CheckpointIO, ExactResume
 from testkit.archives import damage_record
 from testkit.compare import assert_identical
@@ -142,10 +143,10 @@ ckptio.save(torch.ones(8_000_000), sys.argv[1], storage_options={"endpoint_url":
 
 def test_parts_are_equal_and_never_too_many(s3, bucket, monkeypatch):
     for size in 1, 80 << 30, (80 << 30) + 1, 5 * 10**12:
-        assert 5 << 20 <= s3.part_size(size) <= 5 << 30
-        assert size / s3.part_size(size) <= 10_000
-    monkeypatch.setattr(s3, "_MAX_PARTS", 3)
-    monkeypatch.setattr(s3, "_IN_FLIGHT_BYTES", 1)
+        assert 5 << 20 <= s3_store.part_size(size) <= 5 << 30
+        assert size / s3_store.part_size(size) <= 10_000
+    monkeypatch.setattr(s3_store, "_MAX_PARTS", 3)
+    monkeypatch.setattr(s3_store, "_IN_FLIGHT_BYTES", 1)
     ckptio.save(state := large() + large(), url := f"{bucket}/a.pt")
     where = {"Bucket": bucket.removeprefix("s3://"), "Key": "a.pt"}
     size = s3.client().size(url)

@@ -11,7 +11,6 @@ import stat
 import tempfile
 import threading
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +20,7 @@ import torch
 import ckptio
 from ckptio._base import linux
 from ckptio._format.zip import batches
-from ckptio._storage import local, tempfiles
+from ckptio._storage import atomic, tempfiles
 from testkit.compare import assert_identical, differences
 from testkit.descriptors import open_descriptors
 from testkit.kill import Child
@@ -66,10 +65,10 @@ def intercept(patch, before_call):
 
             return call
 
-    patch.setattr(local, "os", Proxy(os))
+    patch.setattr(atomic, "os", Proxy(os))
     patch.setattr(tempfiles, "os", Proxy(os))
     patch.setattr(tempfiles, "fcntl", Proxy(fcntl))
-    patch.setattr(linux, "reserve", Proxy(types.SimpleNamespace(r=linux.reserve)).r)
+    patch.setattr(atomic, "linux", Proxy(linux))
     patch.setattr(batches, "BATCH_BYTES", 4096)
 
 
@@ -246,7 +245,7 @@ def test_an_unpicklable_object_keeps_the_old_checkpoint(old):
 
 def test_durable_syncs_new_folders_then_the_file_then_its_folder(system, path, monkeypatch):
     events, replace = [], os.replace
-    monkeypatch.setattr(local, "_sync", lambda fd: events.append(os.fstat(fd).st_ino))
+    monkeypatch.setattr(atomic, "_sync", lambda fd: events.append(os.fstat(fd).st_ino))
     monkeypatch.setattr(os, "replace", lambda *args: (events.append("rename"), replace(*args)))
     target = path.parent / "a" / "b" / "model.pt"
     ckptio.save(NEW, target)

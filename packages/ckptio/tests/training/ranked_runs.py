@@ -13,14 +13,15 @@ from torch import nn
 
 import ckptio
 import ckptio.distributed
-from ckptio._base import linux
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
+from testkit.disk import Disk
 from testkit.kill import join_ranks, leave_ranks
 
 join_ranks()
 scenario, folder = sys.argv[1:]
 RANK, SIZE, WORLD = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+DISK = Disk()
 
 
 def on(rank, action):
@@ -28,10 +29,6 @@ def on(rank, action):
     if rank == RANK:
         action()
     dist.barrier()
-
-
-def full_disk(fd, size):
-    raise OSError(28, "No space left on device")
 
 
 def replicated():
@@ -64,7 +61,7 @@ def replicated():
             manager.save(3, state | {"seen": Path() if RANK else 0})
         with pytest.raises(ValueError, match=r"shape \(1,\)"):
             manager.restore(state | {"w": torch.ones(1 if RANK else 9)}, 1)
-        linux.reserve = full_disk
+        DISK.failures = 1
         manager.save(3, state)
         with pytest.raises(OSError, match="No space"):
             manager.wait()
@@ -146,12 +143,11 @@ def killed():
     expected = whole(state)
     on(0, lambda: ckptio.save(expected, f"{folder}/expected.pt"))
     train(state, 1)
-    reserve = linux.reserve
-    linux.reserve = full_disk if RANK else reserve
+    DISK.failures = RANK
     with pytest.raises(OSError, match="No space"):
         ckptio.distributed.save(state, f"{folder}/a")
     if RANK == 1:
-        linux.reserve = lambda fd, size: (print("in the save"), time.sleep(60))
+        DISK.before_write = lambda: (print("in the save"), time.sleep(60))
     ckptio.distributed.save(state, f"{folder}/a")
 
 

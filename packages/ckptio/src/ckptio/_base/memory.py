@@ -1,11 +1,29 @@
-"""Reach a storage's bytes without a copy and without NumPy."""
+"""Tensors' memory as bytes, without a copy and without NumPy; and pausing the collector."""
 
+import contextlib
 import ctypes
+import gc
 import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 STAGING_BYTES = 16 << 20
+
+
+class DeviceBytes(NamedTuple):
+    """The first `nbytes` of a storage that is not in host memory."""
+
+    storage: torch.UntypedStorage
+    nbytes: int
+
+
+class Capture(NamedTuple):
+    """An object ready to be written. `blobs[n]` is the storage that its pickle calls "n"."""
+
+    pickled: bytes
+    blobs: list[memoryview | DeviceBytes]
 
 
 class _Window(ctypes.Array[ctypes.c_ubyte]):
@@ -52,3 +70,18 @@ class Staging:
         pinned = torch.cuda.is_available()
         self.tensor = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.view = view_of(self.tensor.untyped_storage(), STAGING_BYTES)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector around code that builds many objects and no garbage.
+
+    Its passes over the whole heap would take longer than the work itself.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

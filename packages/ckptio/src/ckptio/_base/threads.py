@@ -1,13 +1,25 @@
-"""Helper threads that last for one call, so that none is left to go stale in a fork."""
+"""Run calls on other threads, in a way that signals can't break.
 
+A signal handler can run, and KeyboardInterrupt can be raised, between any two steps of the main
+thread. `Thread.start`, `Future` and `ThreadPoolExecutor` take locks in the calling thread. So a
+handler that saves can wait forever for a lock that the interrupted code holds, and Ctrl-C can leave
+one locked. The classes here never make another thread depend on a lock that the caller holds.
+"""
+
+import _thread
 import functools
+import math
 import os
+import queue
+import threading
+import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+_RECHECK_SECONDS = 0.05
 
 
 def usable_cores() -> int:
@@ -16,22 +28,96 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-class Helpers:
-    """Up to `count` threads, started on first need and gone when the block ends."""
+class Task(Generic[_T]):
+    """A call that runs once, on the first thread that calls `run`.
 
-    def __init__(self, count: int) -> None:
-        self._pool = ThreadPoolExecutor(max(count, 1), thread_name_prefix="ckptio")
+    Attributes:
+        is_done: Whether the call has ended.
+        error: What it raised, if anything.
+    """
 
-    def __enter__(self) -> "Helpers":
+    is_done = False
+    error: BaseException | None = None
+
+    def __init__(self, call: Callable[[], _T]) -> None:
+        self._call = [call]
+        self._claim, self._unfinished = threading.Lock(), threading.Lock()
+        self._unfinished.acquire()
+
+    def run(self) -> bool:
+        """Make the call and return True, or return False if it has already begun."""
+        if not self._claim.acquire(blocking=False):
+            return False
+        try:
+            self._value = self._call.pop()()  # Popped, to free its memory before a waiter wakes.
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # The frames may hold a whole snapshot.
+            self.error = error
+        self.is_done = True
+        self._unfinished.release()
+        return True
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the call to end, and tell whether it has."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.is_done and (left := deadline - time.monotonic()) > 0:
+            # Check again now and then, as an interrupted waiter may never release the lock.
+            if self._unfinished.acquire(timeout=min(left, _RECHECK_SECONDS)):
+                self._unfinished.release()
+        return self.is_done
+
+    def result(self) -> _T:
+        """Return the result. If no thread has begun the call, this one makes it."""
+        self.run()
+        self.wait()
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+
+def start_thread(target: Callable[[], object], *, daemon: bool) -> bool:
+    """Start a thread, or return False if Python refuses, as it may at exit."""
+
+    def launch() -> None:
+        try:
+            threading.Thread(target=target, name="ckptio", daemon=daemon).start()
+        except RuntimeError:
+            target()
+
+    try:
+        # This one call can't be interrupted, and signal handlers never run on the new thread.
+        _thread.start_new_thread(launch, ())
+    except RuntimeError:
+        return False
+    return True
+
+
+class ThreadPool:
+    """Up to `size` threads. They end with the `with` block, so none is left over in a fork."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._is_open = size, True
+        self._tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
+        self._workers: list[Task[None]] = []
+
+    def __enter__(self) -> "ThreadPool":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._is_open = False  # Drop the tasks that have not begun.
+        self._tasks.put(None)
+        for worker in self._workers:
+            worker.result()
 
-    def start(self, job: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> Callable[[], _T]:
-        """Start `job`, and return a function that waits for its result."""
-        try:
-            return self._pool.submit(job, *args, **kwargs).result
-        except RuntimeError:
-            # Python refuses new work once it is exiting, and a last save often runs just then.
-            return functools.cache(lambda: job(*args, **kwargs))
+    def submit(self, function: Callable[..., _T], *args: object) -> Task[_T]:
+        self._tasks.put(task := Task(functools.partial(function, *args)))
+        if len(self._workers) < self._size:
+            self._workers.append(worker := Task(self._work))
+            start_thread(worker.run, daemon=True)
+        return task
+
+    def _work(self) -> None:
+        while (task := self._tasks.get()) and self._is_open:
+            task.run()
+            del task  # Don't hold its result while this thread is idle.
+        self._tasks.put(None)  # Wake the next worker.

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptio import __version__
@@ -12,11 +12,11 @@ from ckptio._base.errors import CorruptCheckpointError, printable
 from ckptio._cli import convert, diff
 from ckptio._cli.contents import open_contents
 from ckptio._cli.leaves import Node, walk
-from ckptio._io.verify import verify
 from ckptio._manager.folder import Folder
-from ckptio._storage import files
-from ckptio._storage.location import Url, locate
-from ckptio._training import sharded_layout
+from ckptio._storage.locate import locate
+from ckptio._storage.store import Store
+from ckptio._training.layout import FileLayout, Layout
+from ckptio._training.sharded_layout import ShardedLayout
 
 _FINE, _FOUND, _TROUBLE = 0, 1, 2
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -87,16 +87,16 @@ def _verify(options: argparse.Namespace) -> int:
     """Check files, or every checkpoint in a folder, for damage."""
     status = _FINE
     for path in options.paths:
-        for location, is_sharded in _checkpoints_at(locate(path)):
+        for checkpoint in _checkpoints_at(locate(path, absolute=False)):
             try:
-                report = sharded_layout.verify(location) if is_sharded else verify(location)
+                report = checkpoint.verify()
             except _EXPECTED_ERRORS as error:
                 is_damage = isinstance(error, CorruptCheckpointError)
                 _say(f"{'DAMAGED' if is_damage else 'ERROR'}: {error}")
                 status = max(status, _FOUND if is_damage else _TROUBLE)
             else:
                 unchecked = f", {report.unchecked} without a checksum" if report.unchecked else ""
-                _say(f"ok: {location} ({report.records} records{unchecked})")
+                _say(f"ok: {checkpoint.store} ({report.records} records{unchecked})")
     return status
 
 
@@ -112,8 +112,8 @@ def _compare(options: argparse.Namespace) -> int:
 
 def _convert_file(options: argparse.Namespace) -> int:
     """Convert to or from safetensors, or keep only some keys."""
-    target = locate(options.target)
-    if not options.force and files.kind(target) is not None:
+    target = locate(options.target, absolute=False)
+    if not options.force and target.kind() is not None:
         raise FileExistsError(f"{target} exists. Pass --force to replace it.")
     with open_contents(options.source) as contents:
         keys = [convert.parse_key(text, contents.tree) for text in options.keys]
@@ -125,19 +125,18 @@ def _convert_file(options: argparse.Namespace) -> int:
     return _FINE
 
 
-def _checkpoints_at(location: str | Url) -> Iterator[tuple[str | Url, bool]]:
-    """Yield the checkpoint at `location`, or those in that folder, and whether each is sharded."""
-    if files.kind(location) != "directory":
-        yield location, False
-    elif sharded_layout.is_committed(location):
-        yield location, True
-    else:
-        names = sorted(name for name in files.list_names(location) if name.endswith(_SUFFIXES))
-        sharded = [step for step in Folder(location).steps().values() if step.is_sharded]
-        if not names and not sharded:
-            raise FileNotFoundError(f"{location} has no file that ends in {', '.join(_SUFFIXES)}.")
-        yield from ((files.child(location, name), False) for name in names)
-        yield from sharded
+def _checkpoints_at(store: Store) -> list[Layout]:
+    """Return the checkpoint at `store`, or the checkpoints in that folder."""
+    if store.kind() != "directory":
+        return [FileLayout(store)]
+    if (sharded := ShardedLayout(store)).is_committed():
+        return [sharded]
+    names = sorted(name for name in store.list_names() if name.endswith(_SUFFIXES))
+    found: list[Layout] = [FileLayout(store.child(name)) for name in names]
+    found += [step for step in Folder(store).steps().values() if not step.suffix]
+    if not found:
+        raise FileNotFoundError(f"{store} has no file that ends in {', '.join(_SUFFIXES)}.")
+    return found
 
 
 def _as_json(node: Node) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
 from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._format.zip.reader import open_archive
-from ckptio._storage.opening import Readable, open_source
+from ckptio._io.load import open_source
+from ckptio._storage.locate import locate
 from ckptio._storage.source import Source
 
 
@@ -38,8 +39,8 @@ class Contents:
 
 
 @contextlib.contextmanager
-def open_contents(target: Readable) -> Iterator[Contents]:
-    with open_source(target, partly=True) as source:
+def open_contents(path: str) -> Iterator[Contents]:
+    with open_source(locate(path, absolute=False)) as source:
         kind = identify(source)
         if kind is Format.LEGACY_TAR:
             problem = "is in torch's first format, a tar archive, which only torch.load can open."

@@ -5,23 +5,22 @@ from typing import Any
 import torch
 
 from ckptio._base import memory
+from ckptio._base.memory import Capture, DeviceBytes
 from ckptio._cli.contents import Contents
 from ckptio._cli.leaves import walk
 from ckptio._format import safetensors
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.keys import KeyPath, children, prune
-from ckptio._format.pickles.pickling import Capture, DeviceBytes
-from ckptio._io.save import Destination
-from ckptio._storage import files
-from ckptio._storage.location import Url
+from ckptio._io.save import ArchiveWriter
 from ckptio._storage.progress import Progress
+from ckptio._storage.store import Store
 
 # Sparse, quantized, nested and meta tensors, and those of wrapper subclasses such as DTensor.
 _SPECIAL_TENSOR = ("<torch._utils._rebuild", "<torch._tensor._rebuild")
 
 
-def to_torch(contents: Contents, keys: list[KeyPath], target: str | Url) -> None:
+def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
     """Objects of unknown classes are carried over as they are, without being run."""
     numbers: dict[str, str] = {}
     blobs: list[memoryview | DeviceBytes] = []
@@ -37,10 +36,10 @@ def to_torch(contents: Contents, keys: list[KeyPath], target: str | Url) -> None
 
     tree = prune(contents.tree, keys or [()], contents.name)
     pickled = inert.put_together(tree, contents.protocol, renumber)
-    Destination(target, durable=True, progress=None).write(Capture(pickled, blobs))
+    ArchiveWriter(target, progress=None)(Capture(pickled, blobs))
 
 
-def to_safetensors(contents: Contents, keys: list[KeyPath], target: str | Url) -> list[str]:
+def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> list[str]:
     """Write the tensors, named by their keys joined with dots; return the names of what is not.
 
     A single chosen dict becomes the top level, so that the file is a state dict for a model.
@@ -60,7 +59,8 @@ def to_safetensors(contents: Contents, keys: list[KeyPath], target: str | Url) -
             left_out.append(node.name)
     data = safetensors.serialize(tensors)
     with Progress(None, target) as progress:
-        files.put(target, len(data), lambda write: write([data]), progress=progress)
+        progress.begin(len(data))
+        target.put(len(data), lambda write: write([data]), progress)
     return left_out
 
 

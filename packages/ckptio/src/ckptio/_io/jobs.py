@@ -1,144 +1,181 @@
-"""Background jobs: run in order, waited for by path, and never failing unheard."""
+"""Queues of background writes and deletions, and waiting for the file that one of them changes.
+
+A signal may interrupt any line here that runs on the main thread, and its handler may save. So
+there is no lock: a job is registered by one dict operation, and whoever waits for a job starts it
+if its submitter was interrupted first.
+"""
 
 import atexit
 import concurrent.futures
-import concurrent.futures.thread  # Its exit hook must be older than ours, which then runs first.
+import concurrent.futures.thread  # Exit hooks run newest first, and ours must run before its hook.
 import contextlib
+import functools
+import itertools
 import logging
 import os
 import threading
-import traceback
+import time
 from collections.abc import Callable
 
-from ckptio._storage.location import Url
+from ckptio._base.threads import Task, start_thread
+from ckptio._storage.store import File
 
 _logger = logging.getLogger("ckptio")
 
+_DELAY_POLL_SECONDS = 0.002
+
+# The jobs of every queue, oldest first. A job stays until it succeeds or its error is reported.
+_jobs: dict["Job", None] = {}
+_exiting = threading.Event()
+
+
+class JobQueue:
+    """Runs its owner's jobs in the background, in order, and keeps their errors for that owner.
+
+    A job waits for another queue's only if both change the same file.
+    """
+
+    def submit(
+        self,
+        work: Callable[[], None],
+        file: File,
+        *,
+        has_snapshot: bool = False,
+        delay_while: Callable[[], bool] = lambda: False,
+    ) -> "Job":
+        """Queue `work`, which changes `file`. Waiting for the job cuts `delay_while` short."""
+        job = Job(self, work, file, has_snapshot, delay_while)
+        _jobs[job] = None
+        job.start()
+        if _exiting.is_set():  # Python may not wait for a new thread any more.
+            job.wait()
+        return job
+
+    def wait(self) -> None:
+        """Wait for this queue's jobs. It does not raise their errors."""
+        _wait_for_jobs(lambda job: job.queue is self)
+
+    def wait_for_room(self, max_snapshots: int) -> None:
+        """Wait until this queue's jobs hold fewer than `max_snapshots` snapshots."""
+        holders = [job for job in list(_jobs) if job.queue is self and job.has_snapshot]
+        for job in holders[::-1][max_snapshots - 1 :]:
+            job.wait()
+
+    def take_error(self) -> BaseException | None:
+        """Return the oldest error that nobody has seen, and mark it as seen."""
+        failed = (job for job in list(_jobs) if job.queue is self and job.has_failed)
+        return next((job.exception() for job in failed), None)
+
+    def raise_error(self) -> None:
+        if (error := self.take_error()) is not None:
+            raise error
+
 
 class Job(concurrent.futures.Future[None]):
-    """The future of a background write or deletion, which notes whether its failure was seen."""
+    """The future of one background write or deletion.
 
-    def __init__(self, location: str | Url | None, owner: object, holds_snapshot: bool) -> None:
+    Waiting goes through a `Task`, because an interrupted thread may hold the future's own lock.
+    """
+
+    def __init__(
+        self,
+        queue: JobQueue,
+        work: Callable[[], None],
+        file: File,
+        has_snapshot: bool,
+        delay_while: Callable[[], bool],
+    ) -> None:
         super().__init__()
-        self.location = location
-        self.key = None if location is None else _key(location)
-        self.owner = owner
-        self.holds_snapshot = holds_snapshot
-        self.set_running_or_notify_cancel()  # Later jobs rely on it: no cancelling.
+        self.set_running_or_notify_cancel()  # Later jobs rely on it, so it can't be cancelled.
+        self.queue, self.has_snapshot = queue, has_snapshot
+        self.name, self.identity = str(file), file.identity()
+        self._is_started = self._is_awaited = False
+        self._task = Task(functools.partial(self._work_in_turn, work, delay_while))
 
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        return super().result()
+    @property
+    def has_failed(self) -> bool:
+        return self._task.error is not None
+
+    def start(self) -> None:
+        """Start the job's thread. If it is started twice, the second thread does nothing."""
+        if not self._is_started and not start_thread(self._run, daemon=False):
+            self._run()
+        self._is_started = True
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._is_awaited = True
+        self.start()
+        return self._task.wait(timeout)
+
+    def done(self) -> bool:
+        return self._task.is_done
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        _state.unheard.pop(self, None)
-        return error
+        if not self.wait(timeout):
+            raise concurrent.futures.TimeoutError
+        _jobs.pop(self, None)
+        return self._task.error
+
+    def result(self, timeout: float | None = None) -> None:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+
+    def _work_in_turn(self, work: Callable[[], None], delay_while: Callable[[], bool]) -> None:
+        for job in itertools.takewhile(lambda job: job is not self, list(_jobs)):
+            if job.queue is self.queue or job.identity == self.identity:
+                job.wait()
+        while delay_while() and not self._is_awaited:
+            time.sleep(_DELAY_POLL_SECONDS)
+        work()
+
+    def _run(self) -> None:
+        if not self._task.run():
+            return
+        # Waiters are free by now, so what follows may take locks and run the user's callbacks.
+        if (error := self._task.error) is None:
+            _jobs.pop(self, None)
+            self.set_result(None)
+        else:
+            _logger.error("Background work on %s failed: %r", self.name, error)
+            self.set_exception(error)
 
 
-class _State:
-    def __init__(self) -> None:
-        # Re-entrant, as a signal handler may save while the code that it interrupts is saving.
-        self.lock = threading.RLock()
-        self.running: list[Job] = []  # With some that have just ended.
-        self.unheard: dict[Job, BaseException] = {}
-
-
-_state = _State()
-
-
-def start(
-    work: Callable[[], None],
-    location: str | Url | None,
-    owner: object = None,
-    *,
-    holds_snapshot: bool = False,
-) -> Job:
-    """Run `work`, which changes `location`, once all earlier jobs have ended."""
-    job = Job(location, owner, holds_snapshot)
-    with _state.lock:
-        earlier = _state.running[-1:]
-        # No daemon, so that Python finishes it on exit. And one thread a job, so that a future's
-        # callback may itself wait for later jobs.
-        thread = threading.Thread(
-            target=_run, args=(job, [work], earlier), name="ckptio-background", daemon=False
+def wait_for(file: File, *, as_prefix: bool = False) -> None:
+    """Wait for any queue's jobs on `file`, or on each file whose path starts with its path."""
+    if _jobs:
+        path = file.identity()
+        _wait_for_jobs(
+            lambda job: (job.identity[: len(path)] if as_prefix else job.identity) == path
         )
-        _state.running = [*(other for other in _state.running if not other.done()), job]
-        if _try_to_start(thread):
-            return job
-    thread.run()
-    return job
-
-
-def wait_for(location: str | Url) -> None:
-    """Wait until this process has no more to write to `location`, or to delete there."""
-    if jobs := [job for job in _state.running if not job.done()]:
-        key = _key(location)
-        concurrent.futures.wait([job for job in jobs if job.key == key])
-
-
-def wait_for_room(snapshots: int) -> None:
-    """Wait until fewer than `snapshots` jobs hold one."""
-    holders = [job for job in _state.running if job.holds_snapshot]
-    concurrent.futures.wait(holders[: max(0, len(holders) - snapshots + 1)])
 
 
 def wait_for_all() -> None:
-    concurrent.futures.wait(_state.running)
+    _wait_for_jobs(lambda job: True)
 
 
-def take_failure(owner: object = None) -> BaseException | None:
-    """Return the oldest failure among `owner`'s jobs that nobody has seen, once it has ended."""
-    for job in list(_state.unheard):
-        if job.owner is owner:
-            return job.exception()
-    return None
+def _wait_for_jobs(is_wanted: Callable[[Job], bool]) -> None:
+    for job in filter(is_wanted, list(_jobs)):
+        job.wait()
 
 
-def raise_failure(owner: object = None) -> None:
-    if error := take_failure(owner):
-        raise error
-
-
-def _key(location: str | Url) -> str:
-    return location.text if isinstance(location, Url) else os.path.realpath(location)
-
-
-def _try_to_start(thread: threading.Thread) -> bool:
-    if not threading.main_thread().is_alive():  # Python is exiting, and may not wait for a thread.
-        return False
-    try:
-        thread.start()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _run(job: Job, work: list[Callable[[], None]], earlier: list[Job]) -> None:
-    concurrent.futures.wait(earlier)
-    try:
-        work.pop()()  # Popped, so that what it holds is freed before anyone is told.
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They hold a whole snapshot.
-        _logger.error("Background work on %s failed: %r", job.location or "a file", error)
-        _state.unheard[job] = error
-        job.set_exception(error)
-    else:
-        job.set_result(None)
+def _finish_jobs() -> None:
+    _exiting.set()
+    wait_for_all()
 
 
 @atexit.register
-def _report_unheard() -> None:
-    for job, error in list(_state.unheard.items()):
-        name = job.location or "a file"
-        _logger.error("Exiting, and %s was not written or removed.", name, exc_info=error)
+def _log_unreported_errors() -> None:
+    _finish_jobs()
+    for job in list(_jobs):
+        if (error := job.exception()) is not None:
+            _logger.error("Exiting, and %s was not written or removed.", job.name, exc_info=error)
 
 
-# Python shuts thread pools down before it waits for threads, and an upload needs one to look up a
-# host. Only this private hook runs ahead of that; `atexit` is too late.
+# Python shuts thread pools down before it waits for threads, and an upload needs a pool to look up
+# a host. Only this private hook runs before that; `atexit` is too late.
 with contextlib.suppress(AttributeError, RuntimeError):
-    threading._register_atexit(wait_for_all)  # type: ignore[attr-defined]
+    threading._register_atexit(_finish_jobs)  # type: ignore[attr-defined]
 
 if hasattr(os, "register_at_fork"):
-    # The parent's threads don't exist in a child, which would wait for them for ever.
-    os.register_at_fork(after_in_child=_state.__init__)  # type: ignore[misc]
+    # The parent's threads don't exist in a child, which would wait for them forever.
+    os.register_at_fork(after_in_child=_jobs.clear)

@@ -1,5 +1,6 @@
-"""`load`."""
+"""`load`, and opening a file for any reader."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
@@ -7,19 +8,21 @@ from typing import IO, Any
 
 import torch
 
-from ckptio._base.gc import collector_paused
+from ckptio._base.memory import collector_paused
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.keys import KeyPath, key_paths, prune
 from ckptio._format.pickles.storages import MapLocation
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.reader import open_archive
-from ckptio._storage.downloads import CacheOption
-from ckptio._storage.location import PathLike, Url, is_path, locate
+from ckptio._io import jobs
+from ckptio._storage.downloads import HttpStore
+from ckptio._storage.local import LocalStore
+from ckptio._storage.locate import locate_file
 from ckptio._storage.network import ReplacedError, retrying
-from ckptio._storage.opening import name_of, open_source
-from ckptio._storage.progress import Progress, ProgressOption
+from ckptio._storage.progress import SILENT, Progress, ProgressOption
 from ckptio._storage.source import Source
+from ckptio._storage.store import NO_CACHE, CacheOption, Download, File, PathLike
 
 
 def load(
@@ -56,22 +59,17 @@ def load(
     """
     _check_map_location(map_location)
     restricted = is_restricted(weights_only)
-    if restricted and is_path(path_or_url):
-        _warn_of_weak_unpickler(locate(path_or_url))
+    file = locate_file(path_or_url, storage_options, "read")
+    if restricted and isinstance(file, HttpStore):
+        _warn_of_weak_unpickler(file)
     paths = None if keys is None else key_paths(keys)
-    if mmap and not (is_path(path_or_url) and isinstance(locate(path_or_url), str)):
+    if mmap and not isinstance(file, LocalStore):
         raise ValueError("mmap=True needs the path of a local file, not a URL or an open file.")
 
     def attempt() -> Any:
         with (
-            Progress(progress, name_of(path_or_url)) as counter,
-            open_source(
-                path_or_url,
-                storage_options,
-                cache_dir=cache_dir,
-                progress=counter,
-                partly=bool(paths),
-            ) as source,
+            Progress(progress, file) as counter,
+            open_source(file, Download(cache_dir, counter, partly=bool(paths))) as source,
         ):
             return load_source(
                 source,
@@ -86,6 +84,14 @@ def load(
     return retrying(attempt, on=ReplacedError)
 
 
+def open_source(
+    file: File, download: Download = NO_CACHE
+) -> contextlib.AbstractContextManager[Source]:
+    """Open `file` once this process has finished writing to it."""
+    jobs.wait_for(file)
+    return file.open(download)
+
+
 def load_source(
     source: Source,
     map_location: MapLocation,
@@ -94,7 +100,7 @@ def load_source(
     verify: bool | None = None,
     mmap: bool = False,
     keys: list[KeyPath] | None = None,
-    progress: Progress | None = None,
+    progress: Progress = SILENT,
 ) -> Any:
     if (kind := identify(source)) is not Format.ZIP:
         return _load_other(source, kind, map_location, keys, weights_only=weights_only)
@@ -143,11 +149,11 @@ def is_restricted(weights_only: bool | None) -> bool:
     return weights_only
 
 
-def _warn_of_weak_unpickler(location: str | Url) -> None:
+def _warn_of_weak_unpickler(file: File) -> None:
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if isinstance(location, Url) and location.is_http and version < (2, 10):
+    if version < (2, 10):
         warnings.warn(
-            f"Loading {location} with torch {torch.__version__}, where a crafted file can get past "
+            f"Loading {file} with torch {torch.__version__}, where a crafted file can get past "
             "weights_only=True (CVE-2026-24747). Upgrade to torch 2.10 or later, or load only "
             "files that you trust.",
             stacklevel=3,

@@ -1,57 +1,22 @@
-"""`save` and its drop-in twin `atomic_save`."""
+"""`save` and `save_async`, and the same two ways to save for a manager or a plugin."""
 
-import functools
+import concurrent.futures
+import time
 from collections.abc import Callable, Mapping
-from typing import IO, Any, cast
+from typing import IO, Any
 
-from ckptio._base.gc import collector_paused
-from ckptio._format.pickles.pickling import Capture, capture
+from ckptio._base.memory import Capture, collector_paused
+from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
-from ckptio._io import jobs
-from ckptio._storage import files, streams
-from ckptio._storage.location import PathLike, Url, anchored, is_path, locate
+from ckptio._io import jobs, snapshot
+from ckptio._io.jobs import Job, JobQueue
+from ckptio._storage.locate import locate_file
 from ckptio._storage.progress import Progress, ProgressOption
+from ckptio._storage.store import File, PathLike
 
+_BACK_TO_BACK_SECONDS = 0.03
 
-class Destination:
-    """Where and how a checkpoint is to be written; the arguments are checked at once.
-
-    Attributes:
-        location: The absolute path or the URL, or None for an open file.
-    """
-
-    def __init__(
-        self,
-        path: PathLike | IO[bytes] | Url,
-        *,
-        durable: bool,
-        storage_options: Mapping[str, Any] | None = None,
-        progress: ProgressOption = False,
-    ) -> None:
-        self._file = cast(IO[bytes], path)
-        self._durable = durable
-        self.location: str | Url | None = None
-        if is_path(path):
-            self.location = anchored(locate(path, storage_options))
-        else:
-            streams.require_binary(path, "write")
-        self._progress = Progress(progress, self.location or "checkpoint")
-
-    def write(self, captured: Capture, extras: Mapping[str, bytes] | None = None) -> None:
-        archive = Archive(captured, extras or {})
-        with self._progress as progress:
-            if self.location is not None:
-                files.put(
-                    self.location,
-                    archive.size,
-                    archive.write_to,
-                    durable=self._durable,
-                    progress=progress,
-                )
-                return
-            progress.begin(archive.size)
-            progress.counting(archive.write_to)(functools.partial(streams.write_pieces, self._file))
-            self._file.flush()
+_default_queue = JobQueue()
 
 
 def save(
@@ -72,15 +37,14 @@ def save(
         path: A path, whose parents are created, or an fsspec URL. An open binary file also works:
             it is written and flushed, but keeping it whole and syncing it are up to its owner.
         durable: Sync a local file and its folder, so that it also survives a power cut. Without
-            it the save is still safe from the death of the process.
+            it the save still survives a kill of the process.
         storage_options: Arguments for a URL's fsspec file system.
         progress: None shows a bar for long work on a terminal, True always and False never. A
             function is called with the bytes done and their total.
     """
-    destination = Destination(
-        path, durable=durable, storage_options=storage_options, progress=progress
-    )
-    write_now(obj, destination.write, destination.location)
+    file = locate_file(path, storage_options, "write")
+    write = ArchiveWriter(file, durable=durable, progress=progress)
+    write_now(obj, write, file, _default_queue)
 
 
 def atomic_save(checkpoint: object, filepath: PathLike | IO[bytes]) -> None:
@@ -88,16 +52,87 @@ def atomic_save(checkpoint: object, filepath: PathLike | IO[bytes]) -> None:
     save(checkpoint, filepath)
 
 
-def write_now(
+def save_async(
     obj: object,
-    write: Callable[[Capture], None],
-    location: str | Url | None,
+    path: PathLike | IO[bytes],
     *,
-    owner: object = None,
-) -> None:
-    """Call `write` with `obj` as it is, after any background work on the same file."""
-    if location is not None:
-        jobs.wait_for(location)
+    durable: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: ProgressOption = None,
+) -> concurrent.futures.Future[None]:
+    """`save` in the background. It returns once `obj` is copied; no later change reaches the file.
+
+    Saves finish in order. Each call first waits for the previous one, so the extra memory is one
+    copy of the state. That memory is reused by the next call, until `release_buffers` frees it.
+    It shows no bar unless `progress` asks for one.
+
+    Returns:
+        A future that raises if the write fails. If you never ask it for its result, the next
+        `save` or `save_async` raises the error after doing its own work, or it is logged at exit.
+    """
+    file = locate_file(path, storage_options, "write")
+    write = ArchiveWriter(file, durable=durable, progress=False if progress is None else progress)
+    return write_later(obj, write, file, _default_queue)
+
+
+def release_buffers() -> None:
+    """Wait for all background saves, then free the host memory that is kept for the next ones."""
+    jobs.wait_for_all()
+    snapshot.pools.clear()
+
+
+class ArchiveWriter:
+    """Writes a capture to `file` as a torch file, with any `extras` as further records."""
+
+    def __init__(self, file: File, *, durable: bool = True, progress: ProgressOption = False):
+        self._file, self._durable, self._progress = file, durable, Progress(progress, file)
+
+    def __call__(self, captured: Capture, extras: Mapping[str, bytes] | None = None) -> None:
+        archive = Archive(captured, extras or {})
+        with self._progress as progress:
+            progress.begin(archive.size)
+            self._file.put(archive.size, archive.write_to, progress, durable=self._durable)
+
+
+def write_now(obj: object, write: Callable[[Capture], None], file: File, queue: JobQueue) -> None:
+    """Write `obj` without copying it, after any background job on the same file."""
+    jobs.wait_for(file)
     with collector_paused():
         write(capture(obj))
-    jobs.raise_failure(owner)  # Last, so that an old failure doesn't cost this checkpoint too.
+    queue.raise_error()  # Last, so that an earlier failure does not prevent this save.
+
+
+def write_later(
+    obj: object,
+    write: Callable[[Capture], None],
+    file: File,
+    queue: JobQueue,
+    *,
+    max_snapshots: int = 1,
+) -> Job:
+    """Snapshot `obj` and queue the write. Then raise the queue's earlier error, if it has one.
+
+    It first waits until the new snapshot will be one of at most `max_snapshots` in memory.
+    """
+    pool = snapshot.pools.setdefault(queue, snapshot.BufferPool())
+    with pool.lock, collector_paused():
+        live = capture(obj)
+        queue.wait_for_room(max_snapshots)
+        copy, buffer = pool.snapshot(live)
+        not_before = time.monotonic() + _BACK_TO_BACK_SECONDS
+
+        def work() -> None:
+            try:
+                write(copy)
+            finally:
+                pool.give_back(buffer)
+
+        def would_slow_a_snapshot() -> bool:
+            """A second save often follows at once, and training waits while it is copied."""
+            return max_snapshots > 1 and (pool.is_copying or time.monotonic() < not_before)
+
+        earlier_error = queue.take_error()
+        job = queue.submit(work, file, has_snapshot=True, delay_while=would_slow_a_snapshot)
+    if earlier_error is not None:
+        raise earlier_error
+    return job

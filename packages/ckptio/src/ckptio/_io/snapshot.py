@@ -10,7 +10,7 @@ import weakref
 import torch
 
 from ckptio._base import memory
-from ckptio._format.pickles.pickling import Capture, DeviceBytes
+from ckptio._base.memory import Capture, DeviceBytes
 
 _ALIGNMENT = 64
 _PARALLEL_COPY_BYTES = 256 << 10  # From here on torch's threads repay the cost of the call.
@@ -23,16 +23,16 @@ class Buffer:
     def __init__(self, size: int, *, pinned: bool) -> None:
         size += size // 32 + 1  # A state that grows a little should still fit.
         if sys.platform == "win32":
-            memory = mmap.mmap(-1, size)
+            block = mmap.mmap(-1, size)
         else:
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if sys.platform == "linux":
-            # Shared with a forked DataLoader worker, each page would be copied on its next write.
+            # If a forked DataLoader worker shared it, the next write would copy every page.
             for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
                 with contextlib.suppress(OSError):
-                    memory.madvise(advice)
-        self.view = memoryview(memory)
-        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+                    block.madvise(advice)
+        self.view = memoryview(block)
+        self.tensor = torch.frombuffer(block, dtype=torch.uint8)
         self.pinned = pinned
         if pinned:
             # Not torch's pinned allocator, which rounds up to a power of two and keeps the memory.
@@ -47,54 +47,56 @@ def _unpin(tensor: torch.Tensor, pid: int) -> None:
         torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
 
 
-class Pool:
-    """The buffers that no write is using."""
+class BufferPool:
+    """The snapshot memory of one job queue.
+
+    Attributes:
+        lock: Held while a snapshot is taken and queued, which keeps the number of them bounded.
+            It is re-entrant, because a signal handler may save in the middle of a save.
+        is_copying: Whether a snapshot is being copied right now.
+    """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Held by whoever is taking a snapshot.
-        self.copying = threading.RLock()  # The same, but only while bytes are moving.
+        self.lock, self.is_copying = threading.RLock(), False
         self._idle: list[Buffer] = []
 
-    def take(self, size: int, *, pinned: bool) -> Buffer:
-        if self._idle:
-            buffer = self._idle.pop()
-            if len(buffer.view) >= size and buffer.pinned >= pinned:
-                return buffer
-            del buffer  # Freed before its successor is made.
-        return Buffer(size, pinned=pinned)
+    def snapshot(self, capture: Capture) -> tuple[Capture, Buffer]:
+        """Return a copy of `capture` that no later change reaches, and the buffer that holds it."""
+        devices = {blob.storage.device for blob in capture.blobs if isinstance(blob, DeviceBytes)}
+        size = sum(_aligned(blob.nbytes) for blob in capture.blobs)
+        copies: list[memoryview | DeviceBytes] = []
+        start, self.is_copying = 0, True
+        try:
+            buffer = self._take(size, pinned=any(device.type == "cuda" for device in devices))
+            for device in devices:
+                memory.synchronize(device)
+            for blob in capture.blobs:
+                span = slice(start, start + blob.nbytes)
+                _copy(blob, buffer, span)
+                copies.append(buffer.view[span])
+                start = _aligned(span.stop)
+        finally:
+            for device in devices:
+                memory.synchronize(device)
+            self.is_copying = False
+        return Capture(capture.pickled, copies), buffer
 
     def give_back(self, buffer: Buffer) -> None:
         self._idle.append(buffer)
 
-    def clear(self) -> None:
-        with self.lock:
-            self._idle.clear()
+    def _take(self, size: int, *, pinned: bool) -> Buffer:
+        with contextlib.suppress(IndexError):
+            buffer = self._idle.pop()
+            if len(buffer.view) >= size and buffer.pinned >= pinned:
+                return buffer
+            del buffer  # Free it before the new one is allocated.
+        return Buffer(size, pinned=pinned)
 
 
-pool = Pool()
+# Each job queue's pool. They are kept here so that `release_buffers` and a fork can drop them all.
+pools: weakref.WeakKeyDictionary[object, BufferPool] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.__init__)  # type: ignore[misc]
-
-
-def take_snapshot(capture: Capture) -> tuple[Capture, Buffer]:
-    """Return a copy of `capture` that no later change reaches, and the buffer that holds it."""
-    devices = {blob.storage.device for blob in capture.blobs if isinstance(blob, DeviceBytes)}
-    size = sum(_aligned(blob.nbytes) for blob in capture.blobs)
-    buffer = pool.take(size, pinned=any(device.type == "cuda" for device in devices))
-    for device in devices:
-        memory.synchronize(device)
-    copies: list[memoryview | DeviceBytes] = []
-    start = 0
-    try:
-        for blob in capture.blobs:
-            span = slice(start, start + blob.nbytes)
-            _copy(blob, buffer, span)
-            copies.append(buffer.view[span])
-            start = _aligned(span.stop)
-    finally:
-        for device in devices:
-            memory.synchronize(device)
-    return Capture(capture.pickled, copies), buffer
+    os.register_at_fork(after_in_child=pools.clear)
 
 
 def _copy(blob: memoryview | DeviceBytes, buffer: Buffer, span: slice) -> None:

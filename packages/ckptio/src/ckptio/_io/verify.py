@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.storages import find_record
 from ckptio._format.pickles.unpickling import read_pickle, scan_pickle
 from ckptio._format.zip.reader import open_archive
+from ckptio._io.load import open_source
+from ckptio._storage.locate import locate_file
 from ckptio._storage.network import ReplacedError, retrying
-from ckptio._storage.opening import Readable, open_source
 from ckptio._storage.source import Source
+from ckptio._storage.store import File, PathLike
 
 _COUNT_UNCHECKED: dict[Format, Callable[[Source], int]] = {
     Format.LEGACY: lambda source: len(legacy.measure(source)[1]),
@@ -34,16 +36,19 @@ class Verification:
 
 
 def verify(
-    path_or_url: Readable, *, storage_options: Mapping[str, Any] | None = None
+    path_or_url: PathLike | IO[bytes], *, storage_options: Mapping[str, Any] | None = None
 ) -> Verification:
     """Check a file's structure and every CRC, in bounded memory and without unpickling it.
 
     Raises:
         CorruptCheckpointError: The file is damaged, or is no checkpoint.
     """
+    return verify_file(locate_file(path_or_url, storage_options, "read"))
 
+
+def verify_file(file: File) -> Verification:
     def attempt() -> Verification:
-        with open_source(path_or_url, storage_options) as source:
+        with open_source(file) as source:
             return verify_source(source)
 
     return retrying(attempt, on=ReplacedError)

@@ -9,16 +9,17 @@ from typing import Any, Literal, SupportsFloat
 import torch
 
 from ckptio._base.errors import CorruptCheckpointError, unreadable
-from ckptio._format.pickles.pickling import Capture
-from ckptio._io import jobs
-from ckptio._io.background import write_later
-from ckptio._io.save import Destination, write_now
-from ckptio._io.snapshot import pool
-from ckptio._manager.folder import Folder, Note, read_note
+from ckptio._base.memory import Capture
+from ckptio._io import snapshot
+from ckptio._io.jobs import JobQueue
+from ckptio._io.save import write_later, write_now
+from ckptio._manager.folder import Folder, StepMetadata, read_metadata
 from ckptio._manager.retention import Retention, require_count
 from ckptio._manager.signals import StopFlag
-from ckptio._storage.location import PathLike, Url, anchored, locate
-from ckptio._training.distributed_state import Prepared, Stored, Team
+from ckptio._storage.locate import locate
+from ckptio._storage.store import PathLike
+from ckptio._training.distributed_state import DistributedState
+from ckptio._training.layout import Layout
 from ckptio._training.ranks import Ranks
 
 _logger = logging.getLogger("ckptio")
@@ -68,26 +69,42 @@ class CheckpointManager:
         per_rank: Iterable[str] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._folder = Folder(anchored(locate(directory, storage_options)))
+        self._folder = Folder(locate(directory, storage_options))
         self._retention = Retention(
             keep_last=keep_last, keep_best=keep_best, monitor=monitor, mode=mode
         )
+        self._distributed = DistributedState(process_group, per_rank, weights_only=weights_only)
+        self._ranks, self._queue = self._distributed.ranks, JobQueue()
         self._background = background
-        self._team = Team(process_group, per_rank, weights_only=weights_only)
-        self._ranks = self._team.ranks
-        self._notes: dict[int, Note] = {}  # Spares reading each file again after every save.
+        self._settings = vars(self._retention) | {  # What an unpickled manager is built from.
+            "directory": self._folder.store.address,
+            "weights_only": weights_only,
+            "process_group": process_group,
+            "per_rank": self._distributed.per_rank,
+            "storage_options": storage_options,
+        }
+        self._known_metrics: dict[int, dict[str, float]] = {}  # Saves rereading the steps.
         self._position: int | None = None  # The step that was last saved or restored.
-        self._metrics: dict[str, float] = {}  # Those of that step.
-        self._folder_is_clear = False  # Whether it is known to hold nothing past that step.
+        self._metrics: dict[str, float] = {}  # The metrics of that step.
+        self._folder_is_clear = False  # Whether the folder is known to hold no later step.
         self._closed = False
         self._stop = StopFlag(stop_signals)
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = "_folder", "_retention", "_distributed", "_ranks", "_queue", "_stop"
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if "_settings" in state else _upgraded(state)
+        CheckpointManager.__init__(self, **state["_settings"])
+        vars(self).update(state)
 
     def __enter__(self) -> "CheckpointManager":
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
         if error_type is not None:
-            self._ranks = Ranks(None)  # The other ranks may never come to meet this one.
+            self._ranks = Ranks(None)  # Skip collectives: the other ranks may never join them.
         self.close()
 
     def save(
@@ -99,34 +116,40 @@ class CheckpointManager:
         """Write `state` as `step`; once that is durable, delete the steps that are not kept.
 
         Steps must not go down. Saving the latest one again replaces it, and adds to its metrics.
-        If an earlier background save has failed, this raises that after doing its own work.
+        If an earlier background save has failed, this raises that error after doing its own work.
         """
         if len(set(steps := self._ranks.each(lambda: self._check_step(step)))) > 1:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
         step = int(step)
-        note = self._ranks.first(lambda: self._note_for(step, metrics or {}))
-        prepared = self._team.prepare(state)
-        stored = self._folder.place(step, is_sharded=prepared.shared is not None)
-        self._ranks.first(lambda: self._clear_the_way(step))
-        self._position, self._metrics = step, note.metrics
-        if stored.is_sharded:
-            self.wait()
-            self._team.write_sharded(stored.location, prepared, note.as_records())
-            self._ranks.first(lambda: self._delete_surplus(step, note))
-        else:
-            self._ranks.first(lambda: self._write_file(step, stored, prepared, note))
+        metadata = self._ranks.first(lambda: self._metadata_for(step, metrics or {}))
+        layout, staged, records = self._distributed.collect(state)
+        target = self._folder.step(step, layout)
+        background = self._background and layout.commits_in_background
+        self._ranks.first(lambda: self._prepare_folder(step, background=background))
+        self._position, self._metrics = step, metadata.metrics
+        manifest = target.write(staged, self._ranks)
+
+        def commit(archived: Capture) -> None:
+            target.commit(archived, records | metadata.as_records(), manifest)
+            self._delete_surplus(step, metadata)
+
+        def save_archive() -> None:
+            write = write_later if background else write_now
+            write(staged.archived, commit, target.store, self._queue)
+
+        self._ranks.first(save_archive)
 
     def restore(self, state: Mapping[str, Any], step: int | None = None) -> int | None:
         """Load the newest whole checkpoint, or exactly `step`, into `state`.
 
-        It warns and falls back past a damaged file. Any other error is raised, and so is damage to
-        every file: a run never starts again from scratch unnoticed.
+        It warns about a damaged step and tries the one before. It raises if all steps are damaged,
+        and for any other error, so a run never restarts from scratch unnoticed.
 
         Returns:
             The step restored, or None if the folder has none.
         """
         steps = self._ranks.first(lambda: self.steps()[::-1] if step is None else [step])
-        first_damage = None
+        first_error = None
         for candidate in steps:
             try:
                 self._restore_step(state, candidate)
@@ -134,73 +157,77 @@ class CheckpointManager:
                 if step is not None:
                     raise
                 warnings.warn(f"Skipping step {candidate}: {error}", stacklevel=2)
-                first_damage = first_damage or error
+                first_error = first_error or error
             else:
                 return self._position
-        if first_damage is not None:
+        if first_error is not None:
             problem = f"has steps {steps[::-1]}, and all are damaged. To start afresh, move them."
-            raise unreadable(str(self._folder.location), problem) from first_damage
+            raise unreadable(str(self._folder.store), problem) from first_error
         return None
 
     def steps(self) -> list[int]:
-        """Return the steps in the folder, in order, once those in flight have landed."""
+        """Return the steps in the folder, in order, after pending saves have finished."""
         return list(self._stored())
 
     def best_step(self) -> int | None:
         """Return the step with the best value of `monitor`, or None if no step has one."""
         if self._retention.monitor is None:
             raise ValueError("best_step needs monitor=, the name of the metric to rank by.")
-        jobs.wait_for_all()
-        return next(iter(self._retention.ranked(self._folder.notes({}))), None)
+        self._wait_for_writes()
+        return next(iter(self._retention.ranked(self._folder.metrics({}))), None)
 
     def path(self, step: int) -> str:
-        """Return the path or URL of a step that is in the folder, once it has landed."""
-        location = self._find(step).location
-        return location.text if isinstance(location, Url) else location
+        """Return the path or URL of a step that is in the folder, after pending saves."""
+        return self._find(step).store.address
 
     def metrics(self, step: int) -> dict[str, float]:
         """Return the metrics that were saved with `step`."""
-        note = read_note(self._find(step))
-        return note.metrics if note else {}
+        metadata = read_metadata(self._find(step))
+        return metadata.metrics if metadata else {}
 
     def should_stop(self) -> bool:
-        """Tell whether one of `stop_signals` has come to any rank: time to save and leave."""
+        """Tell whether one of `stop_signals` has reached any rank. If so, save and exit."""
         return any(self._ranks.each(lambda: self._stop.is_set))
 
     def wait(self) -> None:
         """Wait for the background saves, and raise if one of them has failed."""
-        jobs.wait_for_all()
-        self._ranks.each(lambda: jobs.raise_failure(self))
+        self._queue.wait()
+        self._ranks.each(self._queue.raise_error)
 
     def close(self) -> None:
-        """Wait, free the snapshot's memory, and give the signals their old handlers back."""
+        """Wait, free the snapshot's memory, and restore the signals' previous handlers."""
         if self._closed:
+            self._queue.wait()  # A signal may have interrupted the first call.
             return
-        self._closed = True
         try:
+            self._closed = True
             self.wait()
         finally:
-            pool.clear()
+            snapshot.pools.pop(self._queue, None)
             self._stop.close()
 
-    def _stored(self) -> dict[int, Stored]:
-        jobs.wait_for_all()
+    def _wait_for_writes(self) -> None:
+        self._queue.wait()
+        self._folder.wait_for_writes()  # Another manager may have been saving here.
+
+    def _stored(self) -> dict[int, Layout]:
+        self._wait_for_writes()
         return self._folder.steps()
 
-    def _find(self, step: int) -> Stored:
+    def _find(self, step: int) -> Layout:
         if require_count("step", step, least=0) not in (steps := self._stored()):
-            where = self._folder.location
+            where = self._folder.store
             raise FileNotFoundError(f"{where} has no step {step}; it has {list(steps)}.")
         return steps[step]
 
     def _restore_step(self, state: Mapping[str, Any], step: int) -> None:
-        def describe() -> tuple[bool, Note | None]:
-            stored = self._find(step)
-            return stored.is_sharded, read_note(stored)
+        def describe() -> tuple[type[Layout], StepMetadata | None]:
+            found = self._find(step)
+            return type(found), read_metadata(found)
 
-        is_sharded, note = self._ranks.first(describe)
-        self._team.restore(self._folder.place(step, is_sharded=is_sharded), state)
-        self._position, self._metrics = int(step), note.metrics if note else {}
+        layout, metadata = self._ranks.first(describe)
+        self._distributed.restore(self._folder.step(step, layout), state)
+        self._position, self._metrics = int(step), metadata.metrics if metadata else {}
         self._folder_is_clear = False
 
     def _check_step(self, step: int) -> int:
@@ -213,7 +240,7 @@ class CheckpointManager:
             )
         return int(step)
 
-    def _note_for(self, step: int, metrics: Mapping[str, SupportsFloat]) -> Note:
+    def _metadata_for(self, step: int, metrics: Mapping[str, SupportsFloat]) -> StepMetadata:
         values = dict(self._metrics) if step == self._position else {}
         for name, value in metrics.items():
             values[name] = _as_number(name, value)
@@ -221,39 +248,46 @@ class CheckpointManager:
         if metrics and monitor is not None and monitor not in values:
             message = f"The metrics {list(values)} lack {monitor!r}, so the step is not ranked."
             warnings.warn(message, stacklevel=6)
-        return Note(values)
+        return StepMetadata(values)
 
-    def _clear_the_way(self, step: int) -> None:
-        """Make sure that no later step is in the folder, where it would shadow this one."""
+    def _prepare_folder(self, step: int, *, background: bool) -> None:
+        """Make sure that the folder holds no later step, which `restore` would prefer."""
+        if not background:
+            self._wait_for_writes()  # A pending job would delete shards that are not committed yet.
         if self._folder_is_clear:
             return
         steps = self._stored()
         if self._position is None and steps and max(steps) >= step:
             raise FileExistsError(
-                f"{self._folder.location} already holds step {max(steps)}. Call restore to go on "
+                f"{self._folder.store} already holds step {max(steps)}. Call restore to go on "
                 "from it, or give a new run a new folder."
             )
-        # Before the write, so that a kill can't leave the two histories mixed.
+        # Do this before the write, so that a kill can't leave steps of two runs mixed.
         for stale in reversed(steps):
             if self._position is not None and stale > self._position:
                 new_name = self._folder.set_aside(steps[stale])
-                self._notes.pop(stale, None)
+                self._known_metrics.pop(stale, None)
                 _logger.warning("Step %d is from an abandoned run; it is now %s.", stale, new_name)
         self._folder_is_clear = True
 
-    def _write_file(self, step: int, stored: Stored, prepared: Prepared, note: Note) -> None:
-        def write(captured: Capture) -> None:
-            destination = Destination(stored.location, durable=True)
-            destination.write(captured, prepared.records | note.as_records())
-            self._delete_surplus(step, note)
-
-        run = write_later if self._background else write_now
-        run(prepared.contents, write, stored.location, owner=self)
-
-    def _delete_surplus(self, new_step: int, note: Note) -> None:
+    def _delete_surplus(self, new_step: int, metadata: StepMetadata) -> None:
         if self._retention.keep_last is not None:
-            self._notes = self._folder.notes(self._notes | {new_step: note})
-        self._folder.remove(self._retention.surplus(self._notes))
+            known = self._known_metrics | {new_step: metadata.metrics}
+            self._known_metrics = self._folder.metrics(known)
+        self._folder.remove(self._retention.surplus(self._known_metrics))
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the attributes of a manager that 0.1.0 pickled."""
+    parts = "_folder", "_retention", "_team", "_ranks", "_stop", "_notes"
+    folder, retention, team, *_ = map(state.pop, parts)
+    state["_settings"] = vars(retention) | {
+        "directory": getattr(folder.location, "text", folder.location),
+        "storage_options": getattr(folder.location, "options", None),
+        "per_rank": team._per_rank,
+        "weights_only": team._weights_only,
+    }
+    return state
 
 
 def _as_number(name: object, value: Any) -> float:

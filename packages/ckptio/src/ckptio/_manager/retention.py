@@ -1,11 +1,12 @@
-"""Which steps a manager keeps."""
+"""The policy for which steps a manager keeps. It sees only their metrics, and does no I/O."""
 
 import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from ckptio._manager.folder import Note
+MetricsByStep: TypeAlias = Mapping[int, Mapping[str, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,20 +27,21 @@ class Retention:
         if self.keep_best and self.monitor is None:
             raise ValueError("keep_best needs monitor=, the name of the metric to rank by.")
 
-    def ranked(self, notes: Mapping[int, Note]) -> list[int]:
-        """Return the steps that have a score, best first, and the earlier first among equals."""
+    def ranked(self, steps: MetricsByStep) -> list[int]:
+        """Return the steps that have a score, best first. A tie goes to the earlier step."""
         if self.monitor is None:
             return []
         sign = 1 if self.mode == "min" else -1
-        scores = ((note.metrics.get(self.monitor, math.nan), step) for step, note in notes.items())
+        scores = ((metrics.get(self.monitor, math.nan), step) for step, metrics in steps.items())
         ranking = sorted((sign * score, step) for score, step in scores if not math.isnan(score))
         return [step for _, step in ranking]
 
-    def surplus(self, notes: Mapping[int, Note]) -> list[int]:
+    def surplus(self, steps: MetricsByStep) -> list[int]:
+        """Return the steps to delete."""
         if self.keep_last is None:
             return []
-        best = set(self.ranked(notes)[: self.keep_best])
-        return [step for step in sorted(notes)[: -self.keep_last] if step not in best]
+        best = set(self.ranked(steps)[: self.keep_best])
+        return [step for step in sorted(steps)[: -self.keep_last] if step not in best]
 
 
 def require_count(name: str, value: object, *, least: int) -> int:

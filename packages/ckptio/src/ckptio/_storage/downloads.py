@@ -1,4 +1,4 @@
-"""Open an http(s) URL: from the cache, by ranges, or by a download that is kept for next time."""
+"""The store for http(s) URLs. It reads from a cache, by ranges, or from a new download."""
 
 import contextlib
 import functools
@@ -8,22 +8,20 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import IO, Literal, TypeAlias
+from typing import IO, Any
 
 import torch
 
 from ckptio._base.errors import CorruptCheckpointError
-from ckptio._base.threads import Helpers
-from ckptio._format.zip.batches import Write
-from ckptio._storage import local
+from ckptio._base.threads import ThreadPool
+from ckptio._storage import atomic
 from ckptio._storage.http import Client, Reply
-from ckptio._storage.location import PathLike, Url
-from ckptio._storage.network import ReplacedError, retrying
+from ckptio._storage.network import ReplacedError, Url, retrying
 from ckptio._storage.progress import Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
+from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import FileSource, Source
-
-CacheOption: TypeAlias = PathLike | Literal[False] | None
+from ckptio._storage.store import NO_CACHE, Download, PathLike, Write
 
 _CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
 # Query fields of S3's, CloudFront's, Google's and Azure's signatures, which name no file.
@@ -35,12 +33,28 @@ _SIGNATURE_FIELD = re.compile(
 _FOOTER_BYTES = 1024
 
 
-class _Entry:
+class HttpStore(FsspecStore):
+    """An http(s) URL, which is read-only."""
+
+    def kind(self) -> str:
+        return "file"
+
+    @contextlib.contextmanager
+    def open(self, download: Download = NO_CACHE) -> Iterator[Source]:
+        is_chained = not self.address.lower().startswith(("http://", "https://"))
+        with super().open() if is_chained else _open_http(self, download) as source:
+            yield source
+
+    def _backend(self) -> tuple[Any, str]:
+        raise ValueError(f"{self} can only be loaded. Save to a path or to an object store.")
+
+
+class _CacheEntry:
     """The cache's file for one URL: the download, then a footer of JSON that gives its version."""
 
     def __init__(self, url: Url, folder: PathLike | None) -> None:
         folder = os.path.join(torch.hub.get_dir(), "ckptio") if folder is None else folder
-        address, _, query = url.text.partition("?")
+        address, _, query = url.address.partition("?")
         fields = query.split("&")
         if any(re.match(r"(x-\w+-)?sig(nature)?=", field, re.IGNORECASE) for field in fields):
             fields = [field for field in fields if not _SIGNATURE_FIELD.match(field)]
@@ -65,7 +79,7 @@ class _Entry:
                 write([chunk])
             write([_footer(reply)])
 
-        local.replace_file(self.path, 0, produce, durable=False)
+        atomic.replace_file(self.path, 0, produce, durable=False)
 
     def drop(self) -> None:
         with contextlib.suppress(OSError):
@@ -73,15 +87,12 @@ class _Entry:
 
 
 @contextlib.contextmanager
-def open_http(
-    url: Url, cache_dir: CacheOption, progress: Progress, *, partly: bool
-) -> Iterator[Source]:
-    """Open `url`. If it is needed only `partly`, ranges are preferred to a download."""
-    entry = None if cache_dir is False else _Entry(url, cache_dir)
+def _open_http(url: Url, download: Download) -> Iterator[Source]:
+    cache_dir, progress, partly = download
+    entry = None if cache_dir is False else _CacheEntry(url, cache_dir)
     with contextlib.ExitStack() as stack:
         cached = entry.open(str(url), stack) if entry else None
-        attempt = functools.partial(_open, url, entry, cached, progress, stack, partly=partly)
-        source = retrying(attempt)
+        source = retrying(lambda: _open(url, entry, cached, progress, stack, partly=partly))
         try:
             yield source
         except CorruptCheckpointError:
@@ -94,7 +105,7 @@ def open_http(
 
 def _open(
     url: Url,
-    entry: _Entry | None,
+    entry: _CacheEntry | None,
     cached: tuple[Source, dict[str, str]] | None,
     progress: Progress,
     stack: contextlib.ExitStack,
@@ -114,8 +125,8 @@ def _open(
     if reply.status != 206 or reply.size is None:
         with client.get({}) as reply:
             return _download(reply.body(), reply, entry, name, progress, stack)
-    helpers = stack.enter_context(Helpers(CONNECTIONS))
-    ranged = RangedSource(name, reply.size, functools.partial(client.fetch, reply), helpers)
+    pool = stack.enter_context(ThreadPool(CONNECTIONS))
+    ranged = RangedSource(name, reply.size, functools.partial(client.fetch, reply), pool)
     if partly or entry is None:
         return ranged
     return _download(ranged.chunks(), reply, entry, name, progress, stack)
@@ -133,7 +144,7 @@ def _footer(reply: Reply) -> bytes:
 def _download(
     chunks: Iterable[bytes],
     reply: Reply,
-    entry: _Entry | None,
+    entry: _CacheEntry | None,
     name: str,
     progress: Progress,
     stack: contextlib.ExitStack,

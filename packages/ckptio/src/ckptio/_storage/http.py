@@ -14,8 +14,7 @@ from typing import Any
 import fsspec
 import fsspec.asyn
 
-from ckptio._storage.location import Url
-from ckptio._storage.network import ReplacedError, reporting, retrying
+from ckptio._storage.network import ReplacedError, Url, translating_errors
 
 _READ_BYTES = 1 << 20
 _SILENCE_SECONDS = 60
@@ -55,7 +54,7 @@ class Reply:
 
     def body(self) -> Iterator[bytes]:
         while True:
-            with reporting(self._url):
+            with translating_errors(self._url):
                 data = fsspec.asyn.sync(self._loop, self._response.content.read, _READ_BYTES)
             if not data:
                 return
@@ -78,8 +77,8 @@ class Client:
         self._url = url
         self._filesystem = HTTPFileSystem(**options)
         # Escape only what can't be sent as it is: a signature covers the exact spelling.
-        with reporting(url):
-            self._address = yarl.URL(_quoted(url.text), encoded=True)
+        with translating_errors(url):
+            self._address = yarl.URL(_quoted(url.address), encoded=True)
         # aiohttp's default gives a whole download five minutes.
         silence = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
         has_timeout = "timeout" in options["client_kwargs"]
@@ -88,7 +87,7 @@ class Client:
     @contextlib.contextmanager
     def get(self, headers: Mapping[str, str]) -> Iterator[Reply]:
         loop = self._filesystem.loop
-        with reporting(self._url):
+        with translating_errors(self._url):
             response = fsspec.asyn.sync(loop, self._send, headers)
         try:
             if (status := response.status) >= 400 and status != 416:
@@ -101,14 +100,10 @@ class Client:
 
     def fetch(self, first: Reply, start: int, end: int) -> bytes:
         """Return a range of the version that `first` came from."""
-
-        def attempt() -> bytes:
-            with self.get({"Range": f"bytes={start}-{end - 1}"}) as reply:
-                if (reply.status, reply.size, reply.version) != (206, first.size, first.version):
-                    raise ReplacedError(str(self._url))
-                return b"".join(reply.body())
-
-        return retrying(attempt)
+        with self.get({"Range": f"bytes={start}-{end - 1}"}) as reply:
+            if (reply.status, reply.size, reply.version) != (206, first.size, first.version):
+                raise ReplacedError(str(self._url))
+            return b"".join(reply.body())
 
     async def _send(self, headers: Mapping[str, str]) -> Any:
         options = self._defaults | self._filesystem.kwargs

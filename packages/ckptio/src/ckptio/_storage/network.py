@@ -1,13 +1,13 @@
-"""What all remote transfers share: bounded retries, and errors that show no secret."""
+"""What all remote transfers share: bounded retries, and messages that show no secret."""
 
 import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ckptio._base.errors import printable
-from ckptio._storage.location import Url
 
 _T = TypeVar("_T")
 
@@ -15,7 +15,25 @@ ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.2
 _SECRET_OPTION = re.compile(r"secret|token|passw|key|auth|credential|connection_str|cookie", re.I)
 _QUERY_OR_LOGIN = re.compile(r"\?[^\s'\"]+|(?<=://)[^/\s]*@")
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, FileExistsError)
+_QUERY = re.compile(r"\?[\w-]+=.*")
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, FileExistsError)
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """A URL and the options for its file system. As a string it shows no login and no query."""
+
+    address: str
+    options: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        shown = _LOGIN.sub("", self.address)
+        return shown.partition("?")[0] if is_http(shown) else _QUERY.sub("", shown)
+
+
+def is_http(url: str) -> bool:
+    return re.search(r"(^|::)https?://", url, re.IGNORECASE) is not None
 
 
 class ReplacedError(OSError):
@@ -35,14 +53,16 @@ def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -
 
 
 @contextlib.contextmanager
-def reporting(url: Url, fallback: type[OSError] = ConnectionError) -> Iterator[None]:
+def translating_errors(url: Url, fallback: type[OSError] = ConnectionError) -> Iterator[None]:
     """Raise a client library's error as an `OSError` that names `url` and gives nothing away."""
     try:
         yield
     except (ReplacedError, ImportError, MemoryError):
         raise
     except Exception as error:
-        kind: type[Exception] = next((k for k in _LASTING if isinstance(error, k)), fallback)
+        kind: type[Exception] = next(
+            (k for k in _PERMANENT_ERRORS if isinstance(error, k)), fallback
+        )
         if isinstance(error, (TypeError, ValueError)) and not isinstance(error, OSError):
             kind = ValueError
         reason = _QUERY_OR_LOGIN.sub("", f"{type(error).__name__}: {error}")

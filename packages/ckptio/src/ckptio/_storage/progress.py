@@ -1,6 +1,5 @@
 """Report how far a transfer has come: to a callback, or as a bar."""
 
-import functools
 import sys
 import threading
 import time
@@ -8,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ckptio._base.errors import printable
-from ckptio._format.zip.batches import Piece, Write
 
 ProgressOption: TypeAlias = bool | Callable[[int, int | None], object] | None
 
@@ -44,15 +42,6 @@ class Progress:
         """Report no more, as when a download has been counted and only its local copy is read."""
         self._callback = self._bar_from = None
 
-    def counting(self, produce: Callable[[Write], None]) -> Callable[[Write], None]:
-        """Wrap `produce` so that each batch is counted once it is written."""
-
-        def write_and_count(write: Write, pieces: list[Piece]) -> None:
-            write(pieces)
-            self.advance(sum(map(len, pieces)))
-
-        return lambda write: produce(functools.partial(write_and_count, write))
-
     def advance(self, nbytes: int) -> None:
         if self._callback is None and self._bar_from is None:
             return
@@ -73,6 +62,9 @@ class Progress:
             )
         self._bar.total = self._total
         self._bar.update(self._done - self._bar.n)
+
+
+SILENT = Progress(False, "")  # It reports nothing, so all threads can share it.
 
 
 def _on_a_terminal() -> bool:

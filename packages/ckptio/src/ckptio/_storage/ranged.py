@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Callable, Iterable, Iterator
 
-from ckptio._base.threads import Helpers
-from ckptio._storage.network import ReplacedError
+from ckptio._base.threads import Task, ThreadPool
+from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.source import Source
 
 # One connection to an object store is slow, and many are not. Together: 256 MiB at most.
@@ -20,17 +20,17 @@ class RangedSource(Source):
     """
 
     def __init__(
-        self, name: str, size: int, fetch: Callable[[int, int], bytes], helpers: Helpers
+        self, name: str, size: int, fetch: Callable[[int, int], bytes], pool: ThreadPool
     ) -> None:
         super().__init__(name, size)
         self._fetch = fetch
-        self._helpers = helpers
+        self._pool = pool
         self.expect([])
 
     def expect(self, spans: Iterable[tuple[int, int]]) -> None:
         self._blocks = list(_blocks(spans))
         self._by_start = sorted((start, number) for number, (start, _) in enumerate(self._blocks))
-        self._under_way: dict[int, Callable[[], bytes]] = {}
+        self._in_flight: dict[int, Task[bytes]] = {}
         self._started = 0
 
     def read_into(self, view: memoryview, offset: int) -> None:
@@ -48,18 +48,18 @@ class RangedSource(Source):
         start, number = self._by_start[place - 1]
         if offset >= self._blocks[number][1]:
             return None
-        for passed in [other for other in self._under_way if other < number]:
-            del self._under_way[passed]
+        for passed in [other for other in self._in_flight if other < number]:
+            del self._in_flight[passed]
         self._started = max(self._started, number)
         while self._started < min(number + CONNECTIONS, len(self._blocks)):
             block = self._blocks[self._started]
-            self._under_way[self._started] = self._helpers.start(self._get, *block)
+            self._in_flight[self._started] = self._pool.submit(self._get, *block)
             self._started += 1
-        result = self._under_way.get(number)
-        return None if result is None else memoryview(result())[offset - start :]
+        task = self._in_flight.get(number)
+        return None if task is None else memoryview(task.result())[offset - start :]
 
     def _get(self, start: int, end: int) -> bytes:
-        data = self._fetch(start, end)
+        data = retrying(lambda: self._fetch(start, end))
         if len(data) != end - start:
             raise ReplacedError(self.name)
         return data

@@ -1,151 +1,181 @@
-"""Write, read and list behind an fsspec URL: S3 on its own path, and any other file system."""
+"""The store for any fsspec URL. The stores for S3 and HTTP build on it."""
 
 import contextlib
 import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import fsspec
+import fsspec.asyn
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._base.errors import CorruptCheckpointError
-from ckptio._base.threads import Helpers
-from ckptio._format.zip.batches import Write
-from ckptio._storage import local
-from ckptio._storage.location import Url
-from ckptio._storage.network import ReplacedError, reporting, retrying
-from ckptio._storage.progress import Progress
+from ckptio._base.threads import ThreadPool
+from ckptio._storage.local import LocalStore
+from ckptio._storage.network import ReplacedError, Url, translating_errors
+from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
-from ckptio._storage.s3 import S3Object, is_s3
 from ckptio._storage.source import FileSource, Source
+from ckptio._storage.store import NO_CACHE, Download, Produce, Store
 from ckptio._storage.streams import write_pieces
 
 # The fields of `info()` by which the file systems tell one version of a file from the next.
 _VERSION_FIELDS = ("size", "etag", "generation", "mtime", "created", "updated", "last_modified")
 
+if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
+    # With an older fsspec, a forked child would wait forever for the parent's event loop.
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
-def upload(url: Url, size: int, produce: Callable[[Write], None], progress: Progress) -> None:
-    """Replace a file whole. `fs.open(path, "wb")` would commit a part of it on any exception."""
-    filesystem, path = _store_of(url)
-    if is_s3(filesystem):
-        S3Object(url, filesystem, path).upload(size, produce, progress)
-    elif isinstance(filesystem, LocalFileSystem):
-        local.replace_file(path, size, progress.counting(produce), durable=True)
-    else:
+
+class FsspecStore(Url, Store):
+    """A URL that fsspec can reach, possibly behind a cache such as `simplecache::`."""
+
+    def identity(self) -> str:
+        return self.address
+
+    def child(self, name: str) -> Store:
+        return replace(self, address=f"{self.address.rstrip('/')}/{name}")
+
+    def kind(self) -> str | None:
+        filesystem, path = self._backend()
+        with contextlib.suppress(FileNotFoundError), translating_errors(self, OSError):
+            return str(filesystem.info(path)["type"])
+        return None
+
+    @contextlib.contextmanager
+    def open(self, download: Download = NO_CACHE) -> Iterator[Source]:
+        filesystem, path = self._resolve()
+        before = self._version(filesystem, path)
+        try:
+            with self._open_ranges(filesystem, path, before["size"]) as source:
+                yield source
+        except CorruptCheckpointError:
+            if self._version(filesystem, path) == before:
+                raise
+            raise ReplacedError(str(self)) from None
+        if self._version(filesystem, path) != before:
+            raise ReplacedError(str(self))
+
+    def put(
+        self, size: int, produce: Produce, progress: Progress = SILENT, *, durable: bool = True
+    ) -> None:
+        self._upload(size, produce, progress)
+        self._drop_cached_copy()
+
+    def list_names(self) -> list[str]:
+        filesystem, path = self._backend()
+        with translating_errors(self, OSError):
+            filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
+            try:
+                paths = filesystem.ls(path, detail=False)
+            except FileNotFoundError:
+                if filesystem.async_impl:  # An object store. This raises if the bucket is missing.
+                    filesystem.info(path.partition("/")[0])
+                return []
+        return [each.rstrip("/").rpartition("/")[2] for each in paths if each.rstrip("/") != path]
+
+    def rename(self, new: Store) -> None:
+        filesystem, path = self._backend()
+        filesystem.invalidate_cache(path)
+        if self.kind() == "directory":
+            for name in sorted(self.list_names()):
+                self.child(name).rename(new.child(name))
+            return
+        with translating_errors(self, OSError):
+            _move(filesystem, path, replace(self, address=new.address)._backend()[1])
+        self._drop_cached_copy()
+
+    def remove(self) -> None:
+        filesystem, path = self._backend()
+        with contextlib.suppress(FileNotFoundError), translating_errors(self, OSError):
+            filesystem.rm_file(path)  # `rm` would take `e[1].ckpt` for a glob pattern.
+        self._drop_cached_copy()
+
+    def _resolve(self) -> tuple[Any, str]:
+        """Return the file system to read from, and the path inside it."""
+        # Don't keep the instance: it breaks after `fork`, and fsspec caches one per process.
+        with translating_errors(self, OSError):
+            filesystem, path = fsspec.core.url_to_fs(self.address, **self.options)
+        # Skip a cache with no folder of its own. It belongs to one thread, so it would go stale
+        # when another thread saves.
+        while (
+            isinstance(filesystem, CachingFileSystem)
+            and filesystem.storage_options.get("cache_storage", "TMP") == "TMP"
+        ):
+            filesystem = filesystem.fs
+        return filesystem, path
+
+    def _backend(self) -> tuple[Any, str]:
+        """Return the file system to write to. It skips caches, as they commit partial files."""
+        filesystem, path = self._resolve()
+        while isinstance(filesystem, CachingFileSystem):
+            filesystem = filesystem.fs
+        return filesystem, path
+
+    def _upload(self, size: int, produce: Produce, progress: Progress) -> None:
+        """Upload from a temporary file. `open(path, "wb")` would commit a part after an error."""
+        filesystem, path = self._backend()
+        if isinstance(filesystem, LocalFileSystem):
+            LocalStore(path).put(size, produce, progress)
+            return
         with tempfile.TemporaryDirectory(prefix="ckptio-") as folder:
             with open(spool := os.path.join(folder, "upload"), "wb") as file:
                 produce(functools.partial(write_pieces, file))
-            with reporting(url, OSError):
+            with translating_errors(self, OSError):
                 _put_whole(filesystem, spool, path, progress)
-    _drop_cached_copy(url)
 
+    def _drop_cached_copy(self) -> None:
+        filesystem, path = self._resolve()
+        if isinstance(filesystem, CachingFileSystem):
+            filesystem.pop_from_cache(path)
+            # simplecache keeps no metadata, so that call does not remove its copy.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(filesystem.storage[-1], filesystem.hash_name(path)))
 
-@contextlib.contextmanager
-def open_url(url: Url) -> Iterator[Source]:
-    """Open one version of a file; raise `ReplacedError` if another has taken its place."""
-    filesystem, path = _resolve(url)
-    if is_s3(filesystem):
-        size, fetch = S3Object(url, filesystem, path).open()
-        with Helpers(CONNECTIONS) as helpers:
-            yield RangedSource(str(url), size, fetch, helpers)
-        return
-    before = _version(url, filesystem, path)
-    try:
-        with _open_other(url, filesystem, path, before["size"]) as source:
-            yield source
-    except CorruptCheckpointError:
-        if _version(url, filesystem, path) == before:
-            raise
-        raise ReplacedError(str(url)) from None
-    if _version(url, filesystem, path) != before:
-        raise ReplacedError(str(url))
+    def _version(self, filesystem: Any, path: str) -> dict[str, Any]:
+        if isinstance(filesystem, CachingFileSystem):
+            return {"size": None}  # The user asked for the cached copy, even if it is outdated.
+        with translating_errors(self, OSError):
+            filesystem.invalidate_cache(path.rpartition("/")[0])
+            info = filesystem.info(path)
+            if info["type"] == "directory":
+                raise IsADirectoryError("it is a folder; name a checkpoint file inside it")
+        return {name: info.get(name) for name in _VERSION_FIELDS}
 
+    @contextlib.contextmanager
+    def _open_ranges(self, filesystem: Any, path: str, size: int | None) -> Iterator[Source]:
+        if size is None:
+            with translating_errors(self, OSError):
+                file = filesystem.open(path, "rb")
+            with file:
+                yield FileSource(file, str(self))
+            return
+        # Only the asynchronous file systems are safe to use from several threads.
+        lock = contextlib.nullcontext() if filesystem.async_impl else threading.Lock()
 
-def kind(url: Url) -> str | None:
-    if url.is_http:
-        return "file"
-    filesystem, path = _store_of(url)
-    with contextlib.suppress(FileNotFoundError), reporting(url, OSError):
-        return str(filesystem.info(path)["type"])
-    return None
+        def fetch(start: int, end: int) -> Any:
+            with lock, translating_errors(self):
+                return filesystem.cat_file(path, start=start, end=end)
 
-
-def list_names(url: Url) -> list[str]:
-    filesystem, path = _store_of(url)
-    if is_s3(filesystem):
-        return S3Object(url, filesystem, path).list_names()
-    with reporting(url, OSError):
-        filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
-        try:
-            paths = filesystem.ls(path, detail=False)
-        except FileNotFoundError:
-            if filesystem.async_impl:  # An object store: is it the bucket that is missing?
-                filesystem.info(path.partition("/")[0])
-            return []
-    return [each.rstrip("/").rpartition("/")[2] for each in paths if each.rstrip("/") != path]
-
-
-def remove(url: Url) -> None:
-    filesystem, path = _store_of(url)
-    with reporting(url, OSError):
-        filesystem.rm_file(path)  # `rm` would take `e[1].ckpt` for a pattern.
-    _drop_cached_copy(url)
-
-
-def move(old: Url, new: Url) -> None:
-    filesystem, path = _store_of(old)
-    with reporting(old, OSError):
-        filesystem.invalidate_cache(path)
-        _move(filesystem, path, _store_of(new)[1])
-    _drop_cached_copy(old)
-
-
-def _resolve(url: Url) -> tuple[Any, str]:
-    # Never kept: an instance breaks after `fork`, and fsspec caches one for each process.
-    with reporting(url, OSError):
-        filesystem, path = url.resolve()
-    # A cache with no folder of its own is one thread's, and would miss what another has saved.
-    while (
-        isinstance(filesystem, CachingFileSystem)
-        and filesystem.storage_options.get("cache_storage", "TMP") == "TMP"
-    ):
-        filesystem = filesystem.fs
-    return filesystem, path
-
-
-def _store_of(url: Url) -> tuple[Any, str]:
-    """Return the file system behind any `simplecache::` and its like, which commit parts too."""
-    if url.is_http:
-        raise ValueError(f"{url} can only be loaded. Save to a path or to an object store.")
-    filesystem, path = _resolve(url)
-    while isinstance(filesystem, CachingFileSystem):
-        filesystem = filesystem.fs
-    return filesystem, path
-
-
-def _drop_cached_copy(url: Url) -> None:
-    filesystem, path = _resolve(url)
-    if isinstance(filesystem, CachingFileSystem):
-        filesystem.pop_from_cache(path)
-        # simplecache keeps no metadata, so that call does not reach its copy.
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(filesystem.storage[-1], filesystem.hash_name(path)))
+        with ThreadPool(CONNECTIONS if filesystem.async_impl else 1) as pool:
+            yield RangedSource(str(self), size, fetch, pool)
 
 
 def _put_whole(filesystem: Any, spool: str, path: str, progress: Progress) -> None:
-    if filesystem.async_impl:  # An object store, where an upload shows only once it is complete.
-        filesystem.put_file(spool, path, callback=_Counter(progress))
+    if filesystem.async_impl:  # An object store, where an upload appears only once it is complete.
+        filesystem.put_file(spool, path, callback=_ProgressCallback(progress))
         return
     folder = path.rpartition("/")[0]
     temporary = f"{folder}/.ckptio-{os.urandom(8).hex()}.tmp"
     try:
         if folder:
             filesystem.makedirs(folder, exist_ok=True)
-        filesystem.put_file(spool, temporary, callback=_Counter(progress))
+        filesystem.put_file(spool, temporary, callback=_ProgressCallback(progress))
         _move(filesystem, temporary, path)
     except BaseException:
         with contextlib.suppress(Exception):
@@ -156,12 +186,12 @@ def _put_whole(filesystem: Any, spool: str, path: str, progress: Progress) -> No
 def _move(filesystem: Any, old: str, new: str) -> None:
     if type(filesystem).mv is not fsspec.AbstractFileSystem.mv:  # It has a real rename.
         filesystem.mv(old, new)
-    else:  # The inherited `mv` does the same, but globs.
+    else:  # The inherited `mv` also copies and removes, but it expands glob patterns.
         filesystem.cp_file(old, new)
         filesystem.rm_file(old)
 
 
-class _Counter(fsspec.Callback):  # type: ignore[misc]
+class _ProgressCallback(fsspec.Callback):  # type: ignore[misc]
     def __init__(self, progress: Progress) -> None:
         super().__init__()
         self._progress, self._counted = progress, 0
@@ -169,38 +199,3 @@ class _Counter(fsspec.Callback):  # type: ignore[misc]
     def call(self, *args: object, **kwargs: object) -> None:
         self._progress.advance(self.value - self._counted)
         self._counted = self.value
-
-
-def _version(url: Url, filesystem: Any, path: str) -> dict[str, Any]:
-    if isinstance(filesystem, CachingFileSystem):
-        return {"size": None}  # The caller has asked for the cache's copy, whatever came since.
-    with reporting(url, OSError):
-        filesystem.invalidate_cache(path.rpartition("/")[0])
-        info = filesystem.info(path)
-        if info["type"] == "directory":
-            raise IsADirectoryError("it is a folder; name a checkpoint file inside it")
-    return {name: info.get(name) for name in _VERSION_FIELDS}
-
-
-@contextlib.contextmanager
-def _open_other(url: Url, filesystem: Any, path: str, size: int | None) -> Iterator[Source]:
-    def fetch_once(start: int, end: int) -> bytes:
-        with reporting(url):
-            data: bytes = filesystem.cat_file(path, start=start, end=end)
-            return data
-
-    if size is None:
-        with reporting(url, OSError):
-            file = filesystem.open(path, "rb")
-        with file:
-            yield FileSource(file, str(url))
-        return
-    # Only the asynchronous file systems are safe to use from several threads.
-    with Helpers(CONNECTIONS if filesystem.async_impl else 1) as helpers:
-        lock = contextlib.nullcontext() if filesystem.async_impl else threading.Lock()
-
-        def fetch(start: int, end: int) -> bytes:
-            with lock:
-                return retrying(lambda: fetch_once(start, end))
-
-        yield RangedSource(str(url), size, fetch, helpers)

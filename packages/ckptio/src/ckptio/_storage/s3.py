@@ -1,18 +1,19 @@
-"""S3, through s3fs's client: parallel uploads that appear whole, and reads of one version."""
+"""The store for S3: parallel uploads that appear whole, and reads of one version."""
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fsspec.asyn
 
-from ckptio._base.threads import Helpers
-from ckptio._format.zip.batches import Piece, Write
-from ckptio._storage.location import Url
-from ckptio._storage.network import ReplacedError, reporting, retrying
+from ckptio._base.threads import Task, ThreadPool
+from ckptio._storage.network import ReplacedError, Url, translating_errors
 from ckptio._storage.progress import Progress
-from ckptio._storage.ranged import CONNECTIONS
+from ckptio._storage.ranged import CONNECTIONS, RangedSource
+from ckptio._storage.remote import FsspecStore
+from ckptio._storage.source import Source
+from ckptio._storage.store import NO_CACHE, Download, Piece, Produce
 
 _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
@@ -20,8 +21,25 @@ _SMALLEST_PART = 5 << 20
 _IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
 
 
-def is_s3(filesystem: Any) -> bool:
-    return any(base.__name__ == "S3FileSystem" for base in type(filesystem).__mro__)
+class S3Store(FsspecStore):
+    """An `s3://` URL, possibly behind a cache. It sends its own requests through s3fs's client."""
+
+    @contextlib.contextmanager
+    def open(self, download: Download = NO_CACHE) -> Iterator[Source]:
+        filesystem, path = self._resolve()
+        is_cached = not is_s3(type(filesystem))
+        with super().open() if is_cached else _S3Object(self, filesystem, path).open() as source:
+            yield source
+
+    def list_names(self) -> list[str]:
+        return _S3Object(self, *self._backend()).list_names()
+
+    def _upload(self, size: int, produce: Produce, progress: Progress) -> None:
+        _S3Object(self, *self._backend()).upload(size, produce, progress)
+
+
+def is_s3(filesystem_class: type) -> bool:
+    return any(base.__name__ == "S3FileSystem" for base in filesystem_class.__mro__)
 
 
 def part_size(size: int) -> int:
@@ -29,7 +47,7 @@ def part_size(size: int) -> int:
     return max(_SMALLEST_PART, -(-size // _MAX_PARTS))
 
 
-class S3Object:
+class _S3Object:
     """One key in a bucket. No call here goes through s3fs's cache of listings, or globs."""
 
     def __init__(self, url: Url, filesystem: Any, path: str) -> None:
@@ -56,17 +74,18 @@ class S3Object:
                 return [name.removeprefix(prefix).rstrip("/") for name in names if name != prefix]
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def open(self) -> tuple[int, Callable[[int, int], bytes]]:
-        """Return the object's size, and a function that fetches ranges of this very version."""
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Source]:
         head = self._call("head_object", Key=self._key, **self._version)
 
         def fetch(start: int, end: int) -> bytes:
-            wanted = {"Range": f"bytes={start}-{end - 1}", "IfMatch": head["ETag"], **self._version}
-            return retrying(lambda: self._read(wanted))
+            span = f"bytes={start}-{end - 1}"
+            return self._read({"Range": span, "IfMatch": head["ETag"], **self._version})
 
-        return head["ContentLength"], fetch
+        with ThreadPool(CONNECTIONS) as pool:
+            yield RangedSource(str(self._url), head["ContentLength"], fetch, pool)
 
-    def upload(self, size: int, produce: Callable[[Write], None], progress: Progress) -> None:
+    def upload(self, size: int, produce: Produce, progress: Progress) -> None:
         try:
             if size <= _SMALLEST_PART:
                 body = bytearray()
@@ -78,9 +97,7 @@ class S3Object:
         finally:
             self._users_filesystem.invalidate_cache(self._path)
 
-    def _upload_in_parts(
-        self, size: int, produce: Callable[[Write], None], progress: Progress
-    ) -> None:
+    def _upload_in_parts(self, size: int, produce: Produce, progress: Progress) -> None:
         upload_id = self._call("create_multipart_upload", Key=self._key)["UploadId"]
         upload = {"Key": self._key, "UploadId": upload_id}
 
@@ -90,8 +107,8 @@ class S3Object:
             return {"PartNumber": number, "ETag": reply["ETag"]}
 
         try:
-            with Helpers(CONNECTIONS) as helpers:
-                parts = _Parts(part_size(size), send, helpers)
+            with ThreadPool(CONNECTIONS) as pool:
+                parts = _Parts(part_size(size), send, pool)
                 produce(parts.write)
                 listing = {"Parts": parts.finish()}
             self._call("complete_multipart_upload", MultipartUpload=listing, **upload)
@@ -102,11 +119,11 @@ class S3Object:
 
     def _call(self, method: str, **arguments: Any) -> Any:
         """Make one request, which botocore and s3fs retry a bounded number of times."""
-        with reporting(self._url, OSError):
+        with translating_errors(self._url, OSError):
             return self._filesystem.call_s3(method, Bucket=self._bucket, **arguments)
 
     def _read(self, wanted: dict[str, str]) -> bytes:
-        with reporting(self._url, OSError):
+        with translating_errors(self._url, OSError):
             try:
                 arguments = {"Bucket": self._bucket, "Key": self._key, **wanted}
                 body = self._filesystem.call_s3("get_object", **arguments)["Body"]
@@ -115,7 +132,7 @@ class S3Object:
                 if code in ("PreconditionFailed", "InvalidRange"):
                     raise ReplacedError(str(self._url)) from None
                 raise
-        with reporting(self._url):  # A body that breaks off is not retried below us.
+        with translating_errors(self._url):  # A body that breaks off is not retried below us.
             data: bytes = fsspec.asyn.sync(self._filesystem.loop, _drain, body)
             return data
 
@@ -130,10 +147,10 @@ async def _drain(body: Any) -> Any:
 class _Parts:
     """Cuts a stream into equal parts, and keeps a bounded number of bytes on their way."""
 
-    def __init__(self, size: int, send: Callable[[int, bytes], Any], helpers: Helpers) -> None:
-        self._size, self._send, self._helpers = size, send, helpers
+    def __init__(self, size: int, send: Callable[[int, bytes], Any], pool: ThreadPool) -> None:
+        self._size, self._send, self._pool = size, send, pool
         self._waiting = bytearray()
-        self._under_way: collections.deque[Callable[[], Any]] = collections.deque()
+        self._in_flight: collections.deque[Task[Any]] = collections.deque()
         self._sent: list[Any] = []
 
     def write(self, pieces: list[Piece]) -> None:
@@ -147,10 +164,10 @@ class _Parts:
     def finish(self) -> list[Any]:
         if self._waiting:
             self._start(bytes(self._waiting))
-        return self._sent + [result() for result in self._under_way]
+        return self._sent + [task.result() for task in self._in_flight]
 
     def _start(self, body: bytes) -> None:
-        while self._under_way and (len(self._under_way) + 1) * self._size > _IN_FLIGHT_BYTES:
-            self._sent.append(self._under_way.popleft()())
-        number = len(self._sent) + len(self._under_way) + 1
-        self._under_way.append(self._helpers.start(self._send, number, body))
+        while self._in_flight and (len(self._in_flight) + 1) * self._size > _IN_FLIGHT_BYTES:
+            self._sent.append(self._in_flight.popleft().result())
+        number = len(self._sent) + len(self._in_flight) + 1
+        self._in_flight.append(self._pool.submit(self._send, number, body))

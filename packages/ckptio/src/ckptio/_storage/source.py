@@ -4,6 +4,7 @@ import abc
 import contextlib
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -127,3 +128,15 @@ class Slice(Source):
 
     def expect(self, spans: Iterable[tuple[int, int]]) -> None:
         self._whole.expect((self._start + start, self._start + end) for start, end in spans)
+
+
+@contextlib.contextmanager
+def open_file(file: IO[bytes], name: str, path: str | None = None) -> Iterator[Source]:
+    """Return an open file as a source. One that can't seek is copied to a temporary file first."""
+    if file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek"):
+        yield FileSource(file, name, path)
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield FileSource(copy, name)

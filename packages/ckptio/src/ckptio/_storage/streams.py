@@ -1,29 +1,47 @@
-"""Write to a file object that the caller opened."""
+"""Read and write a file object that the caller opened."""
 
+import contextlib
 import errno
+import functools
 import io
+from dataclasses import dataclass
 from typing import IO
 
-from ckptio._format.zip.batches import Piece
+from ckptio._storage.progress import SILENT, Progress
+from ckptio._storage.source import Source, open_file
+from ckptio._storage.store import NO_CACHE, Download, File, Piece, Produce, counting
 
 
-def require_binary(file: object, method: str) -> None:
-    """Refuse what is neither a path nor a binary file that has `method`."""
-    if isinstance(file, io.TextIOBase):
-        raise TypeError(f"The file is open in text mode. Open it with '{method[0]}b'.")
-    if not hasattr(file, method):
-        raise TypeError(
-            f"Expected a path, a URL or an open binary file, got {type(file).__name__}."
-        )
+@dataclass(frozen=True)
+class Stream(File):
+    """An open binary file. It is written in place, and its owner syncs and closes it."""
+
+    file: IO[bytes]
+
+    def __str__(self) -> str:
+        name = getattr(self.file, "name", None)
+        return name if isinstance(name, str) and name else "The open file"
+
+    def identity(self) -> str:
+        return f"<file object {id(self.file)}>"
+
+    def open(self, download: Download = NO_CACHE) -> contextlib.AbstractContextManager[Source]:
+        return open_file(self.file, str(self))
+
+    def put(
+        self, size: int, produce: Produce, progress: Progress = SILENT, *, durable: bool = True
+    ) -> None:
+        counting(produce, progress)(functools.partial(write_pieces, self.file))
+        self.file.flush()
 
 
 def write_pieces(file: IO[bytes], pieces: list[Piece]) -> None:
-    # Joined into a copy, because the file may keep what it is given.
+    # Join them into a copy, because the file may keep a reference to what it is given.
     data = b"".join(pieces)
     while data:
         written: int | None = file.write(data)
         if not isinstance(file, io.RawIOBase):
-            return
-        if not written:  # Only a raw file may take less than all.
+            return  # Only a raw file can write less than it is given.
+        if not written:
             raise BlockingIOError(errno.EAGAIN, "The file accepted no bytes; is it non-blocking?")
         data = data[written:]

@@ -43,7 +43,7 @@ def to_saved_device(storage: torch.UntypedStorage, location: str) -> torch.Untyp
     return torch_compat.restorer(location if is_there else device.type)(storage, location)
 
 
-def adopted_parts(state: Mapping[str, Any], saved: dict[str, Any]) -> list[KeyPath]:
+def parts_kept_as_loaded(state: Mapping[str, Any], saved: dict[str, Any]) -> list[KeyPath]:
     """Return the saved parts whose tensors stay on the device that they are loaded to.
 
     The rest is copied to its owner's device, so loading it to a GPU would hold it there twice.

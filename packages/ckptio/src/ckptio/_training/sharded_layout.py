@@ -1,8 +1,8 @@
-"""The folder of a sharded checkpoint, which `torch.distributed.checkpoint` can also open.
+"""A step as a folder of shards, which `torch.distributed.checkpoint` can also open.
 
-Each save gives its shard files new names, and then replaces `.metadata`, which names them. That one
-replacement is the commit. `.metadata` is torch's pickle, then an archive of ours, then that
-archive's length. torch's unpickling stops before the archive, and ckptio never unpickles the rest.
+Each save gives its shard files new names, and then replaces `.metadata`, which lists them. That one
+replacement is the commit. `.metadata` holds torch's pickle, then our archive, then that archive's
+length. torch reads only the pickle, and ckptio never unpickles it.
 """
 
 import contextlib
@@ -12,23 +12,24 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from ckptio._base.crc import crc32
 from ckptio._base.errors import damaged, unreadable
-from ckptio._format.pickles.pickling import Capture
-from ckptio._format.zip.batches import Write
+from ckptio._base.memory import Capture
 from ckptio._format.zip.reader import open_archive
 from ckptio._format.zip.writer import Archive
+from ckptio._io.load import open_source
 from ckptio._io.verify import Verification, verify_source
-from ckptio._storage import files
-from ckptio._storage.location import Url
-from ckptio._storage.opening import open_source
 from ckptio._storage.source import FileSource, Slice, Source
+from ckptio._storage.store import Store, Write
+from ckptio._training.layout import Fill, Layout, Staged
+from ckptio._training.ranks import Ranks
+from ckptio._training.skeleton import Item, skeleton_of
 
-METADATA = ".metadata"
-
+_METADATA = ".metadata"  # It sorts before the shards, so a renamed folder loses its commit first.
 _FORMAT = 1
 _INDEX_RECORD = "ckptio/shards.json"
 _FOOTER = struct.Struct("<Q8s")
@@ -36,119 +37,113 @@ _FOOTER_MAGIC = b"ckptio\r\n"
 _SHARD_FILE = re.compile(r"shard-[0-9a-f]{16}-[0-9]+\.distcp")
 
 
-class Item(NamedTuple):
-    """A chunk of a tensor, or a pickled value: one torch archive inside a shard file."""
+@dataclass
+class ShardedLayout(Layout):
+    """A folder with a shard file for each rank. The archive holds the state's skeleton."""
 
-    name: str
-    offsets: list[int] | None
-    sizes: list[int] | None
-    file: str
-    start: int
-    length: int
+    store: Store
+    suffix = ""
+    commits_in_background = False  # The other ranks expect the step as soon as `save` returns.
 
+    @staticmethod
+    def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
+        sharded = {name: value for name, value in contents.items() if name not in own_names}
+        skeleton, tensor_names = skeleton_of(sharded)
+        return Staged(contents | skeleton, sharded, tensor_names)
 
-def new_shard_names(count: int) -> list[str]:
-    token = os.urandom(8).hex()
-    return [f"shard-{token}-{rank}.distcp" for rank in range(count)]
+    def write(self, staged: Staged, ranks: Ranks) -> tuple[bytes, list[Item]]:
+        from ckptio._training import shards  # It imports torch's planners, which takes a second.
 
+        prefix = f"shard-{os.urandom(8).hex()}"  # Only rank 0's is used.
+        return shards.write(staged.sharded, self.store, prefix, ranks)
 
-def is_committed(folder: str | Url) -> bool:
-    try:
-        return METADATA in files.list_names(folder)
-    except NotADirectoryError:
-        return False
+    def commit(
+        self, archived: Capture, extras: Mapping[str, bytes], manifest: tuple[bytes, list[Item]]
+    ) -> None:
+        torch_metadata, items = manifest
+        index = {"format": _FORMAT, "metadata_crc": crc32(torch_metadata), "items": items}
+        archive = Archive(archived, {**extras, _INDEX_RECORD: json.dumps(index).encode()})
 
+        def produce(write: Write) -> None:
+            write([torch_metadata])
+            archive.write_to(write)
+            write([_FOOTER.pack(archive.size, _FOOTER_MAGIC)])
 
-def commit(
-    folder: str | Url,
-    torch_metadata: bytes,
-    items: list[Item],
-    skeleton: Capture,
-    extras: Mapping[str, bytes],
-) -> None:
-    """Make the shards that `items` name the folder's checkpoint, and delete all others."""
-    index = {"format": _FORMAT, "metadata_crc": crc32(torch_metadata), "items": items}
-    archive = Archive(skeleton, {**extras, _INDEX_RECORD: json.dumps(index).encode()})
+        size = len(torch_metadata) + archive.size + _FOOTER.size
+        self.store.child(_METADATA).put(size, produce)
+        self._remove_shards(keep={item.file for item in items})
 
-    def produce(write: Write) -> None:
-        write([torch_metadata])
-        archive.write_to(write)
-        write([_FOOTER.pack(archive.size, _FOOTER_MAGIC)])
+    def is_committed(self) -> bool:
+        try:
+            return _METADATA in self.store.list_names()
+        except NotADirectoryError:
+            return False
 
-    size = len(torch_metadata) + archive.size + _FOOTER.size
-    files.put(files.child(folder, METADATA), size, produce)
-    remove_shards(folder, keep={item.file for item in items})
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple[Source, Fill]]:
+        with self._open_metadata() as (source, items):
 
+            def fill(skeleton: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+                from ckptio._training import shards
 
-def remove_shards(folder: str | Url, keep: Iterable[str] = ()) -> None:
-    for name in set(filter(_SHARD_FILE.fullmatch, files.list_names(folder))) - set(keep):
-        files.remove(files.child(folder, name))
+                return shards.fill(skeleton, state, items, self._read_items)
 
+            yield source, fill
 
-def remove(folder: str | Url) -> None:
-    """Delete our files, the commit first, and the folder if nothing else is in it."""
-    files.remove(files.child(folder, METADATA))
-    remove_shards(folder)
-    files.remove_if_empty(folder)
+    def verify(self) -> Verification:
+        with self._open_metadata() as (source, items):
+            reports = [verify_source(source)]
+        reports += [verify_source(part) for _, part in self._read_items(items)]
+        return Verification(
+            records=sum(report.records for report in reports),
+            unchecked=sum(report.unchecked for report in reports),
+        )
 
+    def remove(self) -> None:
+        """Delete our files, the commit first. Delete the folder too if that leaves it empty."""
+        with contextlib.suppress(NotADirectoryError):
+            self.store.child(_METADATA).remove()
+            self._remove_shards(keep=set())
+            self.store.remove_if_empty()
 
-def move(old: str | Url, new: str | Url) -> None:
-    if not isinstance(old, Url):
-        files.rename(old, new)
-        return
-    # The commit goes first, so that a kill leaves no step whose shards have gone.
-    for name in sorted(files.list_names(old), key=lambda name: name != METADATA):
-        files.rename(files.child(old, name), files.child(new, name))
+    def _remove_shards(self, keep: set[str]) -> None:
+        for name in set(filter(_SHARD_FILE.fullmatch, self.store.list_names())) - keep:
+            self.store.child(name).remove()
 
+    @contextlib.contextmanager
+    def _open_metadata(self) -> Iterator[tuple[Source, list[Item]]]:
+        """Open our archive in `.metadata`, and list the items of the shards."""
+        with open_source(self.store.child(_METADATA)) as whole:
+            end = whole.size - _FOOTER.size
+            size, magic = _FOOTER.unpack(Slice(whole, end, _FOOTER.size).read(0, _FOOTER.size))
+            if magic != _FOOTER_MAGIC:
+                problem = "is cut off, or is not from ckptio. Try torch.distributed.checkpoint."
+                raise unreadable(whole.name, problem)
+            source = Slice(whole, end - size, size)
+            with open_archive(source) as reader:
+                if _INDEX_RECORD not in reader.records:
+                    raise damaged(whole.name, "is missing", _INDEX_RECORD)
+                index = json.loads(reader.read_alone(reader.records[_INDEX_RECORD]))
+            if (version := index["format"]) > _FORMAT:
+                raise ValueError(f"{self.store} is in sharded format {version}. Upgrade ckptio.")
+            if crc32(whole.read(0, end - size)) != index["metadata_crc"]:
+                raise damaged(whole.name, "torch's part of it fails its checksum")
+            items = [Item(*fields) for fields in index["items"]]
+            if not all(_SHARD_FILE.fullmatch(item.file) for item in items):
+                raise damaged(whole.name, "names a file that is not a shard", _INDEX_RECORD)
+            yield source, items
 
-@contextlib.contextmanager
-def open_commit(folder: str | Url) -> Iterator[tuple[Source, list[Item]]]:
-    """Open our archive in `.metadata`, and list the items of the shards."""
-    with open_source(files.child(folder, METADATA)) as whole:
-        end = whole.size - _FOOTER.size
-        size, magic = _FOOTER.unpack(Slice(whole, end, _FOOTER.size).read(0, _FOOTER.size))
-        if magic != _FOOTER_MAGIC:
-            problem = "is cut off, or ckptio did not write it. Try torch.distributed.checkpoint."
-            raise unreadable(whole.name, problem)
-        source = Slice(whole, end - size, size)
-        with open_archive(source) as reader:
-            if _INDEX_RECORD not in reader.records:
-                raise damaged(whole.name, "is missing", _INDEX_RECORD)
-            index = json.loads(reader.read_alone(reader.records[_INDEX_RECORD]))
-        if index["format"] > _FORMAT:
-            raise ValueError(f"{folder} is in sharded format {index['format']}. Upgrade ckptio.")
-        if crc32(whole.read(0, end - size)) != index["metadata_crc"]:
-            raise damaged(whole.name, "torch's part of it fails its checksum")
-        items = [Item(*fields) for fields in index["items"]]
-        if not all(_SHARD_FILE.fullmatch(item.file) for item in items):
-            raise damaged(whole.name, "names a file that is no shard", _INDEX_RECORD)
-        yield source, items
-
-
-def read_items(folder: str | Url, items: Iterable[Item]) -> Iterator[tuple[Item, Source]]:
-    """Yield the items in the order of their files, each as bytes in memory."""
-    for file, group in itertools.groupby(sorted(items, key=_place), key=lambda item: item.file):
-        wanted, location = list(group), files.child(folder, file)
-        with contextlib.ExitStack() as stack:
-            try:
-                shard = stack.enter_context(open_source(location))
-            except FileNotFoundError:
-                raise damaged(str(folder), f"its shard {file} is missing") from None
-            shard.expect((item.start, item.start + item.length) for item in wanted)
-            for item in wanted:
-                data = Slice(shard, item.start, item.length).read(0, item.length)
-                yield item, FileSource(io.BytesIO(data), f"{location} ({item.name})")
-
-
-def verify(folder: str | Url) -> Verification:
-    with open_commit(folder) as (source, items):
-        reports = [verify_source(source)]
-    reports += [verify_source(part) for _, part in read_items(folder, items)]
-    return Verification(
-        records=sum(report.records for report in reports),
-        unchecked=sum(report.unchecked for report in reports),
-    )
-
-
-def _place(item: Item) -> tuple[str, int]:
-    return item.file, item.start
+    def _read_items(self, items: Iterable[Item]) -> Iterator[tuple[Item, Source]]:
+        """Yield the items in the order of their files, each as bytes in memory."""
+        in_order = sorted(items, key=lambda item: (item.file, item.start))
+        for name, group in itertools.groupby(in_order, key=lambda item: item.file):
+            wanted, file = list(group), self.store.child(name)
+            with contextlib.ExitStack() as stack:
+                try:
+                    shard = stack.enter_context(open_source(file))
+                except FileNotFoundError:
+                    raise damaged(str(self.store), f"its shard {name} is missing") from None
+                shard.expect((item.start, item.start + item.length) for item in wanted)
+                for item in wanted:
+                    data = Slice(shard, item.start, item.length).read(0, item.length)
+                    yield item, FileSource(io.BytesIO(data), f"{file} ({item.name})")

@@ -3,33 +3,19 @@
 import io
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import printable
-from ckptio._base.memory import view_of
+from ckptio._base.memory import Capture, DeviceBytes, view_of
 from ckptio._format.pickles.opcodes import MARKER, PROTOCOL, StorageId, splice
 
 _NEVER_STORAGES = frozenset({int, str, bool, float, tuple, type(None)})
 _CPU = torch.device("cpu")
 _BYTE_CLASSES = {torch.UntypedStorage, torch_compat.STORAGE_CLASSES[torch.uint8]}
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
-
-
-class DeviceBytes(NamedTuple):
-    """The first `nbytes` of a storage that is not in host memory."""
-
-    storage: torch.UntypedStorage
-    nbytes: int
-
-
-class Capture(NamedTuple):
-    """A pickle, and in `blobs[n]` the bytes of the storage that it calls "n"."""
-
-    pickled: bytes
-    blobs: list[memoryview | DeviceBytes]
 
 
 class _Pickler(pickle.Pickler):

@@ -1,18 +1,13 @@
 """Gather many pieces of memory into few large writes, copying only what lives on a device."""
 
 import functools
-from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 
 from ckptio._base import memory
 from ckptio._base.crc import crc32
-from ckptio._format.pickles.pickling import DeviceBytes
-
-Piece: TypeAlias = bytes | memoryview
-# Writes the pieces in order. Their memory may be reused as soon as it returns.
-Write: TypeAlias = Callable[[list[Piece]], None]
+from ckptio._base.memory import DeviceBytes
+from ckptio._storage.store import Piece, Write
 
 # Batches end on multiples of this in the file, so no page is written again during its writeback.
 BATCH_BYTES = 8 << 20

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from ckptio._base import linux
 from ckptio._base.crc import combine, crc32
 from ckptio._base.errors import damaged, unreadable
-from ckptio._base.threads import Helpers, usable_cores
+from ckptio._base.threads import Task, ThreadPool, usable_cores
 from ckptio._format.zip import spec
 from ckptio._format.zip.index import Record, read_index
-from ckptio._storage.progress import Progress
+from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source
 
 # Small enough that a chunk is still in the core's cache when its CRC is computed.
@@ -22,13 +22,11 @@ _MAX_THREADS = 8
 
 @contextlib.contextmanager
 def open_archive(
-    source: Source, *, verify: bool = True, progress: Progress | None = None
+    source: Source, *, verify: bool = True, progress: Progress = SILENT
 ) -> Iterator["Reader"]:
     threads = min(usable_cores(), _MAX_THREADS) if source.is_parallel else 1
-    with Helpers(threads - 1) as helpers:
-        yield Reader(
-            source, helpers, threads, progress or Progress(False, source.name), verify=verify
-        )
+    with ThreadPool(threads - 1) as pool:
+        yield Reader(source, pool, threads, progress, verify=verify)
 
 
 class Reader:
@@ -41,12 +39,12 @@ class Reader:
     """
 
     def __init__(
-        self, source: Source, helpers: Helpers, threads: int, progress: Progress, *, verify: bool
+        self, source: Source, pool: ThreadPool, threads: int, progress: Progress, *, verify: bool
     ) -> None:
         self.name = source.name
         self.records = read_index(source)
         self.source = source
-        self._helpers = helpers
+        self._pool = pool
         self._threads = threads
         self._verify = verify
         self._progress = progress
@@ -145,13 +143,13 @@ class Reader:
         if threads < 2:
             return self._read_share(view, offset, crc)
         share = -(-len(view) // threads)
-        others: list[tuple[Callable[[], int], int]] = []
+        others: list[tuple[Task[int], int]] = []
         for start in range(share, len(view), share):
             part = view[start : start + share]
-            others.append((self._helpers.start(self._read_share, part, offset + start), len(part)))
+            others.append((self._pool.submit(self._read_share, part, offset + start), len(part)))
         crc = self._read_share(view[:share], offset, crc)
-        for result, size in others:
-            crc = combine(crc, result(), size)
+        for task, size in others:
+            crc = combine(crc, task.result(), size)
         return crc
 
     def _read_share(self, view: memoryview, offset: int, crc: int = 0) -> int:

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Mapping
 
 from ckptio._base.crc import crc32
-from ckptio._base.threads import Helpers
-from ckptio._format.pickles.pickling import Capture, DeviceBytes
+from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._base.threads import ThreadPool
 from ckptio._format.zip import spec
-from ckptio._format.zip.batches import Batches, Write
+from ckptio._format.zip.batches import Batches
+from ckptio._storage.store import Write
 
 _ALIGNMENT = 64  # So that `torch.load(mmap=True)` gives aligned tensors.
 _PADDING_TAG = 0x4246  # "FB", the extra field that torch pads with.
@@ -54,9 +55,9 @@ class Archive:
     def write_to(self, write: Write) -> None:
         """Write the file from its first byte to its last; `write` need not be able to seek."""
         batches, index = Batches(write), []
-        with Helpers(1) as helpers:
-            crcs_under_way = {
-                offset: helpers.start(crc32, blob)
+        with ThreadPool(1) as pool:
+            crc_tasks = {
+                offset: pool.submit(crc32, blob)
                 for blob, _, _, _, offset in self._records
                 if blob.nbytes >= _THREADED_CRC_BYTES and isinstance(blob, memoryview)
             }
@@ -64,7 +65,7 @@ class Archive:
                 batches.add(header)
                 if isinstance(blob, memoryview):
                     batches.add(blob)
-                    crc = crcs_under_way[offset]() if offset in crcs_under_way else crc32(blob)
+                    crc = crc_tasks[offset].result() if offset in crc_tasks else crc32(blob)
                 else:
                     crc = batches.add_from_device(blob)
                 size = blob.nbytes

@@ -1,0 +1,106 @@
+"""`Layout`: how one step of a run is stored. `FileLayout` stores it as one torch file."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+
+from ckptio._base.memory import Capture
+from ckptio._io.load import open_source
+from ckptio._io.save import ArchiveWriter
+from ckptio._io.verify import Verification, verify_file
+from ckptio._storage.source import Source
+from ckptio._storage.store import Store
+from ckptio._training.ranks import Ranks
+
+# Given the archive's contents and the live state, it reads any tensors that are stored elsewhere.
+Fill: TypeAlias = Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]]
+
+
+class Staged(NamedTuple):
+    """One rank's state, divided for writing.
+
+    Attributes:
+        archived: What `commit` stores in the step's archive.
+        sharded: The entries that all ranks store together, in `write`.
+        tensor_names: The names of the tensors in those entries. All ranks must have the same.
+    """
+
+    archived: dict[str, Any]
+    sharded: dict[str, Any]
+    tensor_names: list[str]
+
+
+class Layout(Protocol):
+    """One step at one place.
+
+    To save it, every rank calls `stage` and then `write`, and then rank 0 calls `commit`. Until
+    `commit` returns, readers find the step that was there before, or none.
+
+    Attributes:
+        store: The step's file or folder.
+        suffix: How the name of a manager's step ends.
+        commits_in_background: Whether a job queue may run `commit` while training goes on.
+    """
+
+    store: Store
+    suffix: ClassVar[str]
+    commits_in_background: ClassVar[bool]
+
+    def __init__(self, store: Store) -> None:
+        """Name a step. This does no I/O."""
+
+    @staticmethod
+    def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
+        """Divide this rank's entries. `own_names` are those that differ between ranks."""
+
+    def write(self, staged: Staged, ranks: Ranks) -> Any:
+        """Store this rank's part, and return the manifest that `commit` needs."""
+
+    def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: Any) -> None:
+        """Store the archive, with `extras` as further records. That makes the step appear."""
+
+    def is_committed(self) -> bool:
+        """Tell whether the existing file or folder is a step, and not what a killed save left."""
+
+    def open(self) -> contextlib.AbstractContextManager[tuple[Source, Fill]]:
+        """Open the step's archive."""
+
+    def verify(self) -> Verification:
+        """Check every record of the step."""
+
+    def remove(self) -> None:
+        """Delete the step. A kill leaves it either whole or uncommitted."""
+
+
+@dataclass
+class FileLayout(Layout):
+    """A single torch file. Rank 0 writes all of it in `commit`."""
+
+    store: Store
+    suffix = ".pt"
+    commits_in_background = True
+
+    @staticmethod
+    def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
+        return Staged(contents, {}, [])
+
+    def write(self, staged: Staged, ranks: Ranks) -> None:
+        """Do nothing, because nothing is sharded."""
+
+    def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: None) -> None:
+        ArchiveWriter(self.store)(archived, extras)
+
+    def is_committed(self) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple[Source, Fill]]:
+        with open_source(self.store) as source:
+            yield source, lambda contents, state: contents
+
+    def verify(self) -> Verification:
+        return verify_file(self.store)
+
+    def remove(self) -> None:
+        self.store.remove()
