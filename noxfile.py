@@ -13,22 +13,28 @@ ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 NOX = "nox>=2025.2.9"
 TORCH = "2.13.0"
+RELEASED = "6fef7de"  # The latest release. `api` compares with it.
 # Python and torch. The first entry also has every dependency at its declared floor.
 MATRIX = [("3.10", "2.6"), ("3.11", "2.10"), ("3.12", "2.13"), ("3.13", "2.14")]
 CUDA_TORCHES = ["2.6.0", "2.10.0", TORCH, "2.14.1"]
-# These try the repository, its packaging and its demo, for which one version of torch is enough.
+# These test the repository, its packaging and its demo. One version of torch is enough for them.
 REPOSITORY_TESTS = [
     f"tests-integration/test_{n}.py" for n in ("commands", "installs", "repository")
 ]
 # These need no fork, no POSIX signal and no /proc.
 PORTABLE_TESTS = [
-    *(f"packages/ckptio/tests/test_{name}.py" for name in ("damage", "format", "partial", "rng")),
+    *(f"packages/ckptio/tests/format/test_{name}.py" for name in ("damage", "format", "partial")),
+    "packages/ckptio/tests/training/test_rng.py",
     *(f"packages/statecache/tests/test_{name}.py" for name in ("cacher", "restore")),
     "packages/depcheck",
     "packages/schedcb",
     *(f"tests-integration/test_stored_{name}.py" for name in ("ckptio", "schedcb")),
 ]
-NO_GPU = "tests-cuda needs an NVIDIA GPU, and found none. `-s tests` runs the suites on the CPU."
+ON_THE_CPU = "--device=cpu"
+NO_GPU = (
+    "tests-cuda needs an NVIDIA GPU, and found none. `-s tests` runs the suites on the CPU, and "
+    f"`-- {ON_THE_CPU}` tries this session without a GPU."
+)
 
 
 def has_gpu() -> bool:
@@ -44,7 +50,8 @@ def has_gpu() -> bool:
 
 def run_with_own_nox() -> int:
     """Install nox into `.nox/`, unless it is there already, and run this file again with it."""
-    if any(argument.startswith("tests-cuda") for argument in sys.argv) and not has_gpu():
+    wants_gpu = any(argument.startswith("tests-cuda") for argument in sys.argv)
+    if wants_gpu and ON_THE_CPU not in sys.argv and not has_gpu():
         sys.exit(NO_GPU)
     home = ROOT / ".nox" / "_nox"
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -84,18 +91,23 @@ def floors() -> list[str]:
     return sorted(pins | {f"pytorch-{pin}" for pin in pins if pin.startswith("lightning==")})
 
 
+def use_checkout(session: nox.Session) -> None:
+    """Make the packages importable without installing them."""
+    paths = [*(str(package / "src") for package in PACKAGES), os.environ.get("PYTHONPATH")]
+    session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 def install(
     session: nox.Session, group_name: str, torch: str = f"torch=={TORCH}", *options: str
 ) -> None:
     """Install the packages and a dependency group; with `--no-venv`, use the checkout as it is."""
     if session.venv_backend == "none":
-        paths = [*(str(package / "src") for package in PACKAGES), os.environ.get("PYTHONPATH")]
-        session.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        use_checkout(session)
         return
-    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Only what is imported gets compiled, but once.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Cache bytecode, since pip skips compiling it.
     session.install(torch)  # First and alone, so that nothing else picks another build.
     editables = (f"--editable={package}" for package in PACKAGES)
-    # And once more, or a dependency that wants a newer torch would replace it.
+    # Name torch again, or a dependency that wants a newer one would replace it.
     session.install(torch, "--no-compile", *options, *group(group_name), *editables)
 
 
@@ -122,6 +134,12 @@ def tests(session: nox.Session) -> None:
     pytest(session, *IN_PARALLEL)
 
 
+@nox.session(default=False, venv_backend="none")
+def quick(session: nox.Session) -> None:
+    """Run `tests`, in its environment, without those that are marked `slow`."""
+    session.notify("tests", ["-m", "not slow", *session.posargs])
+
+
 @nox.session(name="tests-cpu", default=False, venv_backend="micromamba|virtualenv")
 @nox.parametrize("python,torch", MATRIX, ids=[torch for _, torch in MATRIX])
 def tests_cpu(session: nox.Session, torch: str) -> None:
@@ -138,7 +156,7 @@ def tests_cpu(session: nox.Session, torch: str) -> None:
 @nox.parametrize("torch", ["installed"] if "--no-venv" in sys.argv else CUDA_TORCHES)
 def tests_cuda(session: nox.Session, torch: str) -> None:
     """Run the suites on the GPU, with the tests that only a GPU can run."""
-    if not has_gpu():
+    if ON_THE_CPU not in session.posargs and not has_gpu():
         session.error(NO_GPU)
     install(session, "test", f"torch==={torch}")  # `==` would also accept a `+cpu` build.
     pytest(session, "--device=cuda", *WITHOUT_REPOSITORY)
@@ -153,10 +171,12 @@ def tests_portable(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check the style and format of all code."""
+    """Check the style and format of all code, and that imports follow the layers."""
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    use_checkout(session)
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session
@@ -175,9 +195,9 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def api(session: nox.Session) -> None:
-    """Fail if a public API breaks that of the git revision after `--`, by default main."""
+    """Fail if a public API breaks that of the last release, or of the revision after `--`."""
     session.install(*group("api"))
-    session.run("python", "tools/compare_api.py", *(session.posargs or ["main"]))
+    session.run("python", "tools/compare_api.py", *(session.posargs or [RELEASED]))
 
 
 @nox.session(default=False)

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,6 +15,7 @@ from testkit.compare import assert_identical
 
 @pytest.fixture
 def loader():
+    load_digits = pytest.importorskip("sklearn.datasets").load_digits
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     return DataLoader(TensorDataset(pixels[:600].float() / 16, labels[:600]), batch_size=50)
 
@@ -27,7 +27,7 @@ def network():
 
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_monais_rate_finder_runs_on_our_cacher(in_memory, loader, device, tmp_path, monkeypatch):
-    from monai.optimizers import lr_finder
+    lr_finder = pytest.importorskip("monai.optimizers.lr_finder")
 
     def search_twice():
         model = network().to(device)
@@ -55,7 +55,7 @@ def test_monais_rate_finder_runs_on_our_cacher(in_memory, loader, device, tmp_pa
 
 
 def test_poutyne_trains_the_same_with_our_schedules_as_with_its_own(loader, device):
-    import poutyne
+    poutyne = pytest.importorskip("poutyne")
 
     def fit(library):
         model = poutyne.Model(network(), "adam", "cross_entropy", device=torch.device(device))

@@ -8,6 +8,9 @@ import pytest
 from testkit.kill import run_python
 from testkit.manual import ROOT
 
+pytest.importorskip("sklearn")
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_survives_its_kills():
     output = run_python(ROOT / "docs/examples/demo.py")

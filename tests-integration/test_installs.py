@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 from testkit.manual import PUBLISHED, ROOT, blocks_in
 
-pytestmark = pytest.mark.xdist_group("installs")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installs")]
 
 WATCHED = {"lightning", "matplotlib", "monai", "poutyne", "ray", "torch", "transformers"}
 NEEDED = {

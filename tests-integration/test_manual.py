@@ -15,6 +15,10 @@ import ckptio
 from testkit.kill import run_python, run_ranks
 from testkit.manual import PAGES, ROOT, blocks_in, code_blocks
 
+# What a page needs if it has this word, and a stock GPU image may lack.
+OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchdata")}
+OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib"}
+
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks_in(language, page)]
@@ -36,8 +40,12 @@ def test_each_block_is_of_a_kind_that_is_tested_or_is_marked_as_text():
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_a_pages_python_runs(page, tmp_path, request):
     code = "\n".join([*blocks_in("python", page), "print('reached the end')"])
+    for name in OPTIONAL:
+        if name in code:
+            pytest.importorskip(OPTIONAL[name])
     if "s3://" in code:
         provide_bucket(request)
     if "group.WORLD" in code:
@@ -51,6 +59,7 @@ def test_a_pages_python_runs(page, tmp_path, request):
 
 
 @pages_with("sh")
+@pytest.mark.slow
 def test_a_pages_commands_work(page, request):
     for line in "".join(blocks_in("sh", page)).splitlines():
         match shlex.split(line, comments=True):

@@ -17,24 +17,19 @@ from testkit.kill import run_python
 from testkit.manual import PAGES, PUBLISHED, ROOT
 
 FRAMEWORKS = {"ignite", "lightning", "matplotlib", "monai", "poutyne", "pytorch_lightning", "ray"}
-# The only modules that may import a framework. tunecb is all adapter.
+# Only the modules whose names start so may import a framework. tunecb is all adapter.
 ADAPTERS = {
-    "ckptio": {"_exact_resume", "_lightning_compat", "_lightning_io", "lightning"},
-    "depcheck": set(),
-    "schedcb": {
-        "_lightning_callback",
-        "_lightning_compat",
-        "_lightning_config",
-        "_lightning_plateau",
-        "_plot",
-        "lightning",
-    },
-    "statecache": set(),
+    "ckptio": ("_integrations.", "_exact_resume", "_lightning_io", "lightning"),
+    "depcheck": (),
+    "schedcb": ("_drivers._lightning_", "_lightning_", "_plot", "lightning"),
+    "statecache": (),
 }
 
 
 def modules(name):
-    return sorted((ROOT / "packages" / name / "src" / name).glob("*.py"))
+    """Map the dotted name of each module below the package, at any depth, to its file."""
+    root = ROOT / "packages" / name / "src" / name
+    return {".".join(p.relative_to(root).with_suffix("").parts): p for p in root.rglob("*.py")}
 
 
 def imports(path):
@@ -56,20 +51,26 @@ def requirements(name):
     return [Requirement(text) for texts in lists for text in texts]
 
 
+def test_the_scan_reaches_sub_packages():
+    assert "_format.zip.reader" in modules("ckptio")
+    assert "lightning" in imports(modules("schedcb")["_drivers._lightning_compat"])
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_no_package_imports_or_requires_a_sibling(name):
     siblings = {*PUBLISHED, "testkit"} - {name}
-    imported = set().union(*map(imports, modules(name)))
+    imported = set().union(*map(imports, modules(name).values()))
     assert name in imported
     assert not imported & siblings
     assert not {each.name.removeprefix("holdfast-") for each in requirements(name)} & siblings
 
 
 @pytest.mark.parametrize("name", sorted({*PUBLISHED} - {"tunecb"}))
+@pytest.mark.slow
 def test_only_adapters_import_a_framework(name):
-    core = [path for path in modules(name) if path.stem not in ADAPTERS[name]]
-    assert {path.stem: found for path in core if (found := imports(path) & FRAMEWORKS)} == {}
-    names = ", ".join(f"{name}.{path.stem}" for path in core if path.stem[:2] != "__")
+    core = {key: path for key, path in modules(name).items() if not key.startswith(ADAPTERS[name])}
+    assert {key: found for key, path in core.items() if (found := imports(path) & FRAMEWORKS)} == {}
+    names = ", ".join(f"{name}.{key}" for key in core if not key.endswith("__"))
     loaded = set(run_python("-c", f"import sys, {names}; print(*sys.modules)").split())
     assert not loaded & FRAMEWORKS
     assert ("torch" in loaded) == (name != "depcheck")
@@ -111,13 +112,17 @@ def edit(path, old, new):
 def test_the_api_check_names_breaks_and_allows_the_rest():
     check, source = (ROOT / "tools/compare_api.py", "HEAD", "ckptio"), "packages/ckptio/src/ckptio"
     edit(f"{source}/__init__.py", '__version__ = "', '__version__ = "1')
-    edit(f"{source}/_lightning_io.py", "background: bool = False", "background=False, new=1")
-    os.remove(f"{source}/_diff.py")
+    edit(
+        f"{source}/_integrations/lightning_io.py",
+        "background: bool = False",
+        "background=False, new=1",
+    )
+    os.remove(f"{source}/_cli/diff.py")
     assert "No break since HEAD" in run_python(*check)
 
-    edit(f"{source}/__init__.py", "from ckptio._rng import RNGState\n", "")
-    edit(f"{source}/_manager.py", "keep_best", "keep_top")
-    edit(f"{source}/_lightning_io.py", "def wait(", "def finish(")
+    edit(f"{source}/__init__.py", "from ckptio._training.rng import RNGState\n", "")
+    edit(f"{source}/_manager/manager.py", "keep_best", "keep_top")
+    edit(f"{source}/_integrations/lightning_io.py", "def wait(", "def finish(")
     with pytest.raises(RuntimeError, match="These changes break") as failure:
         run_python(*check)
     for name in "RNGState", "keep_best", "CheckpointIO.wait":
@@ -155,6 +160,7 @@ def test_a_tag_that_disagrees_with_the_package_builds_nothing(tag, match):
     assert not os.path.exists("dist")
 
 
+@pytest.mark.slow
 def test_the_chart_shows_the_figures_of_the_benchmarks_page(tmp_path):
     output = run_python(ROOT / "tools/draw_chart.py", tmp_path / "chart.svg")
     committed = (ROOT / "docs/images/benchmarks.svg").read_text("utf-8")

@@ -81,6 +81,7 @@ def test_a_sharded_folder(stored):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the harness starts ranks only on POSIX")
+@pytest.mark.slow
 def test_each_ranks_own_entries(stored):
     for rank, output in enumerate(run_ranks(2, __file__, "read", stored)):
         assert f"own: {rank + 10} and {rank + 10}" in output

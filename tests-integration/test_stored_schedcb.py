@@ -3,9 +3,9 @@
 Each state and each pickled schedule is stored with the values that its run used next.
 """
 
-import importlib
 import json
 import pickle
+import pkgutil
 import warnings
 
 import lightning.pytorch as pl
@@ -165,12 +165,9 @@ def test_an_old_pickle_is_pickled_again_under_public_names(name, stored):
 
 def test_weights_only_loads_a_schedule_once_the_names_in_the_file_are_allowed(stored):
     file = stored / "hyperparameters.ckpt"
-    allowed = []
-    for name in torch.serialization.get_unsafe_globals_in_checkpoint(file):
-        module, _, attribute = name.rpartition(".")
-        allowed.append((getattr(importlib.import_module(module), attribute), name))
-    assert schedcb.OneCycleLR in dict(allowed)
-    with torch.serialization.safe_globals(allowed):
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    # As torch's error advises: each class itself, and not under another name.
+    with torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names]):
         schedule = torch.load(file, weights_only=True)["hyper_parameters"]["extra"]["one-cycle"]
     assert train(*attached(schedule), 7) == train(*attached(PICKLED["one-cycle"]()), 7)
 

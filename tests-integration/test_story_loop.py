@@ -17,7 +17,9 @@ from testkit.kill import run_python, run_through_kills
 from testkit.manual import ROOT
 
 
+@pytest.mark.slow
 def test_the_example_ends_the_same_after_six_kills(tmp_path):
+    pytest.importorskip("sklearn")
     calm = run_python(__file__, tmp_path / "calm", 0)
     killed = run_python(__file__, tmp_path / "killed", 6)
     starts = [int(step) for step in re.findall(r"starting after step (\d+)", killed)]

@@ -9,7 +9,8 @@ from testkit.compare import assert_identical, differences
 from testkit.kill import Child
 from testkit.manual import ROOT
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytest.importorskip("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def test_a_sweep_with_a_killed_trial_ends_bit_identical(s3):

@@ -8,6 +8,8 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
+pytest.importorskip("ray")
+
 import ckptio
 import schedcb
 from ckptio.lightning import CheckpointIO, ExactResume
@@ -126,6 +128,8 @@ def values_under(name, config, reports, order=1):
     "change", [{}, {"lr": 0.02, "weight_decay": 0.3, "gamma": 0.5}], ids=["same", "changed"]
 )
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.slow
+@pytest.mark.compat
 def test_a_mutation_holds_under_a_schedule(name, change, exact, on, order, trial):
     for config, stop_after in (OLD, 3), (OLD | change, None):
         with trial.attempt(stop_after=stop_after):

@@ -45,7 +45,6 @@ jobs:
           TESTKIT_REQUIRE_ALL: "1"
 
   api:
-    if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 10
     steps:
@@ -53,9 +52,7 @@ jobs:
         with:
           fetch-depth: 0
           persist-credentials: false
-      - run: python3 noxfile.py -s api -- "$BASE"
-        env:
-          BASE: ${{ github.event.pull_request.base.sha }}
+      - run: python3 noxfile.py -s api
 
   portable:
     runs-on: ${{ matrix.system }}

@@ -180,6 +180,7 @@ def test_a_modules_own_hooks_are_honoured(cacher):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark")
+@pytest.mark.slow
 def test_a_restore_makes_no_second_copy(cacher, device):
     pytest.importorskip("psutil")
     from testkit.bench import extra_memory

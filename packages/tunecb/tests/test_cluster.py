@@ -83,6 +83,7 @@ def weights_in(folder):
     return torch.load(Path(folder, "checkpoint"), weights_only=True)["state_dict"]
 
 
+@pytest.mark.slow
 def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_path):
     (nodes := tmp_path / "nodes").mkdir()
 
@@ -112,6 +113,7 @@ def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_p
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.slow
 def test_lightnings_own_processes_in_a_trial_are_refused(tmp_path):
     def train(config):
         for strategy in "ddp_fork", "ddp_spawn":
@@ -159,6 +161,8 @@ def work(config):
     torch.save(run(RayDDPStrategy(), max_epochs=4).state_dict(), config["folder"] / "undisturbed")
 
 
+@pytest.mark.slow
+@pytest.mark.compat
 def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, tmp_path):
     def make_trainer(**options):
         scaling = ray.train.ScalingConfig(num_workers=2)

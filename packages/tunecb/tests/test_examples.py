@@ -10,7 +10,7 @@ from testkit.manual import ROOT
 pytest.importorskip("ray")
 pytest.importorskip("sklearn")
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def run_example(name, storage):

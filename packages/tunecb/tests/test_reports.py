@@ -299,6 +299,7 @@ def test_outside_tune_the_run_is_ordinary_and_says_so_once(lib, said):
     assert_identical(trainer.lightning_module.state_dict(), fit().lightning_module.state_dict())
 
 
+@pytest.mark.slow
 def test_pytorch_lightning_alone_is_enough():
     code = "import sys; sys.modules['lightning'] = None; import tunecb, pytorch_lightning as pl; "
     check = "print('accepted:', isinstance(tunecb.TuneCallback(), pl.Callback))"

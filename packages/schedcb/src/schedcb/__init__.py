@@ -1,5 +1,7 @@
 """Every PyTorch learning-rate scheduler as a callback that resumes exactly."""
 
+import torch as _torch
+
 from schedcb._additions import InverseSqrt, WarmupStableDecay
 from schedcb._composites import ChainedScheduler, SequentialLR
 from schedcb._plot import plot
@@ -49,5 +51,10 @@ __version__ = "0.1.0"
 # Make pickles name `schedcb.StepLR`, whichever file defines it. Pickles from 0.1.0 name the private
 # modules imported above, so each of them must go on providing its names.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
-del _name
+    _value = globals()[_name]
+    if isinstance(_value, type):
+        # `safe_globals([StepLR])` allows only the new name, so allow the old one here. Building a
+        # schedule calls no function that it is given.
+        _torch.serialization.add_safe_globals([(_value, f"{_value.__module__}.{_name}")])
+    _value.__module__ = __name__
+del _name, _value

@@ -1,5 +1,7 @@
 """The callback for Trainers from `lightning` and from `pytorch_lightning`."""
 
+import torch as _torch
+
 from schedcb._drivers._lightning_callback import LightningCallback
 from schedcb._lengths import whole_number
 from schedcb._schedule import Schedule
@@ -27,3 +29,9 @@ class ScheduleCallback(LightningCallback):
                 f"{schedule!r}."
             )
         super().__init__(schedule, whole_number("optimizer", optimizer, least=0))
+
+
+# Its name in pickles from 0.1.0, which `safe_globals([ScheduleCallback])` no longer matches.
+_torch.serialization.add_safe_globals(
+    [(ScheduleCallback, "schedcb._lightning_callback.ScheduleCallback")]
+)

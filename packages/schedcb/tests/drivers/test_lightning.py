@@ -358,6 +358,8 @@ def test_adopt_config_is_exact_when_nothing_changed_and_may_still_raise(fit, che
         fit(Tuner(), *make(0.5, on_change="error"), resume=file)
 
 
+@pytest.mark.slow
+@pytest.mark.compat
 def test_under_ddp_the_ranks_agree(tmp_path):
     for output in run_ranks(2, Path(__file__).with_name("two_ranks.py"), tmp_path):
         assert "last rates: 0.025 0.025" in output

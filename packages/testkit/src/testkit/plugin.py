@@ -23,6 +23,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --device=cuda")
     config.addinivalue_line("markers", "slow: left out of `nox -s quick`")
     config.addinivalue_line("markers", "compat: runs on the oldest torch even if it is slow")
+    if not config.pluginmanager.hasplugin("xdist"):
+        config.addinivalue_line("markers", "xdist_group: has an effect only with pytest-xdist")
     if config.getoption("device") == "cuda":
         # cuBLAS is deterministic only with a fixed workspace, set before it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
