@@ -9,8 +9,6 @@ import zipfile
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ckptio
 from ckptio import CorruptCheckpointError
@@ -135,14 +133,21 @@ def test_every_single_changed_byte_loads_right_or_is_refused(data):
             assert_right_or_refused(data[:offset] + bytes([other]) + data[offset + 1 :])
 
 
-@settings(max_examples=500)
-@given(st.data())
-def test_mutated_archives_load_right_or_are_refused(data):
-    archive = bytearray(data.draw(st.sampled_from(ARCHIVES)))
-    for _ in range(data.draw(st.integers(1, 3))):
-        start, patch = data.draw(st.integers(0, len(archive))), data.draw(st.binary(max_size=8))
-        archive[start : start + data.draw(st.sampled_from([len(patch), 0, 5]))] = patch
-    assert_right_or_refused(archive)
+def test_mutated_archives_load_right_or_are_refused():
+    hypothesis = pytest.importorskip("hypothesis")
+    st = hypothesis.strategies
+
+    @hypothesis.settings(max_examples=500)
+    @hypothesis.given(st.data())
+    def check(data):
+        archive = bytearray(data.draw(st.sampled_from(ARCHIVES)))
+        for _ in range(data.draw(st.integers(1, 3))):
+            start = data.draw(st.integers(0, len(archive)))
+            patch = data.draw(st.binary(max_size=8))
+            archive[start : start + data.draw(st.sampled_from([len(patch), 0, 5]))] = patch
+        assert_right_or_refused(archive)
+
+    check()
 
 
 @pytest.mark.parametrize(

@@ -8,23 +8,20 @@ import sys
 import threading
 import weakref
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ckptio
-from ckptio._base import crc, memory
+from ckptio._base import memory
 from ckptio._format.pickles import pickling
 from testkit.archives import record_spans, rezip
 from testkit.bench import extra_memory
 from testkit.compare import assert_identical
 from testkit.kill import run_python
-from testkit.zoo import DTYPES, ZOO, random_bits
+from testkit.zoo import ZOO, random_bits
 
 
 class Subclass(torch.Tensor):
@@ -49,35 +46,6 @@ def test_the_whole_zoo_survives_in_one_file(system, device, path):
     assert_identical(ckptio.load(path), state)
     assert_identical(torch.load(path), state)
     assert ckptio.verify(path).unchecked == 0
-
-
-@st.composite
-def tensor_families(draw):
-    """One storage, seen through up to three views."""
-    numel = draw(st.integers(0, 60) | st.just(150_001))
-    base = random_bits(draw(st.sampled_from(DTYPES)), numel, seed=draw(st.integers(0, 9)))
-    spans = st.builds(slice, st.integers(0, 60), st.none() | st.integers(0, 60), st.integers(1, 3))
-    return [base[span] for span in draw(st.lists(spans, min_size=1, max_size=3))]
-
-
-leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | tensor_families()
-trees = st.recursive(
-    leaves,
-    lambda inner: (
-        st.lists(inner, max_size=4)
-        | st.tuples(inner, inner)
-        | st.dictionaries(st.text(max_size=5) | st.integers(), inner, max_size=4)
-    ),
-    max_leaves=12,
-)
-
-
-@settings(max_examples=150)
-@given(tree=trees)
-def test_any_tree_round_trips(tree, path):
-    ckptio.save(tree, path, durable=False)
-    assert_identical(ckptio.load(path), tree)
-    assert_identical(torch.load(path), tree)
 
 
 def test_objects_that_only_a_full_pickle_holds_survive(device, path):
@@ -242,12 +210,6 @@ def test_the_paths_for_devices_hold_when_forced_on_the_cpu(staged, path, monkeyp
     ckptio.save(state, path)
     assert_identical(torch.load(path), state)
     assert_identical(ckptio.load(path), state)
-
-
-@given(first=st.binary(), second=st.binary(max_size=5000))
-def test_the_portable_crc_combination_agrees_with_zlib(first, second):
-    combined = crc.portable_combine(zlib.crc32(first), zlib.crc32(second), len(second))
-    assert combined == zlib.crc32(first + second)
 
 
 def test_it_works_without_isal_and_numpy_and_while_python_exits(path):

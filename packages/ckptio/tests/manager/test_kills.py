@@ -13,6 +13,7 @@ from testkit.kill import run_python
 
 @pytest.mark.parametrize("kind", ["loop", "lightning"])
 def test_twenty_kills_change_no_bit_and_leave_no_stray_file(kind, device, tmp_path):
+    pytest.importorskip("torchdata")  # The runs need it.
     script = Path(__file__).with_name("killed_runs.py")
     calm, killed = tmp_path / "calm", tmp_path / "killed"
     run_python(script, kind, device, calm, 0)

@@ -58,6 +58,7 @@ def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_
 
 
 def test_exact_resume_holds_under_ddp(tmp_path):
+    pytest.importorskip("torchdata")  # The ranks need it.
     assert all("done" in output for output in run_ranks(2, SCRIPT, "lightning", tmp_path))
 
 

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import psutil
 import torch
 
 Job = Callable[[], object]
@@ -60,6 +59,8 @@ def extra_memory(job: Job) -> int:
 
 
 def describe_machine() -> str:
+    import psutil  # Only benchmarks need it, and tests import this module too.
+
     processor = platform.processor() or platform.machine()
     if sys.platform == "linux":
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

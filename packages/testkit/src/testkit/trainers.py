@@ -71,9 +71,9 @@ def make_loader(
     """Build a loader of four batches, the last one short. `sampler` is called with the data."""
     kind: Any = DataLoader
     if stateful:
-        from torchdata.stateful_dataloader import StatefulDataLoader
+        import pytest  # Here, because child processes that need no torchdata import this module.
 
-        kind = StatefulDataLoader
+        kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     own = torch.Generator().manual_seed(torch.initial_seed()) if generator else None
     data = torch.arange(56.0).view(14, 4).sin()
     order = {"shuffle": shuffle} if sampler is None else {"sampler": sampler(data)}

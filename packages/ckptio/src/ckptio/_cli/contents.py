@@ -1,6 +1,7 @@
 """A checkpoint of any format as a tree of inert stand-ins, with its storages read on demand."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from ckptio._format.pickles import inert
 from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
 from ckptio._format.pickles.unpickling import read_pickle, stand_ins
-from ckptio._format.zip.reader import open_archive
+from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import open_source
 from ckptio._storage.locate import locate
 from ckptio._storage.source import Source
@@ -40,46 +41,35 @@ class Contents:
 
 @contextlib.contextmanager
 def open_contents(path: str) -> Iterator[Contents]:
-    with open_source(locate(path, absolute=False)) as source:
+    with open_source(locate(path, absolute=False)) as source, contextlib.ExitStack() as stack:
         kind = identify(source)
         if kind is Format.LEGACY_TAR:
             problem = "is in torch's first format, a tar archive, which only torch.load can open."
             raise unreadable(source.name, problem)
         if kind is Format.ZIP:
-            with _open_archive(source) as contents:
-                yield contents
+            reader = stack.enter_context(open_archive(source))
+            pickled = read_pickle(reader)
+            read = functools.partial(_read_record, reader, swapped=is_swapped(reader))
         else:
-            yield _unarchived(source, kind)
-
-
-@contextlib.contextmanager
-def _open_archive(source: Source) -> Iterator[Contents]:
-    with open_archive(source) as reader:
-        pickled, swapped = read_pickle(reader), is_swapped(reader)
-
-        def read(ref: StorageRef) -> torch.UntypedStorage:
-            reader.expect([record := find_record(reader, ref.claim)])
-            storage = read_storage(reader, record)
-            if swapped:
-                storage.byteswap(ref.claim.dtype)
-            return storage
-
+            describe = legacy.measure if kind is Format.LEGACY else safetensors.as_pickle
+            pickled, starts = describe(source)
+            read = functools.partial(_read_range, source, starts)
         yield Contents(
             source.name, stand_ins(source.name, pickled), inert.protocol_of(pickled), read
         )
 
 
-def _unarchived(source: Source, kind: Format) -> Contents:
-    if kind is Format.LEGACY:
-        pickled, starts = legacy.measure(source)
-    else:
-        pickled, starts = safetensors.as_pickle(source)
+def _read_record(reader: Reader, ref: StorageRef, *, swapped: bool) -> torch.UntypedStorage:
+    reader.expect([record := find_record(reader, ref.claim)])
+    storage = read_storage(reader, record)
+    if swapped:
+        storage.byteswap(ref.claim.dtype)
+    return storage
 
-    def read(ref: StorageRef) -> torch.UntypedStorage:
-        start, size = starts[ref.claim.key], ref.claim.nbytes
-        storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
-        source.expect([(start, start + size)])
-        source.read_into(memory.view_of(storage, size), start)
-        return storage
 
-    return Contents(source.name, stand_ins(source.name, pickled), inert.protocol_of(pickled), read)
+def _read_range(source: Source, starts: dict[str, int], ref: StorageRef) -> torch.UntypedStorage:
+    start, size = starts[ref.claim.key], ref.claim.nbytes
+    storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
+    source.expect([(start, start + size)])
+    source.read_into(memory.view_of(storage, size), start)
+    return storage

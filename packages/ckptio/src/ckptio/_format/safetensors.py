@@ -100,10 +100,10 @@ def _library(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        advice = (
-            "Install the `safetensors` extra of ckptio, or run `pip install safetensors numpy`."
-        )
-        raise ImportError(printable(f"{name} is a safetensors file. {advice}")) from error
+        raise ImportError(
+            f"{printable(name)} is a safetensors file. Install the `safetensors` extra of ckptio, "
+            "or run `pip install safetensors numpy`."
+        ) from error
 
 
 def _broken(source: Source, error: Exception) -> Exception:

@@ -102,8 +102,12 @@ def load_source(
     keys: list[KeyPath] | None = None,
     progress: Progress = SILENT,
 ) -> Any:
-    if (kind := identify(source)) is not Format.ZIP:
-        return _load_other(source, kind, map_location, keys, weights_only=weights_only)
+    if (kind := identify(source)) is Format.SAFETENSORS:
+        return safetensors.load(source, map_location, keys)
+    if kind is not Format.ZIP:
+        load_whole = legacy.load if kind is Format.LEGACY else legacy.load_tar
+        obj = load_whole(source, map_location, weights_only=weights_only)
+        return obj if keys is None else prune(obj, keys, source.name)
     checking = verify is None or verify
     with collector_paused(), open_archive(source, verify=checking, progress=progress) as reader:
         obj = unpickle(reader, map_location, weights_only=weights_only, keys=keys, mapped=mmap)
@@ -112,24 +116,8 @@ def load_source(
         return obj
 
 
-def _load_other(
-    source: Source,
-    kind: Format,
-    map_location: MapLocation,
-    keys: list[KeyPath] | None,
-    *,
-    weights_only: bool,
-) -> Any:
-    if kind is Format.SAFETENSORS:
-        return safetensors.load(source, map_location, keys)
-    load_whole = legacy.load if kind is Format.LEGACY else legacy.load_tar
-    obj = load_whole(source, map_location, weights_only=weights_only)
-    return obj if keys is None else prune(obj, keys, source.name)
-
-
 def _check_map_location(map_location: object) -> None:
-    is_a_place = map_location is None or isinstance(map_location, (str, torch.device, dict))
-    if not (is_a_place or callable(map_location)):
+    if not (isinstance(map_location, str | torch.device | dict | None) or callable(map_location)):
         raise TypeError(
             "map_location must be a device, its name such as 'cuda:0', a dict of such names or a "
             f"function, got {map_location!r}."

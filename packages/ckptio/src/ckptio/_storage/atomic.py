@@ -33,7 +33,7 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
             return
         target = os.path.realpath(path)
         folder = os.path.dirname(target)
-        make_folders(folder, durable=durable)
+        _make_folders(folder, durable=durable)
         tempfiles.sweep(folder)
 
         def fill(fd: int) -> None:
@@ -57,12 +57,12 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
         raise OSError(error.errno, f"{error.strerror} while saving", path) from error
 
 
-def make_folders(folder: str, *, durable: bool) -> None:
+def _make_folders(folder: str, *, durable: bool) -> None:
     """Create an absolute `folder` and its parents."""
     parent = os.path.dirname(folder)
     if parent == folder or os.path.isdir(folder):
         return
-    make_folders(parent, durable=durable)
+    _make_folders(parent, durable=durable)
     os.makedirs(folder, exist_ok=True)
     if durable:
         sync_folder(parent)

@@ -88,11 +88,10 @@ class _CacheEntry:
 
 @contextlib.contextmanager
 def _open_http(url: Url, download: Download) -> Iterator[Source]:
-    cache_dir, progress, partly = download
-    entry = None if cache_dir is False else _CacheEntry(url, cache_dir)
+    entry = None if download.cache_dir is False else _CacheEntry(url, download.cache_dir)
     with contextlib.ExitStack() as stack:
         cached = entry.open(str(url), stack) if entry else None
-        source = retrying(lambda: _open(url, entry, cached, progress, stack, partly=partly))
+        source = retrying(lambda: _open(url, entry, cached, download, stack))
         try:
             yield source
         except CorruptCheckpointError:
@@ -107,12 +106,10 @@ def _open(
     url: Url,
     entry: _CacheEntry | None,
     cached: tuple[Source, dict[str, str]] | None,
-    progress: Progress,
+    download: Download,
     stack: contextlib.ExitStack,
-    *,
-    partly: bool,
 ) -> Source:
-    client, name = Client(url), str(url)
+    client, name, progress = Client(url), str(url), download.progress
     conditions = {_CONDITIONS[key]: value for key, value in cached[1].items()} if cached else {}
     # A GET of one byte, not a HEAD: a URL is signed for one method, and this shows Range support.
     with client.get({"Range": "bytes=0-0", **conditions}) as reply:
@@ -127,7 +124,7 @@ def _open(
             return _download(reply.body(), reply, entry, name, progress, stack)
     pool = stack.enter_context(ThreadPool(CONNECTIONS))
     ranged = RangedSource(name, reply.size, functools.partial(client.fetch, reply), pool)
-    if partly or entry is None:
+    if download.partly or entry is None:
         return ranged
     return _download(ranged.chunks(), reply, entry, name, progress, stack)
 

@@ -17,13 +17,13 @@ import fsspec.asyn
 from ckptio._storage.network import ReplacedError, Url, translating_errors
 
 _READ_BYTES = 1 << 20
-_SILENCE_SECONDS = 60
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_ERRORS = {
+_IDLE_SECONDS = 60
+_ERRORS: dict[int, type[OSError]] = {
     401: PermissionError,
     403: PermissionError,
     404: FileNotFoundError,
     410: FileNotFoundError,
+    **dict.fromkeys([408, 429, 500, 502, 503, 504], ConnectionError),  # Transient, so retried.
 }
 
 
@@ -44,9 +44,8 @@ class Reply:
         if self.status == 206:
             length = headers.get("Content-Range", "").rpartition("/")[2]
         self.size = int(length) if length.isdecimal() else None
-        self.version = {name: headers[name] for name in ("ETag",) if name in headers} or {
-            name: headers[name] for name in ("Last-Modified",) if name in headers
-        }
+        validator = "ETag" if "ETag" in headers else "Last-Modified"
+        self.version = {validator: headers[validator]} if validator in headers else {}
         # A date counts whole seconds, so a file written this second may yet change unnoticed.
         self.is_settled = "ETag" in headers or _is_before(
             headers.get("Last-Modified"), headers.get("Date")
@@ -80,9 +79,8 @@ class Client:
         with translating_errors(url):
             self._address = yarl.URL(_quoted(url.address), encoded=True)
         # aiohttp's default gives a whole download five minutes.
-        silence = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        has_timeout = "timeout" in options["client_kwargs"]
-        self._defaults = {} if has_timeout else {"timeout": silence}
+        timeout = aiohttp.ClientTimeout(sock_connect=_IDLE_SECONDS, sock_read=_IDLE_SECONDS)
+        self._defaults = {} if "timeout" in options["client_kwargs"] else {"timeout": timeout}
 
     @contextlib.contextmanager
     def get(self, headers: Mapping[str, str]) -> Iterator[Reply]:
@@ -91,8 +89,7 @@ class Client:
             response = fsspec.asyn.sync(loop, self._send, headers)
         try:
             if (status := response.status) >= 400 and status != 416:
-                passing = status in _PASSING_STATUSES
-                kind = _ERRORS.get(status, ConnectionError if passing else OSError)
+                kind = _ERRORS.get(status, OSError)
                 raise kind(f"{self._url}: the server answered with status {status}.")
             yield Reply(self._url, loop, response)
         finally:

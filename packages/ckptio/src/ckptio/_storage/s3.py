@@ -51,13 +51,12 @@ class _S3Object:
     """One key in a bucket. No call here goes through s3fs's cache of listings, or globs."""
 
     def __init__(self, url: Url, filesystem: Any, path: str) -> None:
-        if "max_pool_connections" not in filesystem.config_kwargs:  # It is 10 unless told.
-            config = {**filesystem.config_kwargs, "max_pool_connections": CONNECTIONS}
-            wide = type(filesystem)(**{**filesystem.storage_options, "config_kwargs": config})
-        else:
-            wide = filesystem
         self._url, self._path = url, path
-        self._users_filesystem, self._filesystem = filesystem, wide
+        self._users_filesystem = self._filesystem = filesystem
+        if "max_pool_connections" not in filesystem.config_kwargs:  # The default is only 10.
+            config = {**filesystem.config_kwargs, "max_pool_connections": CONNECTIONS}
+            options = {**filesystem.storage_options, "config_kwargs": config}
+            self._filesystem = type(filesystem)(**options)
         self._bucket, self._key, version = filesystem.split_path(path)
         self._version = {"VersionId": version} if version else {}
 

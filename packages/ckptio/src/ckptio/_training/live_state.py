@@ -77,10 +77,10 @@ def check_entries(state: Mapping[str, Any], saved: object, file: object) -> None
 def check_tensors(state: Mapping[str, Any], saved: dict[str, Any], file: object) -> None:
     """Raise for a bare tensor that `copy_` would silently broadcast or cast into."""
     for name, target in state.items():
-        if isinstance(target, torch.Tensor) and (found := _describe(saved[name])) != _describe(
-            target
-        ):
-            raise ValueError(f"state[{name!r}] is {_describe(target)}, but {file} has {found}.")
+        if isinstance(target, torch.Tensor) and _describe(target) != _describe(saved[name]):
+            raise ValueError(
+                f"state[{name!r}] is {_describe(target)}, but {file} has {_describe(saved[name])}."
+            )
 
 
 def restore(state: Any, names: Collection[str], saved: dict[str, Any]) -> None:
@@ -136,29 +136,17 @@ def _check_state(state: Mapping[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, torch.Generator):
             raise TypeError(f"state[{name!r}] is a generator. Pass it to RNGState(...) instead.")
-        if not _is_stateful(value) and any(map(_is_stateful, _members(value))):
+        if not _is_stateful(value) and any(map(_is_stateful, children(value).values())):
             raise TypeError(
                 f"state[{name!r}] holds objects with a state_dict, which would be replaced rather "
                 "than restored. Give each a name of its own in the state."
             )
 
 
-def _members(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return list(value.values())
-    return list(value) if isinstance(value, (list, tuple)) else []
-
-
 def _describe(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"
-
-
-def _storage_of(tensor: torch.Tensor) -> Any:
-    if tensor.layout is torch.strided:
-        return tensor.untyped_storage()
-    return None
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -170,7 +158,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             seen.add(id(item))
             if isinstance(item, torch.Tensor):
                 yield item
-            stack.extend(_members(item))
+            stack.extend(children(item).values())
 
 
 def _has_tensors(value: Any) -> bool:
@@ -178,4 +166,4 @@ def _has_tensors(value: Any) -> bool:
 
 
 def _storages_in(value: Any) -> set[object]:
-    return set(map(_storage_of, tensors_in(value))) - {None}
+    return {each.untyped_storage() for each in tensors_in(value) if each.layout is torch.strided}

@@ -37,11 +37,10 @@ class Storages:
 
     def persistent_load(self, storage_id: Any) -> object:
         record, dtype, location = self._look_up(storage_id)
-        storage = self._loaded.get(record.name)
-        if storage is None:
+        if record.name not in self._loaded:
             # Filled now, not later: rebuilding a nested or quantized tensor reads its storages.
-            storage = self._loaded[record.name] = self._load(record, dtype, location)
-        return torch_compat.typed(storage, dtype)
+            self._loaded[record.name] = self._load(record, dtype, location)
+        return torch_compat.typed(self._loaded[record.name], dtype)
 
     def _look_up(self, storage_id: Any) -> tuple[Record, torch.dtype, str]:
         try:

@@ -104,9 +104,8 @@ def _find_index(source: Source) -> tuple[int, int, int]:
 def _parse(index: bytes, count: int) -> list[_Entry]:
     entries, position = [], 0
     for _ in range(count):
-        fields = spec.ENTRY.unpack_from(index, position)
         magic, flags, method, _, crc, stored_size, size, name_size, extra_size, rest, offset = (
-            fields
+            spec.ENTRY.unpack_from(index, position)
         )
         if magic != spec.ENTRY_MAGIC:
             raise ValueError("an entry is out of place")

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptio._base import linux
 from ckptio._base.crc import combine, crc32
@@ -48,7 +48,7 @@ class Reader:
         self._threads = threads
         self._verify = verify
         self._progress = progress
-        self._advance: Callable[[int], None] | None = None
+        self._counter = SILENT  # `progress`, while the records being read count towards it.
         self._expected: list[Record] = []
         self._unread = dict(self.records)
 
@@ -56,15 +56,12 @@ class Reader:
         """Announce the records that are read next, in order, so that they are fetched ahead."""
         self._expected = records = list(records)
         self.source.expect((record.offset, record.limit) for record in records)
-        self._advance = self._progress.advance if counted else None
+        self._counter = self._progress if counted else SILENT
         self._progress.begin(sum(record.size for record in records))
 
     def read_alone(self, record: Record) -> bytes:
         """Read one record outside any announcement, in one request and uncounted."""
         self.expect([record], counted=False)
-        return self.read(record)
-
-    def read(self, record: Record) -> bytes:
         buffer = bytearray(record.size)
         self.read_into(record, memoryview(buffer))
         return bytes(buffer)
@@ -83,8 +80,7 @@ class Reader:
             piece = buffer[: record.size - done]
             if inflate:
                 crc = crc32(inflate(piece), crc)
-                if self._advance:
-                    self._advance(len(piece))
+                self._counter.advance(len(piece))
             else:
                 crc = self._read_in_parallel(piece, start + done, crc)
             done += len(piece)
@@ -103,10 +99,9 @@ class Reader:
 
         def rank(record: Record) -> tuple[bool, int, str]:
             # Keys count up from "0", but torch 2.6 writes them in alphabetical order.
-            is_storage = record.name.startswith(spec.STORAGE_FOLDER)
-            return (
-                (False, len(record.name), record.name) if is_storage else (True, record.offset, "")
-            )
+            if record.name.startswith(spec.STORAGE_FOLDER):
+                return False, len(record.name), record.name
+            return True, record.offset, ""
 
         return sorted(self._unread.values(), key=rank)
 
@@ -160,8 +155,7 @@ class Reader:
             self.source.read_into(chunk, offset + start)
             if self._verify:
                 crc = crc32(chunk, crc)
-            if self._advance:
-                self._advance(len(chunk))
+            self._counter.advance(len(chunk))
         return crc
 
 
