@@ -12,6 +12,7 @@ from testkit.kill import run_python
 
 
 @pytest.mark.parametrize("kind", ["loop", "lightning"])
+@pytest.mark.slow
 def test_twenty_kills_change_no_bit_and_leave_no_stray_file(kind, device, tmp_path):
     pytest.importorskip("torchdata")  # The runs need it.
     script = Path(__file__).with_name("killed_runs.py")

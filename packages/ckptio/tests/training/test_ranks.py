@@ -19,6 +19,7 @@ needs_fsdp = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
     run_ranks(2, SCRIPT, "replicated", tmp_path)
     assert torch.load(tmp_path / "run" / "step-000001.pt")["seen"] == [0]
@@ -29,6 +30,8 @@ def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @needs_fsdp
+@pytest.mark.slow
+@pytest.mark.compat
 def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
     run_ranks(2, SCRIPT, "sharded", tmp_path)
     steps = ["step-000002", "step-000003.stale", "step-000004"]
@@ -42,6 +45,7 @@ def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_fsdp_on_s3(s3):
     folder = f"{s3.new_bucket()}/run"
     run_ranks(2, SCRIPT, "sharded", folder)
@@ -49,6 +53,7 @@ def test_fsdp_on_s3(s3):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_path):
     with start_ranks(2, SCRIPT, "killed", tmp_path) as (first, second):
         second.kill_when(lambda: "in the save" in second.output)
@@ -57,6 +62,8 @@ def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_
     assert len(os.listdir(tmp_path / "a")) == 3
 
 
+@pytest.mark.slow
+@pytest.mark.compat
 def test_exact_resume_holds_under_ddp(tmp_path):
     pytest.importorskip("torchdata")  # The ranks need it.
     assert all("done" in output for output in run_ranks(2, SCRIPT, "lightning", tmp_path))

@@ -2,7 +2,7 @@
 
 
 class CorruptCheckpointError(RuntimeError):
-    """A file is damaged, cut off or no checkpoint at all.
+    """A file is damaged, truncated or not a checkpoint at all.
 
     It is a `RuntimeError`, which is what `torch.load` raises for a broken archive.
 
@@ -30,5 +30,5 @@ def damaged(path: str, fact: str, record: str | None = None) -> CorruptCheckpoin
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name from a file can't steer a terminal."""
+    """Escape control characters, so that a name from a file is safe to show in a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -100,6 +100,6 @@ def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[
 
 
 def shard_place(file: str, offset: int, length: int) -> object:
-    """Say where an item lies, in the class that torch's own reader of sharded folders expects."""
+    """Describe an item's location, in the class that torch's own reader of sharded folders expects."""
     module = importlib.import_module("torch.distributed.checkpoint.filesystem")
     return module._StorageInfo(file, offset, length)

@@ -40,7 +40,7 @@ def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
 
 
 def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> list[str]:
-    """Write the tensors, named by their keys joined with dots; return the names of what is not.
+    """Write the tensors, named by their keys joined with dots; return the names left out.
 
     A single chosen dict becomes the top level, so that the file is a state dict for a model.
     """

@@ -53,7 +53,7 @@ class Node:
 
 
 def walk(tree: Any) -> Iterator[Node]:
-    """Yield every place, parents first. A container that comes again is not entered again."""
+    """Yield every place, parents first. A shared container is entered only once."""
     entered: dict[int, tuple[Node, Any]] = {}
     stack: list[tuple[KeyPath, Any]] = [((), tree)]
     while stack:
@@ -94,7 +94,7 @@ def _as_dense(value: Any) -> Dense | None:
         flags = tuple(args[-1]) if type(args[-1]) is dict else ()
         geometry = tuple(map(int, shape)), int(offset), tuple(map(int, stride))
     except (AttributeError, IndexError, TypeError, ValueError):
-        return None  # Not as torch writes it, so it is shown as the call that it is.
+        return None  # torch did not write this, so show it as a plain call.
     return Dense(storage, dtype, *geometry, flags) if isinstance(dtype, torch.dtype) else None
 
 

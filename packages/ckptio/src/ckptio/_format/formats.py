@@ -17,7 +17,7 @@ _LEGACY_TAR_MEMBERS = (b"././@PaxHeader\0", b"sys_info\0", b"pickle\0", b"tensor
 _TEXT = rb"(?:\xef\xbb\xbf)?\s*"
 _FETCH_AGAIN = "Check the address and your access to it, and download it again."
 _UNPACK = "Unpack it first."
-_IMPOSTORS = [
+_OTHER_FORMATS = [
     (rb"\Z", "is empty", "The write or the download never began."),
     (rb"(?:P|PK|PK\x03)\Z", "is cut off after its first bytes", "Copy it again."),
     (
@@ -60,7 +60,7 @@ def identify(source: Source) -> Format:
         return Format.SAFETENSORS
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>` writes this.
         head = head.decode("utf-16", errors="replace").encode() or head
-    for pattern, what, advice in _IMPOSTORS:
+    for pattern, what, advice in _OTHER_FORMATS:
         if re.match(pattern, head, re.DOTALL):
             raise unreadable(source.name, f"{what}, not a checkpoint. {advice}")
     problem = f"is not a checkpoint, or its start is damaged: it begins with {head[:32]!r}."

@@ -40,7 +40,7 @@ def load(
     with _opened(source) as file:
         names = dict.fromkeys(file.keys())
         for key in names if keys is None else prune(names, keys, source.name):
-            # A copy, or the tensor would be a window on a file that may change or go.
+            # Copy it, because the tensor maps a file that may change or be deleted.
             tensor = file.get_tensor(key).clone()
             storage = restore(tensor.untyped_storage(), "cpu")
             placed = torch.empty(0, dtype=tensor.dtype, device=storage.device)

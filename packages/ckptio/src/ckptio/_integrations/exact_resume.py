@@ -39,7 +39,7 @@ class ExactResume(lightning_compat.CallbackBase):
         return "ckptio.ExactResume"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._saved = None  # An earlier call may have loaded it, and found nothing to train.
+        self._saved = None  # Left over if an earlier `fit` loaded it and had nothing to train.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         state = self._final or self._collect(trainer, pl_module)
@@ -111,7 +111,7 @@ class ExactResume(lightning_compat.CallbackBase):
             "rng": RNGState(*self._generators).state_dict(),
             "metrics": {k: v.detach().cpu() for k, v in metrics if isinstance(v, torch.Tensor)},
             "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
-            "doubts": list(_doubts(trainer, module, loops, position["stage"])),
+            "doubts": list(_inexact_reasons(trainer, module, loops, position["stage"])),
         }
         ranks = [own] * trainer.world_size
         if trainer.world_size > 1 and torch.distributed.is_initialized():
@@ -151,8 +151,8 @@ def _forgets_its_order(sampler: Any) -> bool:
     return hasattr(sampler, "generator") and not is_stateful
 
 
-def _doubts(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str]:
-    """Yield each reason why a resume from this moment may differ from the run going on."""
+def _inexact_reasons(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str]:
+    """Yield each reason why a resume from this moment may differ from the uninterrupted run."""
     if stage == ELSEWHERE:
         yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
     if any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):

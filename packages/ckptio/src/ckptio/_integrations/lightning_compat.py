@@ -40,14 +40,17 @@ else:
 
 __all__ = ["CallbackBase", "CheckpointIOBase"]
 
-# Where in `fit` a checkpoint was taken, named by what has happened last. These are stored.
+# Where in `fit` a checkpoint was taken, named after the last event. Checkpoints store these.
 BATCH_END, VALIDATION_END, BETWEEN_BATCHES = "batch_end", "validation_end", "between_batches"
 EPOCH_END, BETWEEN_EPOCHS, ELSEWHERE = "epoch_end", "between_epochs", "elsewhere"
 MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 
 
 def calling_model_checkpoint() -> tuple[Any, list[Any]]:
-    """Return the ModelCheckpoint up the stack, and all of its Trainer's. A plugin is not told."""
+    """Return the ModelCheckpoint that is saving, and every one that its Trainer has.
+
+    Lightning does not tell a plugin who calls it, so this searches the call stack.
+    """
     classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
     for names in _locals_of_calls("_save_checkpoint"):
         caller, trainer = names.get("self"), names.get("trainer")
@@ -130,7 +133,8 @@ class Loops:
         self._fit.epoch_progress.load_state_dict(position["epochs"])
         self._fit._last_train_dl_reload_epoch = position["reloaded"]
         for callback in self._trainer.checkpoint_callbacks:
-            # Or it would save this step a second time, in the middle of gradient accumulation.
+            # Mark the step as saved, so that ModelCheckpoint does not save it again while gradients
+            # are accumulated.
             if getattr(callback, "_every_n_train_steps", 0) and callback.monitor is None:
                 callback._last_global_step_saved = self._trainer.global_step
 
@@ -172,7 +176,7 @@ class Loops:
         _intercept_once(self._fit, "on_advance_start", resume)
 
     def release(self) -> None:
-        """Drop what `continue_at` has left, in case the loops never came that far."""
+        """Remove the patches of `continue_at`, in case the loops never reached them."""
         vars(self._fit).pop("on_advance_start", None)
         for name in "reset", "on_run_start":
             vars(self._epoch).pop(name, None)

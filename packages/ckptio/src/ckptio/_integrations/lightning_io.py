@@ -25,6 +25,8 @@ class CheckpointIO(lightning_compat.CheckpointIOBase):
         storage_options: Arguments for a URL's fsspec file system.
     """
 
+    _last_write_failed = False
+
     def __init__(
         self,
         *,
@@ -36,7 +38,6 @@ class CheckpointIO(lightning_compat.CheckpointIOBase):
         self._background = background
         self._durable = durable
         self._storage_options = dict(storage_options or {})
-        self._last_write_landed = True
         self._queue = jobs.JobQueue()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,9 +53,9 @@ class CheckpointIO(lightning_compat.CheckpointIOBase):
         file = locate_file(path, options, "write")
 
         def write(captured: Capture) -> None:
-            self._last_write_landed = False
+            self._last_write_failed = True  # Until it returns.
             ArchiveWriter(file, durable=self._durable)(captured)
-            self._last_write_landed = True
+            self._last_write_failed = False
 
         if self._background and _prepare_caller():
             write_later(checkpoint, write, file, self._queue, max_snapshots=2)
@@ -72,7 +73,7 @@ class CheckpointIO(lightning_compat.CheckpointIOBase):
         store = locate(path, self._storage_options)
 
         def remove() -> None:
-            if self._last_write_landed:  # After a failed write, this may be the only good one.
+            if not self._last_write_failed:  # If it did, this may be the only good checkpoint.
                 store.remove()
 
         if self._background:

@@ -44,7 +44,7 @@ def load(
         map_location: Where tensors go, in any form that `torch.load` takes.
         weights_only: Rebuild only tensors, plain values and what `torch.serialization.safe_globals`
             allows. False lets the file run any code. None is torch's default.
-        verify: Check each record's CRC while reading. By default it is on, but for mapped tensors.
+        verify: Check each record's CRC while reading. By default it is on, unless `mmap` is.
         mmap: Map a local file, so that a tensor's bytes are read only when they are used.
         keys: Load only these parts, such as `["state_dict", ("optimizer", "state", 0)]`; a tuple is
             a nested path. No other tensor is read.
@@ -54,7 +54,7 @@ def load(
         progress: As for `save`.
 
     Raises:
-        CorruptCheckpointError: The file is damaged, or is no checkpoint.
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
         pickle.UnpicklingError: The file needs a class that `weights_only` does not allow.
     """
     _check_map_location(map_location)

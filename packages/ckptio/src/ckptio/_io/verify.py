@@ -41,7 +41,7 @@ def verify(
     """Check a file's structure and every CRC, in bounded memory and without unpickling it.
 
     Raises:
-        CorruptCheckpointError: The file is damaged, or is no checkpoint.
+        CorruptCheckpointError: The file is damaged, or is not a checkpoint.
     """
     return verify_file(locate_file(path_or_url, storage_options, "read"))
 

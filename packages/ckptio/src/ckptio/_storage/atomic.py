@@ -51,7 +51,7 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
         if durable:
             sync_folder(folder)
     except OSError as error:
-        if error.errno is None:  # Not the system's, so it has a message of its own.
+        if error.errno is None:  # Not from a system call, so it has its own message.
             raise
         # Name the checkpoint: the system names nothing, or a temporary file that is gone.
         raise OSError(error.errno, f"{error.strerror} while saving", path) from error
@@ -79,7 +79,7 @@ def sync_folder(folder: str) -> None:
 
 
 def _inspect(path: str) -> os.stat_result | None:
-    """Return what is at `path`; refuse what `open(path, "wb")` would, though a rename works."""
+    """Stat `path`. Raise where `open(path, "wb")` would, even if a rename would succeed."""
     try:
         old = os.stat(path)
     except FileNotFoundError:
@@ -133,7 +133,7 @@ def _replace_by_named_file(target: str, fill: Callable[[int], None]) -> None:
 
 @contextlib.contextmanager
 def _or_unsupported() -> Iterator[None]:
-    """Fall back on any refusal: systems differ in the code, and a real fault will show again."""
+    """Fall back on any error. Systems differ in the errno, and a real fault will recur."""
     try:
         yield
     except OSError as error:
@@ -181,7 +181,7 @@ def _inherit_access(fd: int, old: os.stat_result) -> None:
     if sys.platform == "win32":
         return
     new = os.fstat(fd)
-    # Only root may give a file away, and others only to their own groups.
+    # Only root may change the owner. Others may only change the group, to one of their own.
     if new.st_gid != old.st_gid:
         with contextlib.suppress(OSError):
             os.fchown(fd, -1, old.st_gid)

@@ -24,7 +24,7 @@ from ckptio._storage.source import FileSource, Source
 from ckptio._storage.store import NO_CACHE, Download, PathLike, Write
 
 _CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
-# Query fields of S3's, CloudFront's, Google's and Azure's signatures, which name no file.
+# Query fields of S3's, CloudFront's, Google's and Azure's signatures. They don't identify the file.
 _SIGNATURE_FIELD = re.compile(
     r"(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|sig|se|st|sp|spr|sr|sv|sk[a-z]+)=",
@@ -97,7 +97,7 @@ def _open_http(url: Url, download: Download) -> Iterator[Source]:
         except CorruptCheckpointError:
             if entry:
                 entry.drop()
-            if cached and source is cached[0]:  # The damage may be the cache's alone.
+            if cached and source is cached[0]:  # Only the cached copy may be corrupt.
                 raise ReplacedError(str(url)) from None
             raise
 

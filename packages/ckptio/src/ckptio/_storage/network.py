@@ -44,7 +44,7 @@ class ReplacedError(OSError):
 
 
 def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -> _T:
-    """Call `attempt` until it gets past errors of the kind `on`, `ATTEMPTS` times at most."""
+    """Call `attempt` again while it raises `on`, up to `ATTEMPTS` times in all."""
     for number in range(ATTEMPTS - 1):
         with contextlib.suppress(on):
             return attempt()
@@ -54,7 +54,7 @@ def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -
 
 @contextlib.contextmanager
 def translating_errors(url: Url, fallback: type[OSError] = ConnectionError) -> Iterator[None]:
-    """Raise a client library's error as an `OSError` that names `url` and gives nothing away."""
+    """Raise a client library's error as an `OSError` that names `url` and shows no credentials."""
     try:
         yield
     except (ReplacedError, ImportError, MemoryError):

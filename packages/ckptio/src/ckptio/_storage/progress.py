@@ -39,7 +39,7 @@ class Progress:
         self._done, self._total = 0, total
 
     def finish(self) -> None:
-        """Report no more, as when a download has been counted and only its local copy is read."""
+        """Stop reporting. Once a download is counted, reading its local copy must not be."""
         self._callback = self._bar_from = None
 
     def advance(self, nbytes: int) -> None:

@@ -131,7 +131,7 @@ class _S3Object:
                 if code in ("PreconditionFailed", "InvalidRange"):
                     raise ReplacedError(str(self._url)) from None
                 raise
-        with translating_errors(self._url):  # A body that breaks off is not retried below us.
+        with translating_errors(self._url):  # botocore does not retry a truncated body.
             data: bytes = fsspec.asyn.sync(self._filesystem.loop, _drain, body)
             return data
 
@@ -144,7 +144,7 @@ async def _drain(body: Any) -> Any:
 
 
 class _Parts:
-    """Cuts a stream into equal parts, and keeps a bounded number of bytes on their way."""
+    """Cuts a stream into equal parts, and keeps a bounded number of bytes in flight."""
 
     def __init__(self, size: int, send: Callable[[int, bytes], Any], pool: ThreadPool) -> None:
         self._size, self._send, self._pool = size, send, pool

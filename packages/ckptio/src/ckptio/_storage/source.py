@@ -73,7 +73,7 @@ class FileSource(Source):
         self._start = file.tell()
         file.seek(0, os.SEEK_END)
         super().__init__(name, file.tell() - self._start)
-        # By exact type: a gzip file also has a descriptor, but to other bytes than it reads.
+        # By exact type: a gzip file also has a descriptor, but it holds the compressed bytes.
         is_plain = type(getattr(file, "raw", file)) is io.FileIO
         self._fd = file.fileno() if is_plain else -1
         self.fd = self._fd if is_plain and self._start == 0 else None

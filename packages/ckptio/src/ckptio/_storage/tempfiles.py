@@ -12,7 +12,7 @@ if sys.platform != "win32":
     import fcntl
 
 _NAME = re.compile(r"\.ckptio-([0-9a-f]{8})-[0-9a-f]{16}\.tmp")
-# Where a lock proves nothing, a file counts as abandoned after this long without a write.
+# Where locks are unreliable, a file counts as abandoned after this long without a write.
 _STALE_SECONDS = 3600
 # A folder is listed once in (entries // this + 1) saves, so that a save's cost stays flat.
 _ENTRIES_PER_SAVE = 1000

@@ -1,4 +1,4 @@
-"""Do a step on every rank of a process group, so that all go on together or all raise."""
+"""Run a function on every rank of a process group, so that all succeed or all raise."""
 
 import pickle
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class Ranks:
 
     Attributes:
         group: The process group.
-        rank: This process's place in it.
+        rank: This process's rank in it.
         size: The number of processes.
     """
 
@@ -31,7 +31,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
 
     def each(self, work: Callable[[], _T]) -> list[_T]:
-        """Run `work` on all ranks and return their results. One's exception is raised on all."""
+        """Run `work` on all ranks and return their results. If one raises, all raise."""
         if self.size == 1:
             return [work()]
         own_error = None
@@ -45,11 +45,13 @@ class Ranks:
         errors = {rank: error for rank, (_, error) in enumerate(outcomes) if error is not None}
         if not errors:
             return [cast(_T, result) for result, _ in outcomes]
-        # Damage ranks last: a caller falls back past it, which it must not do past anything else.
-        culprit = min(errors, key=lambda rank: isinstance(errors[rank], CorruptCheckpointError))
-        if culprit == self.rank and own_error is not None:
+        # Raise other errors before corruption, because `restore` skips corrupt steps.
+        failed_rank = min(errors, key=lambda rank: isinstance(errors[rank], CorruptCheckpointError))
+        if failed_rank == self.rank and own_error is not None:
             raise own_error
-        raise errors[culprit] from RuntimeError(f"The error below was raised on rank {culprit}.")
+        raise errors[failed_rank] from RuntimeError(
+            f"The error below was raised on rank {failed_rank}."
+        )
 
     def first(self, work: Callable[[], _T]) -> _T:
         """Run `work` on rank 0, and return its result, or raise its exception, on all."""

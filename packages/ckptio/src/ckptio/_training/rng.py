@@ -78,7 +78,7 @@ class RNGState:
 
 
 def _kind_of(generator: object) -> str:
-    """Name a generator closely enough that any other of that name takes its state."""
+    """Name a generator's kind. Generators of one kind accept each other's state."""
     numpy = sys.modules.get("numpy")
     if isinstance(generator, torch.Generator):
         return f"torch.Generator({generator.device.type})"
@@ -121,8 +121,8 @@ def _set_cuda_states(states: list[torch.Tensor]) -> None:
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if len(states) > present:
         warnings.warn(
-            f"The random state is of {len(states)} CUDA devices, and {present} are visible. "
-            "The others' is not restored, so the run may not continue bit for bit.",
+            f"The random state is of {len(states)} CUDA devices, and {present} are visible. The "
+            "state of the missing devices was not restored, so the run may not continue bit for bit.",
             stacklevel=3,
         )
     for index, state in enumerate(states[:present]):

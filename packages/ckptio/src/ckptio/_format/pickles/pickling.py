@@ -107,7 +107,7 @@ def _fails_to_pickle(obj: object) -> bool:
 
 
 def find_culprit(obj: object, is_bad: Callable[[object], bool], root: str = "checkpoint") -> str:
-    """Follow bad values down through dicts and lists; name the last, as `checkpoint['a'][0]`."""
+    """Name the innermost bad value in nested dicts and lists, as `checkpoint['a'][0]`."""
     place, seen = root, set()
     while isinstance(obj, (Mapping, list, tuple)):
         seen.add(id(obj))

@@ -21,7 +21,7 @@ class Claim(NamedTuple):
 
 
 def scan(pickle: Any, size: int) -> list[Claim]:
-    """Go through one pickle, in bytes or a file of `size`. A broken one raises `ValueError`."""
+    """Scan one pickle of `size` bytes, as bytes or a file. A broken one raises `ValueError`."""
     claims = []
     literals: list[Any] = []  # One for each opcode that makes a value; None unless it is a literal.
     memo: dict[Any, Any] = {}
@@ -55,7 +55,7 @@ def scan(pickle: Any, size: int) -> list[Claim]:
 def claim_of(storage_class: str, key: str, numel: int) -> Claim:
     """Read the fields of a storage's id, with its class given by name."""
     if not isinstance(numel, int) or numel < 0:
-        raise ValueError("a storage's size is no count")
+        raise ValueError("a storage's size is not a non-negative integer")
     try:
         dtype = torch_compat.storage_type(str(storage_class).rpartition(" ")[2]).dtype
     except KeyError:  # UntypedStorage

@@ -48,7 +48,7 @@ class Storages:
             dtype = torch.uint8 if storage_class is torch.UntypedStorage else storage_class.dtype
             return find_record(self._reader, Claim(key, dtype, numel)), dtype, location
         except (TypeError, ValueError, AttributeError, KeyError) as error:
-            fact = "names a storage wrongly"
+            fact = "has a malformed storage id"
             raise damaged(self._reader.name, fact, spec.PICKLE_RECORD) from error
 
     def _load(self, record: Record, dtype: torch.dtype, location: str) -> torch.UntypedStorage:
@@ -101,7 +101,7 @@ def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
 
 def _map_file(source: Source) -> mmap.mmap:
     if source.fd is None:
-        raise ValueError(f"{source.name} is no local file, so it can't be mapped. Drop mmap=True.")
+        raise ValueError(f"mmap=True needs a local file, and {source.name} is not one.")
     return mmap.mmap(source.fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
 
 

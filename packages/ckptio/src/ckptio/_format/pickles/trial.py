@@ -51,12 +51,12 @@ def require_loadable(state: dict[str, Any]) -> None:
 
 
 def _refusal(obj: object) -> str | None:
-    """Run the real unpickler, as only that knows all that it refuses."""
+    """Run the real unpickler, because no list says everything that it refuses."""
     pickler = _SkeletonPickler(file := io.BytesIO())
     try:
         pickler.dump(obj)
     except PICKLING_ERRORS:
-        return None  # The save itself will say so.
+        return None  # The save itself will report this.
     unpickler = torch_compat.restricted_unpickler(file.getvalue())
     unpickler.persistent_load = lambda saved_id: pickler.left_out[saved_id[1]]
     try:

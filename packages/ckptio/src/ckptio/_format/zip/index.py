@@ -1,4 +1,4 @@
-"""Read a zip archive's index, and believe no number in it that the file can't back.
+"""Read a zip archive's index, and check every count and offset in it against the file.
 
 `zipfile` checks neither the counts nor the extents up front, and is several times slower.
 """
@@ -14,7 +14,7 @@ from ckptio._storage.source import Source
 MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 256 << 20
 _END_BYTES = spec.END64.size + spec.LOCATOR.size + spec.END.size
-_TRUSTED_INDEX_BYTES = 16 << 20  # A larger claim is looked at before it is read.
+_TRUSTED_INDEX_BYTES = 16 << 20  # Check a larger index's magic before allocating for it.
 
 
 class Record(NamedTuple):
@@ -123,7 +123,7 @@ def _parse(index: bytes, count: int) -> list[_Entry]:
 
 
 def _widen(values: list[int], extra: bytes) -> list[int]:
-    """Replace each value that overflowed by its twin from the zip64 extra field."""
+    """Replace each value that overflowed by its 64-bit value from the zip64 extra field."""
     position = 0
     while (field := spec.EXTRA.unpack_from(extra, position))[0] != spec.ZIP64_TAG:
         position += spec.EXTRA.size + field[1]

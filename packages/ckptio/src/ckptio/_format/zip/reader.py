@@ -60,14 +60,14 @@ class Reader:
         self._progress.begin(sum(record.size for record in records))
 
     def read_alone(self, record: Record) -> bytes:
-        """Read one record outside any announcement, in one request and uncounted."""
+        """Read one record in one request, without counting it as progress."""
         self.expect([record], counted=False)
         buffer = bytearray(record.size)
         self.read_into(record, memoryview(buffer))
         return bytes(buffer)
 
     def read_into(self, record: Record, buffer: memoryview) -> None:
-        """Pass a whole record through `buffer`, which holds it if it is large enough."""
+        """Read and check a whole record. If `buffer` is smaller, it is reused for each piece."""
         for _ in self.stream(record, buffer):
             pass
 
@@ -106,7 +106,7 @@ class Reader:
         return sorted(self._unread.values(), key=rank)
 
     def check_expected(self) -> None:
-        """Check the announced records that nobody has asked for, in bounded memory."""
+        """Check the expected records that were not read, in bounded memory."""
         records = [record for record in self._expected if record.name in self._unread]
         largest = max((record.size for record in records), default=0)
         scratch = memoryview(bytearray(min(largest, _SCRATCH_BYTES)))
@@ -114,8 +114,8 @@ class Reader:
             self.read_into(record, scratch)
 
     def has_checksum(self, record: Record) -> bool:
-        """Tell a real CRC from the 0 that torch writes when it computes none."""
-        if record.size == 0:  # Here 0 is also the real one.
+        """Tell whether the record has a CRC. torch writes 0 when it computes none."""
+        if record.size == 0:  # An empty record's real CRC is also 0.
             return self.records[spec.PICKLE_RECORD].crc != 0
         return record.crc != 0
 

@@ -77,7 +77,7 @@ class Archive:
 
 
 def _local_header(name: bytes, size: int, offset: int) -> bytes:
-    extra = _zip64_extra(size, 0)  # Here it tells a streaming reader that the descriptor is long.
+    extra = _zip64_extra(size, 0)  # It tells a streaming reader to expect a 64-bit descriptor.
     end = offset + spec.LOCAL.size + len(name) + len(extra) + spec.EXTRA.size
     extra += _PADDINGS[-end % _ALIGNMENT]
     return spec.LOCAL.pack(spec.LOCAL_MAGIC, _FLAGS, _DATE, len(name), len(extra)) + name + extra
