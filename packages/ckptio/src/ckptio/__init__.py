@@ -6,12 +6,14 @@ from ckptio._io.save import atomic_save, release_buffers, save, save_async
 from ckptio._io.verify import Verification, verify
 from ckptio._manager import CheckpointManager
 from ckptio._storage.locate import get_filesystem
+from ckptio._training.loader import ResumableLoader
 from ckptio._training.rng import RNGState
 
 __all__ = [
     "CheckpointManager",
     "CorruptCheckpointError",
     "RNGState",
+    "ResumableLoader",
     "Verification",
     "atomic_save",
     "get_filesystem",
