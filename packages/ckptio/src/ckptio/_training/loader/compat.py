@@ -2,7 +2,7 @@
 
 from torch.utils.data import get_worker_info
 
-from ckptio._training.loader.reachable import reachable
+from ckptio._training.loader.reachable import attributes, reachable
 
 
 def set_worker_info(**fields: object) -> None:
@@ -23,3 +23,10 @@ def has_unsaved_buffer(dataset: object) -> bool:
     """
     names = (type(part).__name__ for _, part in reachable(dataset))
     return "BufferShuffledExamplesIterable" in names
+
+
+def forget_loaded_state(dataset: object) -> None:
+    """Stop a Hugging Face dataset from starting every later pass of this epoch at that state."""
+    for _, part in reachable(dataset):
+        if "_starting_state_dict" in attributes(part):
+            part._starting_state_dict = None

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ckptio._format.pickles.trial import require_loadable
 from ckptio._training.loader import compat, layout
 from ckptio._training.loader.progress import Progress, checksum
+from ckptio._training.loader.reachable import reachable
 from ckptio._training.loader.seeding import Generators, Seeded, derive
 from ckptio._training.loader.workers import Workers
 
@@ -59,8 +60,9 @@ class IterableStyle:
         return Generators.of(self._loader.dataset)
 
     def rest_of_epoch(self, progress: Progress) -> Iterator[Any]:
-        if not progress.position:
+        if self._last_ended != progress.epoch - 1:
             self._end_previous_epoch(progress)
+        if not progress.position:
             progress.streams = [vars(Cursor()) for _ in range(self._loader.num_workers or 1)]
         self._last_ended = None
         for batch, report in self._read(progress):
@@ -74,13 +76,17 @@ class IterableStyle:
             if report.cursor is not None:
                 progress.streams[report.worker] = vars(report.cursor)
                 yield batch
-        self._last_ended = progress.epoch
+        self._last_ended, last = progress.epoch, progress.streams[0]
+        progress.previous_stream = None if self._loader.num_workers else loadable(last)
 
     def _end_previous_epoch(self, progress: Progress) -> None:
-        """Run the last batches of the epoch before, for the state that the dataset carries over."""
-        has_state = len(progress.streams) == 1 and progress.streams[0]["shortcut"]
-        if has_state and not self._loader.num_workers and self._last_ended != progress.epoch - 1:
-            previous = dataclasses.replace(progress, epoch=progress.epoch - 1)
+        """Run the last batches of the epoch before, for the state that the dataset carries over.
+
+        From the second batch on, the epoch has a saved state of its own.
+        """
+        cursor = progress.previous_stream
+        if cursor and cursor["shortcut"] and progress.position < 2 and not self._loader.num_workers:
+            previous = dataclasses.replace(progress, epoch=progress.epoch - 1, streams=[cursor])
             collections.deque(self._read(previous), maxlen=0)
 
     def _read(self, progress: Progress) -> Iterator[tuple[Any, _Report]]:
@@ -138,14 +144,17 @@ class _Stream(IterableDataset[tuple[Any, _Report]]):
     def _seek(self, worker: int, saved: Cursor) -> tuple[Iterator[tuple[Any, Cursor]], bool]:
         """Return the batches after `saved`, and whether those before it were the same as then."""
         if self._has_state and (shortcut := saved.shortcut):
-            fresh = copy.deepcopy(self.dataset.state_dict())
+            before = _attributes_of_datasets(self.dataset)
             self._rewind_generators()
             self.dataset.load_state_dict(copy.deepcopy(shortcut["state"]))
             start = Cursor(shortcut["count"], shortcut["checksum"], shortcut)
             if _arrives(batches := self._batches(worker, start), start, saved):
+                compat.forget_loaded_state(self.dataset)
                 return batches, True
             batches.close()
-            self.dataset.load_state_dict(fresh)
+            for dataset, values in before:  # No call undoes `load_state_dict`.
+                vars(dataset).clear()
+                vars(dataset).update(values)
         self._rewind_generators()
         batches = self._batches(worker, Cursor())
         return batches, _arrives(batches, Cursor(), saved)
@@ -153,11 +162,12 @@ class _Stream(IterableDataset[tuple[Any, _Report]]):
     def _batches(self, worker: int, cursor: Cursor) -> Generator[tuple[Any, Cursor], None, None]:
         generators = Generators.globals()
         samples = chain(self.dataset)  # This calls `iter` later, under the first batch's seed.
-        shortcut = newest = cursor.shortcut or (self._shortcut(cursor) if self._has_state else None)
+        shortcut = newest = cursor.shortcut
         first = cursor.count
         while True:
-            if self._has_state and cursor.count > first and cursor.count % _INTERVAL == 0:
-                shortcut, newest = newest, self._shortcut(cursor)
+            if self._has_state and cursor.count > first and cursor.count % _INTERVAL == 1:
+                older, newest = newest, self._shortcut(cursor)
+                shortcut = older or newest
             seed = derive(self._seed, worker, cursor.count)
             generators.seed("samples", seed)
             taken = list(islice(samples, self._batch_size or 1))
@@ -179,6 +189,16 @@ def loadable(cursor: dict[str, Any]) -> dict[str, Any]:
     except TypeError:
         return cursor | {"shortcut": None}
     return cursor
+
+
+def _attributes_of_datasets(dataset: object) -> list[tuple[object, dict[str, Any]]]:
+    """Return a dataset and those that it wraps, each with a shallow copy of its attributes."""
+    buffers = list, dict, set, collections.deque
+    return [
+        (part, {k: copy.copy(v) if type(v) in buffers else v for k, v in vars(part).items()})
+        for _, part in reachable(dataset)
+        if IterableDataset in type(part).__mro__
+    ]
 
 
 def _arrives(batches: Iterator[tuple[Any, Cursor]], cursor: Cursor, saved: Cursor) -> bool:

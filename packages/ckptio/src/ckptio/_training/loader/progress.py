@@ -26,8 +26,8 @@ class Progress:
         offset: How many samples of this epoch were handed out with another number of ranks.
         checksum: The checksum of this epoch's first indices, once they are drawn.
         sampler_has_memory: Whether an epoch changed the sampler, as an in-place shuffle does.
-        streams: For an iterable dataset, each worker's `Cursor` as a dict. Between two epochs they
-            are those of the epoch that ended.
+        streams: For an iterable dataset, each worker's `Cursor` as a dict.
+        previous_stream: The last cursor of the epoch before, if it was read without workers.
     """
 
     seed: int
@@ -38,9 +38,11 @@ class Progress:
     checksum: int | None = None
     sampler_has_memory: bool = False
     streams: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    previous_stream: dict[str, Any] | None = None
 
     def start(self, epoch: int) -> None:
-        self.epoch, self.position, self.offset, self.checksum = epoch, 0, 0, None
+        self.epoch, self.position, self.offset = epoch, 0, 0
+        self.checksum, self.streams = None, []
 
 
 def checksum(value: object, previous: int = 0) -> int:

@@ -73,7 +73,7 @@ class ResumableLoader:
         if (epoch := _integer("epoch", epoch)) < 0:
             raise ValueError(f"epoch must be 0 or more, got {epoch}.")
         if epoch != self.epoch:
-            self._batches, self._progress.streams = None, []
+            self._batches = self._progress.previous_stream = None
             self._progress.start(epoch)
 
     def __len__(self) -> int:
@@ -141,7 +141,12 @@ class ResumableLoader:
             )
         streams = [cursor | {"shortcut": None} for cursor in saved.streams]
         return dataclasses.replace(
-            saved, seed=mine.seed, own_seeds=mine.own_seeds, checksum=None, streams=streams
+            saved,
+            seed=mine.seed,
+            own_seeds=mine.own_seeds,
+            checksum=None,
+            streams=streams,
+            previous_stream=None,
         )
 
     def _is_reshardable(self, state: Mapping[str, Any]) -> bool:

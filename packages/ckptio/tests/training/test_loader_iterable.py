@@ -1,0 +1,230 @@
+"""ResumableLoader over iterable datasets. The oracle is the run that was never interrupted."""
+
+import io
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import ckptio
+from testkit.compare import assert_identical
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
+
+
+def shard(items):
+    """Return this worker's items. Worker 0 has the fewest, and so ends first."""
+    info = get_worker_info()
+    if info is None or info.num_workers == 1:
+        return items
+    edges = [len(items) * n**2 // info.num_workers**2 for n in (info.id, info.id + 1)]
+    return items[slice(*edges)]
+
+
+class Plain(IterableDataset):
+    def __iter__(self):
+        return iter(shard(range(23)))
+
+
+class Shuffled(IterableDataset):
+    """All workers shuffle alike with an unseeded generator, and then take their shares."""
+
+    def __init__(self):
+        self.rng = random.Random()
+
+    def __iter__(self):
+        for index in shard(self.rng.sample(range(23), 23)):
+            yield index, random.random(), np.random.rand(), torch.rand(()).item()
+
+
+class Counting(IterableDataset):
+    """Has an exact state, which includes an epoch that it counts itself."""
+
+    def __init__(self, length=23):
+        self.length, self.done, self.passes, self.loads = length, 0, 0, 0
+
+    def __iter__(self):
+        for index in shard(range(self.length))[self.done :]:
+            self.done += 1
+            self.loads += 1
+            yield index, self.passes, random.random()
+        self.done, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"done": self.done, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.done, self.passes = state["done"], state["passes"]
+
+
+class Buffered(IterableDataset):
+    """Has a state that leaves its buffer out."""
+
+    def __init__(self):
+        self.source, self.buffer = Counting(), []
+
+    def __iter__(self):
+        for index, *_ in self.source:
+            self.buffer.append(index)
+            if len(self.buffer) > 3:
+                yield self.buffer.pop(0)
+        while self.buffer:
+            yield self.buffer.pop(0)
+
+    def state_dict(self):
+        return self.source.state_dict()
+
+    def load_state_dict(self, state):
+        self.source.load_state_dict(state)
+
+
+class Unloadable(Counting):
+    """Has a state that `weights_only` refuses."""
+
+    def set_epoch(self, epoch):
+        self.passes = epoch
+
+    def state_dict(self):
+        return super().state_dict() | {"array": np.ones(2)}
+
+
+def masking(samples):
+    return samples, random.random()
+
+
+def make(dataset, **options):
+    options = {"batch_size": 2, "collate_fn": masking} | options
+    return ckptio.ResumableLoader(DataLoader(dataset, **options))
+
+
+def stored(loader):
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def run(loader, epochs=2):
+    events, states = [], []
+    while loader.epoch < epochs:
+        for batch in loader:
+            events.append(batch)
+            states.append(stored(loader))
+        events.append("end")
+        states.append(stored(loader))
+    return events, states
+
+
+def assert_resumes(build, every=1):
+    events, states = run(build())
+    for done, state in list(enumerate(states, 1))[::every]:
+        torch.manual_seed(done)
+        (loader := build()).load_state_dict(state)
+        assert run(loader)[0] == events[done:]
+    return events
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered, Unloadable])
+def test_resumes_exactly_after_every_batch_and_every_epoch(dataset, batch_size):
+    assert_resumes(lambda: make(dataset(), batch_size=batch_size))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered])
+def test_resumes_exactly_with_workers_that_end_at_different_times(dataset):
+    assert_resumes(lambda: make(dataset(), num_workers=3, persistent_workers=True), every=3)
+
+
+@pytest.mark.slow
+def test_spawned_workers_give_the_batches_of_forked_ones():
+    events, states = run(make(Shuffled(), num_workers=2), 1)
+    loader = make(Shuffled(), num_workers=2, multiprocessing_context="spawn")
+    loader.load_state_dict(states[2])
+    assert run(loader, 1) == (events[3:], states[3:])
+
+
+@pytest.mark.parametrize(("workers", "drop_last"), [(0, False), (0, True), (3, False), (3, True)])
+def test_batches_come_as_from_the_plain_loader(workers, drop_last):
+    loader = DataLoader(Plain(), 2, num_workers=workers, drop_last=drop_last)
+    assert_identical(list(ckptio.ResumableLoader(loader)), list(loader))
+
+
+def test_workers_still_share_a_shuffle_and_each_epoch_has_a_new_one():
+    loader = make(Shuffled(), num_workers=2)
+    first, second = ([sample for samples, _ in loader for sample in samples] for _ in range(2))
+    assert sorted(sample[0] for sample in first) == list(range(23))
+    assert [sample[0] for sample in first] != [sample[0] for sample in second]
+    assert len({sample[1] for sample in first + second}) == 46
+
+
+def test_loading_leaves_the_training_loops_generators_alone():
+    rng = ckptio.RNGState((dataset := Shuffled()).rng)
+    before = rng.state_dict()
+    run(make(dataset))
+    assert_identical(rng.state_dict(), before)
+
+
+def test_an_exact_state_spares_the_replay():
+    list(islice(loader := make(Counting(1000)), 400))
+    (resumed := make(dataset := Counting(1000))).load_state_dict(stored(loader))
+    assert next(iter(resumed)) == next(iter(loader))
+    assert dataset.loads <= 17 * 2
+    assert run(resumed, 1) == run(loader, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_changed_data_is_reported(workers):
+    (loader := make(Plain(), num_workers=workers)).load_state_dict(run(make(Shuffled()))[1][3])
+    with pytest.warns(UserWarning, match="other batches when epoch 0 was replayed"):
+        list(loader)
+
+
+def test_another_number_of_workers_is_refused_except_between_epochs():
+    _, states = run(make(Plain()))
+    loader = make(Plain(), num_workers=2)
+    with pytest.raises(ValueError, match=r"number of workers .* was 1 and is now 2"):
+        loader.load_state_dict(states[3])
+    loader.load_state_dict(states[12])
+    assert sorted(sample for samples, _ in loader for sample in samples) == list(range(23))
+
+
+@pytest.fixture
+def hugging_face():
+    if torch.__version__ < "2.10":
+        pytest.skip("the oldest environment has no datasets")
+    return pytest.importorskip("datasets").Dataset.from_dict({"n": list(range(80))})
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("buffer", [0, 10])
+def test_a_hugging_face_stream_loses_no_batch(hugging_face, workers, buffer):
+    def build():
+        dataset = hugging_face.to_iterable_dataset(num_shards=4)
+        dataset = dataset.shuffle(seed=1, buffer_size=buffer) if buffer else dataset
+        next(iter(dataset))  # A look at the data, which changes the dataset's state.
+        return make(dataset, num_workers=workers)
+
+    events = assert_resumes(build, every=13)
+    assert sorted(row["n"] for rows, _ in events[:40] for row in rows) == list(range(80))
+    assert (run(build(), 1)[1][30]["streams"][0]["shortcut"] is None) == bool(buffer)
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+def test_a_hugging_face_stream_skips_by_its_state_and_can_go_back(hugging_face):
+    loads = []
+
+    def build():
+        return make(hugging_face.to_iterable_dataset().map(lambda row: loads.append(1) or row))
+
+    events, states = run(build(), 1)
+    (loader := build()).load_state_dict(states[35])
+    loads.clear()
+    assert run(loader, 1)[0] == events[36:]
+    assert len(loads) < 40
+    loader.epoch = 0
+    assert run(loader, 1)[0] == events
