@@ -11,6 +11,7 @@ nav:
   - ckptio:
       - ckptio.md
       - resuming.md
+      - restoring.md
       - lightning.md
       - stores.md
       - distributed.md

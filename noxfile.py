@@ -130,7 +130,7 @@ WITHOUT_REPOSITORY = [f"--ignore={path}" for path in REPOSITORY_TESTS]
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run every suite on the CPU. After `--` come a package's name or arguments for pytest."""
-    install(session, "test")
+    install(session, "test-recent")
     pytest(session, *IN_PARALLEL)
 
 
@@ -147,8 +147,11 @@ def tests_cpu(session: nox.Session, torch: str) -> None:
     if session.venv_backend == "micromamba":
         session.conda_install(f"pytorch-cpu={torch}", channel="conda-forge")
     pins = Path(session.create_tmp(), "constraints.txt")
-    pins.write_text("\n".join(floors() if torch == MATRIX[0][1] else []))
-    install(session, "test", f"torch=={torch}.*", f"--constraint={pins}")
+    is_oldest = torch == MATRIX[0][1]
+    pins.write_text("\n".join(floors() if is_oldest else []))
+    install(
+        session, "test" if is_oldest else "test-recent", f"torch=={torch}.*", f"--constraint={pins}"
+    )
     pytest(session, *IN_PARALLEL, *WITHOUT_REPOSITORY)
 
 
@@ -158,7 +161,9 @@ def tests_cuda(session: nox.Session, torch: str) -> None:
     """Run the suites on the GPU, with the tests that only a GPU can run."""
     if ON_THE_CPU not in session.posargs and not has_gpu():
         session.error(NO_GPU)
-    install(session, "test", f"torch==={torch}")  # `==` would also accept a `+cpu` build.
+    install(
+        session, "test" if torch == CUDA_TORCHES[0] else "test-recent", f"torch==={torch}"
+    )  # `==` would also accept a `+cpu` build.
     pytest(session, "--device=cuda", *WITHOUT_REPOSITORY)
 
 

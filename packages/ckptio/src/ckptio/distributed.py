@@ -1,17 +1,27 @@
 """Save and restore sharded state (FSDP2, DTensor), whole or not at all and with checksums."""
 
+import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from ckptio._base import torch_compat
 from ckptio._format.pickles.pickling import capture
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
+from ckptio._training import live_state
 from ckptio._training.distributed_state import DistributedState
+from ckptio._training.restore.watch import Watch
 from ckptio._training.sharded_layout import ShardedLayout
 
 __all__ = ["restore", "save"]
+
+# With no manager to remember a restore, this holds the latest state's watch. That state is
+# recognized by the memory of its tensors.
+_latest: list[tuple[Watch, weakref.WeakSet[torch.UntypedStorage]]] = []
 
 
 def save(
@@ -31,7 +41,8 @@ def save(
         state: As for `CheckpointManager`: names mapped to stateful objects, tensors or values.
         path: A folder or an fsspec URL that all ranks reach.
         process_group: The ranks; by default all, or this process if there is no group.
-        per_rank: The entries that differ between ranks. An `RNGState` always counts as one.
+        per_rank: The entries that differ between ranks. An `RNGState` or a `ResumableLoader`
+            always counts as one.
         weights_only: Refuse what `restore` would refuse with the same setting.
         storage_options: Arguments for a URL's fsspec file system.
     """
@@ -40,6 +51,9 @@ def save(
     _, staged, records = distributed.collect(state, ShardedLayout)
     manifest = step.write(staged, distributed.ranks)
     distributed.ranks.first(lambda: step.commit(capture(staged.archived), records, manifest))
+    watch, progress = _watch_for(state)
+    for problem in watch.problems(state, progress):
+        warnings.warn(problem, stacklevel=2)
 
 
 def restore(
@@ -50,14 +64,35 @@ def restore(
     per_rank: Iterable[str] = (),
     weights_only: bool = True,
     storage_options: Mapping[str, Any] | None = None,
+    strict: bool = True,
 ) -> None:
     """Load what `save` wrote into `state`, on any number of ranks. The arguments are `save`'s.
 
+    With `strict=False` it loads the parts that fit, and warns with those that it has left out.
+
     Raises:
         CorruptCheckpointError: On every rank, if one finds damage. `state` is then unchanged.
+        ValueError: On every rank, if an entry does not fit. `state` is then unchanged.
     """
     step = ShardedLayout(locate(path, storage_options))
-    _distributed_state(process_group, per_rank, weights_only).restore(step, state)
+    distributed = _distributed_state(process_group, per_rank, weights_only)
+    restoration = distributed.restore(step, state, strict=strict)
+    watch, progress = _watch_for(state)
+    watch.after_restore(state, restoration, progress)
+    for message in restoration.warnings:
+        warnings.warn(message, stacklevel=2)
+
+
+def _watch_for(state: Mapping[str, Any]) -> tuple[Watch, int]:
+    """Return the state's watch, and a count that goes up as its tensors are trained."""
+    parts = [list(v.parameters()) if isinstance(v, torch.nn.Module) else v for v in state.values()]
+    tensors = list(live_state.tensors_in(parts))
+    storages = weakref.WeakSet(
+        each for each in live_state.storages_in(tensors) if isinstance(each, torch.UntypedStorage)
+    )
+    watch = next((each for each, known in _latest if not known.isdisjoint(storages)), Watch())
+    _latest[:] = [(watch, storages)]
+    return watch, sum(map(torch_compat.version_of, tensors))
 
 
 def _distributed_state(group: Any, per_rank: Iterable[str], weights_only: bool) -> DistributedState:

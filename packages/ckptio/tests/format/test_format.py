@@ -108,6 +108,8 @@ def test_loaded_tensors_do_not_share_their_hooks(path):
     assert (first.grad.item(), second.grad.item()) == (2, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.compat
 def test_jagged_tensors_load_in_a_new_process(path):
     ckptio.save(ZOO["nested jagged"]("cpu"), path)
     script = "import ckptio, sys; print(ckptio.load(sys.argv[1]).offsets().tolist())"
@@ -135,6 +137,7 @@ def test_torch_may_be_set_to_calculate_offsets(state, path):
         assert_identical(torch.load(path, mmap=True), state)
 
 
+@pytest.mark.slow
 def test_more_records_than_a_plain_zip_can_count(path):
     state = [torch.tensor([index]) for index in range(66_000)]
     ckptio.save(state, path, durable=False)
@@ -143,6 +146,7 @@ def test_more_records_than_a_plain_zip_can_count(path):
 
 
 @pytest.mark.parametrize("save", [ckptio.save, torch.save], ids=["ours", "theirs"])
+@pytest.mark.slow
 def test_a_record_and_an_offset_past_4_gib(save, path):
     size = 2**32 + 4096
     big = torch.from_numpy(np.zeros(size, np.uint8))  # Untouched pages cost no memory.
@@ -193,6 +197,7 @@ def test_nothing_keeps_tensors_alive_or_the_collector_off(path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark")
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(device, path):
     state = [torch.ones(50_000_000, device=device), torch.ones(10_000_000, device=device)]
     ckptio.save(state, path)

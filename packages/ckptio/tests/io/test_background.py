@@ -129,6 +129,7 @@ def test_an_unreported_failure_is_raised_by_the_next_save_which_still_lands(save
     ckptio.save(3, path)
 
 
+@pytest.mark.slow
 def test_exit_finishes_what_is_pending_and_logs_what_failed(path):
     script = """
 import atexit, sys, time, ckptio, torch

@@ -1,6 +1,8 @@
 """Loading over HTTP, from good servers and poor ones."""
 
+import functools
 import os
+import threading
 import time
 import traceback
 
@@ -119,7 +121,13 @@ def test_passing_faults_are_retried(features, web):
 
 def test_a_file_replaced_between_two_ranges_is_never_mixed(web):
     publish(web, 1)
-    web.faults = [None] * 6 + [lambda: publish(web, 2)]
+    lock, replace = threading.Lock(), functools.cache(lambda: publish(web, 2))
+
+    def replace_once():
+        with lock:  # The tensors' ranges are fetched side by side, in any order.
+            replace()
+
+    web.faults = [None] * 6 + [replace_once] * 3
     loaded = ckptio.load(f"{web.url}/model.pt", cache_dir=False, verify=False)
     assert not web.faults
     assert_identical(loaded, publish(web, 2))

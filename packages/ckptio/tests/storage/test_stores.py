@@ -130,6 +130,7 @@ def test_a_file_system_that_commits_parts_gets_them_under_another_name(monkeypat
     assert names_in(url.rpartition("/")[0]) == ["a.pt"]
 
 
+@pytest.mark.slow
 def test_sigkill_during_an_upload_keeps_the_old_checkpoint(s3, bucket):
     ckptio.save(OLD, url := f"{bucket}/a.pt")
     script = """
@@ -198,6 +199,7 @@ def test_a_passing_fault_is_retried_in_both_directions(bucket, proxy):
     assert not cuts
 
 
+@pytest.mark.slow
 def test_a_lasting_fault_raises_and_is_not_called_damage(bucket, proxy):
     ckptio.save(large(), url := f"{bucket}/a.pt")
     options = {"storage_options": {"endpoint_url": proxy.url, **ONE_TRY}}
@@ -264,6 +266,8 @@ def test_a_forked_child_can_use_s3(bucket):
     assert (child.exitcode, manager.steps()) == (0, [1, 2])
 
 
+@pytest.mark.slow
+@pytest.mark.compat
 def test_exit_finishes_an_upload(s3, bucket):
     script = """
 import sys, ckptio, torch

@@ -137,6 +137,7 @@ def test_sigkill_at_each_system_call(old):
         assert sorted(os.listdir(old.parent)) == [old.name, "next.pt"]
 
 
+@pytest.mark.slow
 def test_sigkill_in_the_middle_of_a_large_write(system, path):
     for _ in range(2):
         with Child("-c", SAVE_FOREVER, path, system) as child:

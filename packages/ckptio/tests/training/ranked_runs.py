@@ -14,7 +14,7 @@ from torch import nn
 import ckptio
 import ckptio.distributed
 from testkit.archives import flip_bit
-from testkit.compare import assert_identical
+from testkit.compare import assert_identical, differences
 from testkit.disk import Disk
 from testkit.kill import join_ranks, leave_ranks
 
@@ -65,6 +65,60 @@ def replicated():
         manager.save(3, state)
         with pytest.raises(OSError, match="No space"):
             manager.wait()
+
+
+def agreeing():
+    options = {"process_group": WORLD, "keep_last": 1, "keep_best": 1, "monitor": "loss"}
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    DISK.before_write = lambda write=DISK.before_write: (time.sleep(0.3), write())
+    with ckptio.CheckpointManager(folder, **options) as manager:
+        for step in 1, 2:
+            manager.save(step, {"model": model}, {"loss": -step})
+            assert (manager.best_step(), manager.steps()) == (step, [step])
+            assert Path(manager.path(step)).exists()
+        for rank in range(SIZE):  # One rank alone may ask.
+            manager.save(3 + rank, {"model": model}, {"loss": 0})
+            assert rank != RANK or manager.steps() == [2, 3 + rank]
+        manager.wait()
+        DISK.failures = 1
+        manager.save(9, {"model": model}, {"loss": -9})
+        assert manager.best_step() == 2
+        with pytest.raises(OSError, match="No space"):
+            manager.wait()
+
+        manager.restore({"model": (bare := nn.Linear(2, 2))})
+        assert_identical(bare.state_dict(), model.module.state_dict())
+        before = (other := nn.Linear(2, 2 + RANK)).bias.tolist()
+        with pytest.raises(ValueError, match="size mismatch"):  # It fits on rank 0.
+            manager.restore({"model": other})
+        assert other.bias.tolist() == before
+
+
+def three_ranks():
+    def run(name, stop, warm_up=False, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(40, 400), nn.Linear(400, 400), nn.Linear(400, 1))
+        parallel = nn.parallel.DistributedDataParallel(model, **options)
+        if warm_up:
+            parallel(torch.ones(1, 40)).sum().backward()
+        torch.manual_seed(RANK)
+        optimizer = torch.optim.AdamW(model.parameters())
+        state = {"model": model, "optimizer": optimizer, "rng": ckptio.RNGState()}
+        with ckptio.CheckpointManager(f"{folder}/{name}", process_group=WORLD) as manager:
+            for _ in range(manager.restore(state) or 0, stop):
+                optimizer.zero_grad()
+                parallel(torch.randn(4, 40)).square().mean().backward()
+                optimizer.step()
+            manager.save(stop, state)
+        return model.state_dict()
+
+    warnings.filterwarnings("error", "The run is not")
+    run("cold", 3)
+    with pytest.warns(UserWarning, match="DDP adds the gradients.*before the restore"):
+        assert differences(run("cold", 6), run("cold, straight", 6))
+    for option in "warm_up", "find_unused_parameters":
+        run(option, 3, **{option: True})
+        assert_identical(*(run(n, 6, **{option: True}) for n in (option, f"{option}, straight")))
 
 
 def sharded_state(seed):
@@ -127,6 +181,38 @@ def sharded():
 
         with pytest.raises(ValueError, match=r"Only some ranks have \['extra'\]"):
             manager.save(5, resumed | ({"extra": torch.ones(1)} if RANK else {}))
+
+
+def sharded_wrappers():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torchao.optim import AdamW8bit
+
+    torch.compiler.set_stance("force_eager")
+
+    def build(seed, wrap, outputs=2):
+        torch.manual_seed(seed)
+        model = nn.Sequential(wrap(nn.Linear(128, 128)), nn.Linear(128, outputs))
+        fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
+        return {"model": model, "optimizer": AdamW8bit(model.parameters())}
+
+    def weights_after_a_step(state):
+        state["optimizer"].zero_grad()
+        state["model"](torch.arange(128.0).sin() + RANK).square().sum().backward()
+        state["optimizer"].step()
+        return [each.full_tensor().detach().clone() for each in state["model"].parameters()]
+
+    saved = weights_after_a_step(straight := build(0, torch.compile))
+    ckptio.distributed.save(straight, folder)
+    ckptio.distributed.restore(resumed := build(1, lambda module: module), folder)
+    for _ in range(2):
+        assert_identical(weights_after_a_step(resumed), weights_after_a_step(straight))
+    with pytest.raises(ValueError, match=r"size mismatch for 1\.weight"):
+        ckptio.distributed.restore(new_head := build(2, torch.compile, outputs=4), folder)
+    with pytest.warns(UserWarning, match=r"not restored.*1\.weight"):
+        ckptio.distributed.restore(new_head, folder, strict=False)
+    assert_identical(next(new_head["model"].parameters()).full_tensor().detach(), saved[0])
+    weights_after_a_step(new_head)
 
 
 def reshard():

@@ -22,7 +22,7 @@ def test_a_step_changes_only_at_its_commit(layout, path):
         return lambda: step.commit(capture(staged.archived), records, manifest)
 
     def read():
-        distributed.restore(step, state := {"w": torch.tensor(0), "n": 0})
+        distributed.restore(step, state := {"w": torch.tensor(0), "n": 0}, strict=True)
         return state["w"].item(), state["n"]
 
     commit = write(1)

@@ -28,6 +28,25 @@ def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
         assert ckptio.CheckpointManager(tmp_path / "run").restore(state) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.compat
+def test_ranks_see_the_same_steps_after_a_background_save_and_refuse_together(tmp_path):
+    assert all("done" in output for output in run_ranks(2, SCRIPT, "agreeing", tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+def test_ddp_on_three_ranks_is_exact_or_reported(tmp_path):
+    assert all("done" in output for output in run_ranks(3, SCRIPT, "three_ranks", tmp_path))
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_fsdp_restores_a_quantized_optimizer_across_wrappers_and_around_a_new_head(tmp_path):
+    pytest.importorskip("torchao")  # The ranks need it.
+    assert all("done" in output for output in run_ranks(2, SCRIPT, "sharded_wrappers", tmp_path))
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @needs_fsdp
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`RNGState` puts every generator back."""
 
 import random
+import types
 
 import numpy as np
 import pytest
@@ -88,3 +89,30 @@ def test_state_for_more_gpus_than_are_here_warns(device):
         saved["cuda"] *= torch.cuda.device_count() + 1
     with pytest.warns(UserWarning, match="may not continue bit for bit"):
         ckptio.RNGState().load_state_dict(saved)
+
+
+def test_another_accelerator_is_covered_once_it_is_in_use(monkeypatch):
+    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    backend = types.SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: False,
+        device_count=lambda: len(generators),
+        get_rng_state=lambda index: generators[index].get_state(),
+        set_rng_state=lambda state, index: generators[index].set_state(state),
+    )
+    for name in vars(backend):  # The stand-in has only what the real backend has.
+        assert callable(getattr(torch.xpu, name))
+        monkeypatch.setattr(torch.xpu, name, lambda *args, name=name: getattr(backend, name)(*args))
+    monkeypatch.setattr(torch.xpu, "init", lambda: None)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    assert "devices" not in ckptio.RNGState().state_dict()
+    backend.is_initialized = lambda: True
+    state = ckptio.RNGState().state_dict()
+    expected = [torch.rand(2, generator=each) for each in generators]
+    ckptio.RNGState().load_state_dict(state)
+    assert_identical([torch.rand(2, generator=each) for each in generators], expected)
+    generators.pop()
+    with pytest.warns(UserWarning, match="2 XPU devices, and 1 are visible"):
+        ckptio.RNGState().load_state_dict(state)

@@ -1,4 +1,4 @@
-"""The package's own error, and the wording that its messages share."""
+"""The package's own errors, and the wording that its messages share."""
 
 
 class CorruptCheckpointError(RuntimeError):
@@ -15,6 +15,10 @@ class CorruptCheckpointError(RuntimeError):
         super().__init__(message)
         self.path = path
         self.record = record
+
+
+class MismatchError(ValueError, RuntimeError):
+    """A checkpoint does not fit the state. torch raises one type or the other, so it is both."""
 
 
 def unreadable(path: str, problem: str, record: str | None = None) -> CorruptCheckpointError:

@@ -79,6 +79,16 @@ def restricted_unpickler(pickled: bytes) -> Any:
     return _torch._weights_only_unpickler.Unpickler(io.BytesIO(pickled), encoding="utf-8")
 
 
+class _DeviceMap(dict[Any, Any]):
+    """Poses as a dict, because torch refuses to place a wrapper subclass by a function."""
+
+    def __init__(self, map_location: object) -> None:
+        self._restore = restorer(map_location)
+
+    def get(self, device: Any, default: Any = None) -> torch.device:
+        return self._restore(torch.UntypedStorage(0), str(device)).device
+
+
 @contextlib.contextmanager
 def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[None]:
     """Do what `torch.load` does around unpickling.
@@ -87,7 +97,8 @@ def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[
     their indices checked at the end.
     """
     state = _torch.serialization._serialization_tls
-    outer, state.map_location = state.map_location, map_location
+    mapping = _DeviceMap(map_location) if callable(map_location) else map_location
+    outer, state.map_location = state.map_location, mapping
     try:
         yield
     finally:
@@ -100,6 +111,47 @@ def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[
 
 
 def shard_place(file: str, offset: int, length: int) -> object:
-    """Describe an item's location, in the class that torch's own reader of sharded folders expects."""
+    """Describe an item's location, as torch's own reader of sharded folders expects it."""
     module = importlib.import_module("torch.distributed.checkpoint.filesystem")
     return module._StorageInfo(file, offset, length)
+
+
+def store_of(group: Any) -> Any:
+    """Return a process group's key-value store. One rank can use it without the others."""
+    return _torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+# Where DDP, torch.compile, activation checkpointing and FSDP keep the module that they wrap.
+WRAPPER_ATTRIBUTES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+def customizes_loading(module: torch.nn.Module) -> bool:
+    """Tell whether a module may accept other keys or shapes than its `state_dict` has."""
+    methods = "load_state_dict", "_load_from_state_dict"
+    is_overridden = any(
+        getattr(type(module), m) is not getattr(torch.nn.Module, m) for m in methods
+    )
+    return is_overridden or bool(
+        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
+
+
+def is_initialized_optimizer(value: object) -> bool:
+    """Tell an optimizer that takes hooks from a wrapper that never ran `Optimizer.__init__`."""
+    is_optimizer = isinstance(value, torch.optim.Optimizer)
+    return is_optimizer and "_optimizer_load_state_dict_pre_hooks" in vars(value)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether the user's hooks may rearrange a state before the optimizer loads it."""
+    return bool(vars(optimizer).get("_optimizer_load_state_dict_pre_hooks"))
+
+
+def has_run(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Tell whether a DDP module has made a forward pass."""
+    return bool(ddp._lazy_init_ran)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Count the in-place changes to a tensor and its views. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version

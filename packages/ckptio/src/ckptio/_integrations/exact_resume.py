@@ -8,6 +8,7 @@ import torch
 
 from ckptio._integrations import lightning_compat
 from ckptio._integrations.lightning_compat import ELSEWHERE, MID_EPOCH, Loops, wrapped_sampler
+from ckptio._training import ddp
 from ckptio._training.rng import RNGState
 
 _VERSION = 1
@@ -157,6 +158,8 @@ def _inexact_reasons(trainer: Any, module: Any, loops: Loops, stage: str) -> Ite
         yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
     if any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
         yield "the random state of persistent workers can't be saved"
+    if ddp.has_first_step_order(trainer.strategy.model):
+        yield f"{ddp.REASON}. Use DDPStrategy(find_unused_parameters=True)"
     for hook in lightning_compat.hooks_lost_to_a_resume(module, stage):
         yield f"the module's {hook} ran after the checkpoint was taken, and is not run again"
     if stage not in MID_EPOCH:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from ckptio._training.live_state import start_iterator
+from ckptio._training.stateful_loader import start_iterator
 
 _NAMESPACES = [
     importlib.import_module(module)

@@ -32,7 +32,8 @@ class Buffer:
                 with contextlib.suppress(OSError):
                     block.madvise(advice)
         self.view = memoryview(block)
-        self.tensor = torch.frombuffer(block, dtype=torch.uint8)
+        with torch.inference_mode(False):  # A save outside that mode may reuse the buffer.
+            self.tensor = torch.frombuffer(block, dtype=torch.uint8)
         self.pinned = pinned
         if pinned:
             # Not torch's pinned allocator, which rounds up to a power of two and keeps the memory.

@@ -20,7 +20,8 @@ from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
 from ckptio._training.distributed_state import DistributedState
 from ckptio._training.layout import Layout
-from ckptio._training.ranks import Ranks
+from ckptio._training.ranks import JobCounter, Ranks
+from ckptio._training.restore.watch import Watch
 
 _logger = logging.getLogger("ckptio")
 
@@ -29,7 +30,8 @@ class CheckpointManager:
     """Saves a training loop's state step by step, and restores the newest whole checkpoint.
 
     The state maps names to objects with `state_dict` and `load_state_dict` or to tensors, which are
-    restored in place, or to plain values, which are written back into the mapping.
+    restored in place, or to plain values, which are written back into the mapping. Tensors inside
+    dicts and lists are filled in place too, where they fit.
 
     Args:
         directory: A folder or an fsspec URL for this run alone. The first save creates it.
@@ -42,7 +44,8 @@ class CheckpointManager:
         stop_signals: Signals that make `should_stop` true, rather than end the process.
         process_group: The ranks that call `save`, `restore`, `should_stop`, `wait` and `close`
             together. Without it the manager knows nothing of other ranks.
-        per_rank: The entries that differ between ranks. An `RNGState` always counts as one.
+        per_rank: The entries that differ between ranks. An `RNGState` or a `ResumableLoader`
+            always counts as one.
         storage_options: Arguments for a URL's fsspec file system.
 
     Examples:
@@ -76,6 +79,7 @@ class CheckpointManager:
         self._distributed = DistributedState(process_group, per_rank, weights_only=weights_only)
         self._ranks, self._queue = self._distributed.ranks, JobQueue()
         self._background = background
+        self._commits, self._watch = JobCounter(self._ranks), Watch()
         self._settings = vars(self._retention) | {  # What an unpickled manager is built from.
             "directory": self._folder.store.address,
             "weights_only": weights_only,
@@ -92,7 +96,7 @@ class CheckpointManager:
 
     def __getstate__(self) -> dict[str, Any]:
         rebuilt = "_folder", "_retention", "_distributed", "_ranks", "_queue", "_stop"
-        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return {k: v for k, v in vars(self).items() if k not in (*rebuilt, "_commits", "_watch")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "_settings" in state else _upgraded(state)
@@ -135,15 +139,28 @@ class CheckpointManager:
 
         def save_archive() -> None:
             write = write_later if background else write_now
-            write(staged.archived, commit, target.store, self._queue)
+            try:
+                write(staged.archived, commit, target.store, self._queue)
+            finally:
+                if is_announced:
+                    self._queue.submit(self._commits.announce, target.store)
 
+        if is_announced := background and self._ranks.size > 1:
+            self._commits.expect()
         self._ranks.first(save_archive)
+        for problem in self._watch.problems(state, step):
+            warnings.warn(problem, stacklevel=2)
 
-    def restore(self, state: Mapping[str, Any], step: int | None = None) -> int | None:
+    def restore(
+        self, state: Mapping[str, Any], step: int | None = None, *, strict: bool = True
+    ) -> int | None:
         """Load the newest whole checkpoint, or exactly `step`, into `state`.
 
         It warns about a damaged step and tries the one before. It raises if all steps are damaged,
         and for any other error, so a run never restarts from scratch unnoticed.
+
+        If an entry does not fit, it raises a `ValueError` and changes nothing. With `strict=False`
+        it loads the parts that fit, and warns with those that it has left out.
 
         Returns:
             The step restored, or None if the folder has none.
@@ -152,7 +169,7 @@ class CheckpointManager:
         first_error = None
         for candidate in steps:
             try:
-                self._restore_step(state, candidate)
+                self._restore_step(state, candidate, strict=strict)
             except CorruptCheckpointError as error:
                 if step is not None:
                     raise
@@ -163,6 +180,7 @@ class CheckpointManager:
         if first_error is not None:
             problem = f"has steps {steps[::-1]}, and all are damaged. To start afresh, move them."
             raise unreadable(str(self._folder.store), problem) from first_error
+        self._watch.begin(state if isinstance(state, Mapping) else {}, 0)
         return None
 
     def steps(self) -> list[int]:
@@ -192,7 +210,10 @@ class CheckpointManager:
     def wait(self) -> None:
         """Wait for the background saves, and raise if one of them has failed."""
         self._queue.wait()
-        self._ranks.each(self._queue.raise_error)
+        try:
+            self._ranks.each(self._queue.raise_error)
+        finally:
+            self._commits.skip()
 
     def close(self) -> None:
         """Wait, free the snapshot's memory, and restore the signals' previous handlers."""
@@ -208,6 +229,7 @@ class CheckpointManager:
 
     def _wait_for_writes(self) -> None:
         self._queue.wait()
+        self._commits.wait()
         self._folder.wait_for_writes()  # Another manager may have been saving here.
 
     def _stored(self) -> dict[int, Layout]:
@@ -220,15 +242,20 @@ class CheckpointManager:
             raise FileNotFoundError(f"{where} has no step {step}; it has {list(steps)}.")
         return steps[step]
 
-    def _restore_step(self, state: Mapping[str, Any], step: int) -> None:
+    def _restore_step(self, state: Mapping[str, Any], step: int, *, strict: bool) -> None:
         def describe() -> tuple[type[Layout], StepMetadata | None]:
             found = self._find(step)
             return type(found), read_metadata(found)
 
         layout, metadata = self._ranks.first(describe)
-        self._distributed.restore(self._folder.step(step, layout), state)
+        restoration = self._distributed.restore(
+            self._folder.step(step, layout), state, strict=strict
+        )
         self._position, self._metrics = int(step), metadata.metrics if metadata else {}
         self._folder_is_clear = False
+        self._watch.after_restore(state, restoration, step)
+        for message in restoration.warnings:
+            warnings.warn(message, stacklevel=3)
 
     def _check_step(self, step: int) -> int:
         if self._closed:

@@ -3,11 +3,15 @@
 import functools
 import io
 import itertools
+import json
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+from torch.utils.data import DataLoader
+
+from ckptio._base.errors import damaged
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.pickles.trial import require_loadable
@@ -19,9 +23,14 @@ from ckptio._storage.source import FileSource, Source
 from ckptio._storage.streams import Stream
 from ckptio._training import live_state
 from ckptio._training.layout import FileLayout, Layout, Staged
+from ckptio._training.loader import ResumableLoader
 from ckptio._training.ranks import Ranks
+from ckptio._training.restore.optimizers import Parameter, record_parameters
+from ckptio._training.restore.restoration import Restoration, Saved
 from ckptio._training.rng import RNGState
 from ckptio._training.sharded_layout import ShardedLayout
+
+_PARAMETERS_RECORD = "ckptio/optimizers.json"
 
 
 class Collected(NamedTuple):
@@ -30,7 +39,8 @@ class Collected(NamedTuple):
     Attributes:
         layout: The layout that it needs.
         staged: This rank's entries, as that layout has divided them.
-        records: The other ranks' own entries, as extra records for the step's archive.
+        records: Extra records for the step's archive: the other ranks' own entries, and the
+            optimizers' parameters.
     """
 
     layout: type[Layout]
@@ -66,6 +76,7 @@ class DistributedState:
             chosen = layout or self._layout_for(contents)
             collected.append((chosen, staged := chosen.stage(contents, own)))
             if is_restricted(self._weights_only):
+                _refuse_plain_loaders(contents)
                 require_loadable(staged.archived)
             return staged.tensor_names, _serialized(own) if own and self.ranks.rank else b""
 
@@ -73,49 +84,63 @@ class DistributedState:
         if uneven := sorted({name for each in names for name in set(each) ^ set(names[0])}):
             raise ValueError(f"Only some ranks have {uneven[:5]}. List such entries in per_rank.")
         records = {_record(rank): file for rank, file in enumerate(files) if file}
+        shared = {name: value for name, value in state.items() if name not in self.per_rank}
+        if not self.ranks.rank and (parameters := record_parameters(shared)):
+            records[_PARAMETERS_RECORD] = json.dumps(parameters).encode()
         return Collected(*collected[0], records)
 
-    def restore(self, step: Layout, state: Mapping[str, Any]) -> None:
+    def restore(self, step: Layout, state: Mapping[str, Any], *, strict: bool) -> Restoration:
         """Read `step` on every rank. Change `state` only after all have read it and it fits."""
-        saved: dict[str, Any] = {}
-        wanted: list[str] = []
+        read: list[tuple[Saved, int]] = []
+        planned: list[Restoration] = []
 
-        def read() -> None:
-            contents, rank_count = retrying(lambda: self._read(step, state), ReplacedError)
-            own = self._own_names(state)
+        def plan() -> None:
+            saved, rank_count = read.pop()
+            # A new rank takes rank 0's ResumableLoader, which divides the epoch anew.
+            own = [n for n in self._own_names(state) if not isinstance(state[n], ResumableLoader)]
+            names = [name for name in state if name not in own or self.ranks.rank < rank_count]
+            planned.append(restoration := Restoration(state, names, saved, strict=strict))
             if own and rank_count != self.ranks.size:
-                warnings.warn(
+                restoration.warnings.append(
                     f"{step.store} has {own} for {rank_count} ranks, and there are "
                     f"{self.ranks.size}. Any rank without a saved entry keeps its current one, and "
-                    "the run won't continue bit for bit.",
-                    stacklevel=5,
+                    "the run won't continue bit for bit."
                 )
-            saved.update(contents)
-            wanted.extend(name for name in state if name not in own or self.ranks.rank < rank_count)
 
-        self.ranks.each(read)
-        self.ranks.each(lambda: live_state.restore(state, wanted, saved))
+        self.ranks.each(
+            lambda: read.append(retrying(lambda: self._read(step, state), ReplacedError))
+        )
+        self.ranks.each(
+            plan
+        )  # Apart from reading, since a module's `state_dict` may be collective.
+        self.ranks.each(planned[0].apply)
+        return planned[0]
 
-    def _read(self, step: Layout, state: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    @torch.inference_mode(False)  # Training must be able to change what is read.
+    def _read(self, step: Layout, state: Mapping[str, Any]) -> tuple[Saved, int]:
         """Return this rank's entries, and the number of ranks that saved entries of their own."""
+        live_state.check_state(state)
         load = functools.partial(load_source, weights_only=is_restricted(self._weights_only))
         with step.open() as (source, fill):
             contents = load(source, to_host := live_state.ToHost())
-            live_state.check_entries(state, contents, step.store)
+            if not isinstance(contents, dict):
+                found = type(contents).__name__
+                raise ValueError(f"{step.store} holds a {found}, not a manager's state.")
             if to_host.has_moved and (parts := live_state.parts_kept_as_loaded(state, contents)):
                 placed = load(source, live_state.to_saved_device, keys=parts)
                 for name, *inner in parts:
                     contents[name] = contents[name] | placed[name] if inner else placed[name]
-            rank_count, own = _own_record(source, self.ranks.rank)
+            rank_count, own, parameters = _read_records(source, self.ranks.rank)
         contents = fill(contents, state)
         if own:
             contents |= load(FileSource(io.BytesIO(own), source.name), live_state.to_saved_device)
-        live_state.check_tensors(state, contents, step.store)
-        return contents, rank_count
+        return Saved(str(step.store), contents, parameters), rank_count
 
     def _own_names(self, state: Mapping[str, Any]) -> list[str]:
         return [
-            name for name in state if name in self.per_rank or isinstance(state[name], RNGState)
+            name
+            for name, value in state.items()
+            if name in self.per_rank or isinstance(value, RNGState | ResumableLoader)
         ]
 
     def _layout_for(self, contents: dict[str, Any]) -> type[Layout]:
@@ -135,14 +160,30 @@ def _record(rank: int) -> str:
     return f"ckptio/rank-{rank}.pt"
 
 
-def _own_record(source: Source, rank: int) -> tuple[int, bytes]:
-    """Return how many ranks saved entries of their own, and those of `rank` unless it is 0."""
+def _read_records(source: Source, rank: int) -> tuple[int, bytes, dict[str, list[Parameter]]]:
+    """Return how many ranks saved entries of their own, `rank`'s unless it is 0, and parameters."""
     if identify(source) is not Format.ZIP:
-        return 1, b""
+        return 1, b"", {}
     with open_archive(source) as reader:
         count = next(n for n in itertools.count(1) if _record(n) not in reader.records)
-        record = reader.records.get(_record(rank))
-        return count, b"" if record is None else reader.read_alone(record)
+        own, described = (
+            reader.read_alone(reader.records[name]) if name in reader.records else b""
+            for name in (_record(rank), _PARAMETERS_RECORD)
+        )
+    try:
+        optimizers = json.loads(described or "{}").items()
+        return count, own, {name: [Parameter(*each) for each in rows] for name, rows in optimizers}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise damaged(source.name, "does not describe parameters", _PARAMETERS_RECORD) from error
+
+
+def _refuse_plain_loaders(contents: dict[str, Any]) -> None:
+    for name, value in contents.items():
+        if isinstance(value, DataLoader):
+            raise TypeError(
+                f"state[{name!r}] is a DataLoader, which has no state to save. Wrap it in "
+                "ckptio.ResumableLoader, and iterate over that."
+            )
 
 
 def _serialized(entries: dict[str, Any]) -> bytes:

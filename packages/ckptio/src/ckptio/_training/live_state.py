@@ -1,7 +1,7 @@
-"""Read the state out of a mapping of live objects, and put it back into them."""
+"""Read the state out of a mapping of live objects, and find the tensors in it."""
 
-import copy
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ckptio._base import torch_compat
 from ckptio._format.pickles.keys import KeyPath, children
+from ckptio._training import stateful_loader
 from ckptio._training.rng import RNGState
 
 _SELF_PLACING = (torch.Tensor, torch.nn.Module, RNGState, DataLoader)
@@ -16,8 +17,8 @@ _SELF_PLACING = (torch.Tensor, torch.nn.Module, RNGState, DataLoader)
 
 def collect(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return what is saved for each entry. Nothing is copied."""
-    _check_state(state)
-    saved = {name: _state_of(state[name]) for name in _random_state_last(state)}
+    check_state(state)
+    saved = {name: _state_of(state[name]) for name in random_state_last(state)}
     return {name: saved[name] for name in state}
 
 
@@ -50,6 +51,8 @@ def parts_kept_as_loaded(state: Mapping[str, Any], saved: dict[str, Any]) -> lis
     """
     parts: list[KeyPath] = []
     for name, target in state.items():
+        if name not in saved:
+            continue
         if isinstance(target, torch.optim.Optimizer):
             if _has_tensors(children(saved[name]).get("param_groups")):  # As a rate may be.
                 parts.append((name, "param_groups"))
@@ -58,77 +61,17 @@ def parts_kept_as_loaded(state: Mapping[str, Any], saved: dict[str, Any]) -> lis
     return parts
 
 
-def check_entries(state: Mapping[str, Any], saved: object, file: object) -> None:
-    """Raise unless `saved` has an entry for each of `state`'s, and each can be put back."""
-    _check_state(state)
-    if not isinstance(saved, dict):
-        raise ValueError(f"{file} holds a {type(saved).__name__}, not a manager's state.")
-    if missing := [name for name in state if name not in saved]:
-        raise ValueError(
-            f"{file} has no entry for {missing}; it has {list(saved)}. Restore without them, and "
-            "add them to the state afterwards."
-        )
-    for name, target in state.items():
-        is_plain = not (isinstance(target, torch.Tensor) or _is_stateful(target))
-        if is_plain and not isinstance(state, MutableMapping):
-            raise TypeError(f"state[{name!r}] is a plain value, so the state must be a dict.")
-
-
-def check_tensors(state: Mapping[str, Any], saved: dict[str, Any], file: object) -> None:
-    """Raise for a bare tensor that `copy_` would silently broadcast or cast into."""
-    for name, target in state.items():
-        if isinstance(target, torch.Tensor) and _describe(target) != _describe(saved[name]):
-            raise ValueError(
-                f"state[{name!r}] is {_describe(target)}, but {file} has {_describe(saved[name])}."
-            )
-
-
-def restore(state: Any, names: Collection[str], saved: dict[str, Any]) -> None:
-    """Put the `names` of `saved` into the objects of `state`, or into the mapping itself."""
-    for name in filter(names.__contains__, _random_state_last(state)):
-        target, value = state[name], saved[name]
-        if isinstance(target, torch.Tensor):
-            with torch.no_grad():
-                target.copy_(value)
-        elif not _is_stateful(target):
-            state[name] = value
-        elif isinstance(target, torch.optim.Optimizer):
-            # An optimizer adopts the tensors that it is given, and then changes them in place.
-            others = [saved[other] for other in state if other != name]
-            is_shared = _storages_in(value) & _storages_in(others)
-            target.load_state_dict(copy.deepcopy(value) if is_shared else value)
-        else:
-            target.load_state_dict(value)
-            if isinstance(target, DataLoader):
-                start_iterator(target)
-
-
-def start_iterator(loader: Any) -> None:
-    """Make a restored StatefulDataLoader build its iterator now, for the next `iter` to return.
-
-    Building one draws from the global generator. The saved run had made that draw already, so it
-    has to come before the random state is restored.
-    """
-    loader.state_dict()
-
-
-def _random_state_last(state: Mapping[str, Any]) -> list[str]:
+def random_state_last(state: Mapping[str, Any]) -> list[str]:
     """Order the names so that no other entry's draws come after the generators' turn."""
     return sorted(state, key=lambda name: isinstance(state[name], RNGState))
 
 
-def _is_stateful(value: object) -> bool:
-    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_methods and not isinstance(value, type)
+def is_plain(value: object) -> bool:
+    """Tell whether an entry is saved as it is, being neither a tensor nor a stateful object."""
+    return not (isinstance(value, torch.Tensor) or _is_stateful(value))
 
 
-def _state_of(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    return value.state_dict() if _is_stateful(value) else value
-
-
-def _check_state(state: Mapping[str, Any]) -> None:
+def check_state(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"The state must be a mapping, as {{'model': model}}; got {type(state).__name__}."
@@ -143,27 +86,58 @@ def _check_state(state: Mapping[str, Any]) -> None:
             )
 
 
-def _describe(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
-    return f"a {type(value).__name__}"
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Yield each tensor in nested dicts, lists and tuples once."""
+def walk(value: Any) -> Iterator[Any]:
+    """Yield `value` and everything in its nested dicts, lists and tuples, each object once."""
     stack, seen = [value], set()
     while stack:
         item = stack.pop()
         if id(item) not in seen:
             seen.add(id(item))
-            if isinstance(item, torch.Tensor):
-                yield item
-            stack.extend(children(item).values())
+            yield item
+            if isinstance(item, list | tuple | Mapping):
+                stack.extend(item.values() if isinstance(item, Mapping) else item)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (item for item in walk(value) if isinstance(item, torch.Tensor))
+
+
+def storage_of(tensor: torch.Tensor) -> object:
+    """Return what a tensor shares with its aliases. A wrapper subclass keeps that further in."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    has_storage = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
+    return tensor.untyped_storage() if has_storage else id(tensor)
+
+
+def storages_in(value: Any) -> set[object]:
+    return set(map(storage_of, tensors_in(value)))
+
+
+def storages_held(state: Mapping[str, Any]) -> set[object]:
+    """Return the storages that a save of `state` would write."""
+    found = set()
+    for value in state.values():
+        if not isinstance(value, DataLoader):  # Asking for its state would start its workers.
+            with contextlib.suppress(
+                Exception
+            ):  # Some objects have no state before their first use.
+                found |= storages_in(_state_of(value))
+    return found
+
+
+def _is_stateful(value: object) -> bool:
+    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_methods and not isinstance(value, type)
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if not _is_stateful(value):
+        return value
+    return stateful_loader.state_of(value) if isinstance(value, DataLoader) else value.state_dict()
 
 
 def _has_tensors(value: Any) -> bool:
     return next(tensors_in(value), None) is not None
-
-
-def _storages_in(value: Any) -> set[object]:
-    return {each.untyped_storage() for each in tensors_in(value) if each.layout is torch.strided}

@@ -1,5 +1,6 @@
 """The state of every random number generator that a training step draws from."""
 
+import contextlib
 import importlib.util
 import random
 import sys
@@ -16,7 +17,8 @@ class RNGState:
     """Saves and restores random number generators, through `state_dict` and `load_state_dict`.
 
     It covers Python's `random`, NumPy's global generator if NumPy is imported, torch's on the CPU,
-    and every CUDA device's once CUDA is initialised. The state loads under `weights_only=True`.
+    and every device's of the current accelerator (CUDA, XPU, MPS) once that is initialised. The
+    state loads under `weights_only=True`.
 
     Args:
         generators: Further ones, such as a DataLoader's: any `torch.Generator`, `random.Random`,
@@ -48,7 +50,7 @@ class RNGState:
                 {"kind": _kind_of(generator), "state": _get_state(generator)}
                 for generator in self._generators
             ],
-        }
+        } | _other_accelerator_states()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Put every generator back. State for other generators raises before any is changed."""
@@ -57,7 +59,8 @@ class RNGState:
         if state_dict["numpy"] is not None and importlib.util.find_spec("numpy"):
             importlib.import_module("numpy").random.set_state(state_dict["numpy"])
         torch.set_rng_state(state_dict["torch"].cpu())  # map_location may have moved it.
-        _set_cuda_states(state_dict["cuda"])
+        for kind, states in {"cuda": state_dict["cuda"], **state_dict.get("devices", {})}.items():
+            _set_device_states(kind, states)
         for generator, saved in zip(self._generators, state_dict["generators"], strict=True):
             _set_state(generator, saved["state"])
 
@@ -75,6 +78,12 @@ class RNGState:
                 f"The state was saved with the generators {saved}, but this RNGState has {given}. "
                 "Pass it the same ones, in the same order."
             )
+
+
+def is_generator(value: object) -> bool:
+    with contextlib.suppress(TypeError):
+        return bool(_kind_of(value))
+    return False
 
 
 def _kind_of(generator: object) -> str:
@@ -115,20 +124,37 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _set_cuda_states(states: list[torch.Tensor]) -> None:
+def _other_accelerator_states() -> dict[str, Any]:
+    """Return the "devices" entry for an accelerator other than CUDA, if one is in use."""
+    # In a CUDA build, asking for the accelerator could start the driver, which breaks a later fork.
+    if torch.backends.cuda.is_built() or not torch.accelerator.is_available():
+        return {}
+    kind = str(getattr(torch.accelerator.current_accelerator(), "type", ""))
+    backend: Any = getattr(torch, kind, None)
+    if (
+        not hasattr(backend, "get_rng_state")
+        or not getattr(backend, "is_initialized", lambda: True)()
+    ):
+        return {}
+    return {"devices": {kind: [backend.get_rng_state(n) for n in range(backend.device_count())]}}
+
+
+def _set_device_states(kind: str, states: list[torch.Tensor]) -> None:
     if not states:
         return
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    backend: Any = getattr(torch, kind, None)
+    present = backend.device_count() if backend and backend.is_available() else 0
     if len(states) > present:
         warnings.warn(
-            f"The random state is of {len(states)} CUDA devices, and {present} are visible. The "
-            "state of the missing devices was not restored, so the run may not continue bit for bit.",
+            f"The random state is of {len(states)} {kind.upper()} devices, and {present} are "
+            "visible. The state of the missing devices was not restored, so the run may not "
+            "continue bit for bit.",
             stacklevel=3,
         )
+    if present and hasattr(backend, "init"):
+        backend.init()  # Or torch queues the call below, and lets an earlier seed overwrite it.
     for index, state in enumerate(states[:present]):
-        # Before CUDA is initialised torch queues this, and then lets an earlier seed overwrite it.
-        torch.cuda.init()
-        torch.cuda.set_rng_state(state.cpu(), index)
+        backend.set_rng_state(state.cpu(), index)
 
 
 def _plain(value: Any) -> Any:

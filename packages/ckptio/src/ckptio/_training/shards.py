@@ -28,6 +28,7 @@ from ckptio._io.load import load_source
 from ckptio._storage.source import Source
 from ckptio._storage.store import Store, Write
 from ckptio._training.ranks import Ranks
+from ckptio._training.restore.wrappers import unwrapped
 from ckptio._training.skeleton import Item, map_tensors, tensor_name
 
 ReadItems: TypeAlias = Callable[[list[Item]], Iterable[tuple[Item, Source]]]
@@ -75,16 +76,18 @@ def fill(
     live_tensors, targets, described = _LiveTensors(state), {}, {}
 
     def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
-        if not meta.is_meta or path[0] not in state:
-            return meta
-        name = tensor_name(path)
-        properties = TensorProperties(dtype=meta.dtype)
-        described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
-        targets[name] = _empty_like(meta, live_tensors.find(path, meta))
-        return targets[name]
+        if meta.is_meta and path[0] in state:
+            name = tensor_name(path)
+            properties = TensorProperties(dtype=meta.dtype)
+            described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
+            targets[name] = _empty_like(meta, live_tensors.find(path, meta))
+        return meta
 
-    filled: dict[str, Any] = map_tensors(skeleton, allocate)
+    map_tensors(skeleton, allocate)
     _read_into(targets, Metadata(dict(described)), items, read)
+    filled: dict[str, Any] = map_tensors(
+        skeleton, lambda path, t: targets.get(tensor_name(path), t)
+    )
     return filled
 
 
@@ -101,9 +104,25 @@ def _read_into(
     for item, source in read(needed):
         chunk = load_source(source, "cpu")
         for request in requests[item.name, tuple(item.offsets or ())]:
+            target = planner.resolve_tensor(request).detach()
+            is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
+            if is_whole and type(chunk) is not torch.Tensor:  # A copy would dequantize it.
+                targets[item.name] = _placed_like(chunk, targets[item.name])
+                continue
             corners = zip(request.storage_offsets, request.lengths, strict=True)
             part = chunk[tuple(slice(start, start + length) for start, length in corners)]
-            planner.resolve_tensor(request).detach().copy_(part)
+            target.copy_(part)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _placed_like(local: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    if not isinstance(model, DTensor):
+        return local
+    mesh, placements = model.device_mesh, model.placements
+    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
 
 
 class _LiveTensors:
@@ -113,6 +132,7 @@ class _LiveTensors:
         self._state = state
         self._parameters: dict[Any, list[torch.Tensor]] = {}
         self._live: dict[Any, Any] = {}
+        self._unwrapped: dict[int, dict[Any, Any]] = {}
 
     def find(self, path: KeyPath, meta: torch.Tensor) -> Any:
         name: Any = path[0]
@@ -127,10 +147,17 @@ class _LiveTensors:
                 ]
         live = self._live[name]
         for step in path[1:]:
-            live = children(live).get(step)
+            live = self._child(live, step)
         if live is None and name in self._parameters and path[1] == "state" and meta.ndim:
             return children(self._parameters[name]).get(path[2])  # A fresh optimizer has no state.
         return live
+
+    def _child(self, node: Any, key: Any) -> Any:
+        if key in (inner := children(node)) or not inner:
+            return inner.get(key)
+        if id(node) not in self._unwrapped:
+            self._unwrapped[id(node)] = {unwrapped(k): value for k, value in inner.items()}
+        return self._unwrapped[id(node)].get(unwrapped(key))
 
 
 def _empty_like(meta: torch.Tensor, live: Any) -> torch.Tensor:

@@ -1,0 +1,51 @@
+"""Each restore test runs through the manager and through `ckptio.distributed`."""
+
+import itertools
+import warnings
+
+import pytest
+
+import ckptio
+import ckptio.distributed
+
+
+class ByManager:
+    """One process's view of a run. `restart` begins the next process."""
+
+    def __init__(self, folder):
+        self.folder, self._steps = folder, itertools.count(1)
+        self.restart()
+
+    def restart(self):
+        self._manager = ckptio.CheckpointManager(self.folder)
+
+    def save(self, state):
+        try:
+            self._manager.save(next(self._steps), state)
+        finally:
+            self._manager.wait()
+
+    def restore(self, state, **options):
+        self.restart()
+        self._manager.restore(state, **options)
+        return state
+
+
+class ByFunctions:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, state):
+        ckptio.distributed.save(state, self.folder)
+
+    def restore(self, state, **options):
+        ckptio.distributed.restore(state, self.folder, **options)
+        return state
+
+
+@pytest.fixture(params=[ByManager, ByFunctions], ids=["manager", "distributed"])
+def run(request, path):
+    """Saves and restores. Any warning from ckptio that a test does not expect fails it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", category=UserWarning, module=".*conftest")
+        yield request.param(path)
