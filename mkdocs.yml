@@ -11,6 +11,7 @@ nav:
   - ckptio:
       - ckptio.md
       - resuming.md
+      - data.md
       - restoring.md
       - lightning.md
       - stores.md
