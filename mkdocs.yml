@@ -13,6 +13,7 @@ nav:
       - resuming.md
       - data.md
       - restoring.md
+      - rehearse.md
       - lightning.md
       - stores.md
       - distributed.md

@@ -12,6 +12,7 @@ from ckptio._base.errors import CorruptCheckpointError, printable
 from ckptio._cli import convert, diff
 from ckptio._cli.contents import open_contents
 from ckptio._cli.leaves import Node, walk
+from ckptio._cli.rehearse import RehearsalError, rehearse
 from ckptio._manager.folder import Folder
 from ckptio._storage.locate import locate
 from ckptio._storage.store import Store
@@ -39,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ckptio",
-        description="Look into PyTorch checkpoints, by path or URL, without running their code.",
+        description="Look into PyTorch checkpoints, by path or URL, without running their code, "
+        "or rehearse a training script's resume.",
         epilog="Exit status: 0 if all is well, 1 for damage or a difference, 2 for other trouble.",
     )
     parser.add_argument("--version", action="version", version=f"ckptio {__version__}")
@@ -62,6 +64,15 @@ def _parser() -> argparse.ArgumentParser:
         "--keys", nargs="+", default=[], metavar="KEY", help="keep only these, as model or a/b/0"
     )
     convert.add_argument("--force", action="store_true", help="replace the target if it exists")
+    rehearse = add("rehearse", _rehearse)
+    rehearse.usage = "ckptio rehearse [-h] [--saves N] SCRIPT [ARG ...]"
+    rehearse.add_argument(
+        "--saves", type=int, default=4, metavar="N", help="how many steps it may save (default: 4)"
+    )
+    # A single argument, or argparse would drop a `--` that follows the script.
+    rehearse.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script and its arguments"
+    )
     return parser
 
 
@@ -123,6 +134,26 @@ def _convert_file(options: argparse.Namespace) -> int:
             names = ", ".join(left_out[:10]) + (", ..." if len(left_out) > 10 else "")
             _say(f"Left out {len(left_out)} values that are no tensors: {names}", to=sys.stderr)
     return _FINE
+
+
+def _rehearse(options: argparse.Namespace) -> int:
+    """Kill and resume a training script in temporary folders, and name what it does not save."""
+    command = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not command:
+        raise ValueError("Name the script to rehearse, as in: ckptio rehearse train.py --lr 0.1")
+    if not os.path.exists(command[0]):
+        raise FileNotFoundError(f"There is no script {command[0]}.")
+    if options.saves < 2:
+        raise ValueError("--saves must be at least 2: one to resume from, and one to compare.")
+    try:
+        verdict = rehearse(command, steps=options.saves, progress=lambda t: _say(t, to=sys.stderr))
+    except RehearsalError as error:
+        for line in error.args:
+            _say(line, to=sys.stderr)
+        return _TROUBLE
+    for line in verdict.lines:
+        _say(line)
+    return _FINE if verdict.is_exact else _FOUND
 
 
 def _checkpoints_at(store: Store) -> list[Layout]:

@@ -1,0 +1,318 @@
+"""What `ckptio rehearse` says of correct scripts, and of the same scripts with one fault each.
+
+These runs are forked from a process that has imported torch, which saves seconds for each.
+test_rehearse_processes.py starts them as the command does.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ckptio
+from ckptio._cli import main
+from ckptio._cli.rehearse import fingerprints, probe, runs
+from testkit.manual import ROOT, blocks_in
+from testkit.zoo import ZOO
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs process groups")
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+def run_script(command, environment, log, folder):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    with log.open("wb") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    multiprocessing.current_process().name, sys.argv = "MainProcess", command[1:]
+    multiprocessing.set_start_method("fork", force=True)
+    probe.install()
+    runpy.run_path(os.path.abspath(command[1]), run_name="__main__")
+
+
+class Forked:
+    """As much of a `Popen` as a rehearsal uses."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "ckptio._cli", "numpy", "pytest"])
+        self._process = context.Process(target=run_script, args=(*arguments, os.getcwd()))
+        self._process.start()
+        self.pid, self.wait = self._process.pid, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+
+@pytest.fixture
+def rehearse(tmp_path, monkeypatch, capsys):
+    """Rehearse a script after replacing some of its text. Return the status and the message."""
+    pytest.importorskip("numpy")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runs, "start", Forked)
+
+    def rehearse(script, edits, *options):
+        text = (SCRIPTS / f"{script}.py").read_text()
+        for old, new in edits.items():
+            assert old in text
+            text = text.replace(old, new)
+        Path("train.py").write_text(text)
+        status = main(["rehearse", *options, "train.py"])
+        assert os.listdir() == ["train.py"]
+        output = capsys.readouterr()
+        print(output.out or output.err)
+        return status, output.out or output.err
+
+    return rehearse
+
+
+def cases(**by_name):
+    return pytest.mark.parametrize(("script", "edits", "says"), by_name.values(), ids=list(by_name))
+
+
+NO_EMA = {'state["ema"] = ema\n': ""}
+NO_SCHEDULER = {'state["scheduler"] = scheduler\n': ""}
+SCHEDULER = "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1000"
+PLAIN_LOADER = {
+    "        self.loader = ckptio.ResumableLoader(self.loader)\n": "",
+    '        self.state["loader"] = self.loader\n': "",
+}
+SAVE = "    manager.save(step, state)\n"
+RESTORE = "done = manager.restore(state) or 0\n"
+
+
+@cases(
+    timers_logs_and_caches=("flat", {}, "even without a kill: `clock`."),
+    locals_and_a_closure=("epochs", {}, "killed after steps 1, 2, 3, and the same up to step 4."),
+    random_workers=("trainer", {"num_workers=0": "num_workers=2"}, "saves: `self.losses`."),
+    draws_only_at_start_up=("bare", {}, "up to step 4.\n"),
+    rebuilt_scheduler=(
+        "flat",
+        NO_SCHEDULER | {RESTORE: f"{RESTORE}{SCHEDULER}, last_epoch=done - 1)\n"},
+        "exact",
+    ),
+    saves_before_each_step=(
+        "bare",
+        {SAVE: "", "done + 1, 9):\n": f"done, 9):\n{SAVE}"},
+        "after steps 0, 1, 2,",
+    ),
+    restores_only_if_there_are_steps=(
+        "bare",
+        {"restore(state) or 0": "restore(state) if manager.steps() else 0"},
+        "exact",
+    ),
+    clock_that_ticks_after_two_runs=(
+        "bare",
+        {
+            RESTORE: f"{RESTORE}import os, tempfile\n"
+            "ticks = os.path.join(tempfile.gettempdir(), 'ticks')\n"
+            "with open(ticks, 'a') as file: file.write('.')\n"
+            "state['date'] = 'Friday' if os.path.getsize(ticks) > 2 else 'Thursday'\n"
+        },
+        "even without a kill: `date`.",
+    ),
+    two_managers=(
+        "bare",
+        {
+            RESTORE: f"{RESTORE}other = ckptio.CheckpointManager('other')\n"
+            "other.restore({'inputs': inputs})\n",
+            SAVE: f"{SAVE}    other.save(step, {{'inputs': inputs.mul_(0.5)}})\n"
+            "    assert ckptio.CheckpointManager('./run/').steps()[-1] == step\n",
+        },
+        "exact",
+    ),
+    huge_and_cyclic_values=(
+        "bare",
+        {
+            RESTORE: f"{RESTORE}huge = torch.zeros(1).expand(10**6, 10**6)\n"
+            "wide = [[[0] * 10**4] * 10**4] * 10**4\nwide.append(wide)\n"
+        },
+        "exact",
+    ),
+)
+@pytest.mark.slow
+def test_a_correct_script_is_exact(rehearse, script, edits, says):
+    status, output = rehearse(script, edits)
+    assert (status, output[:6]) == (0, "exact:")
+    assert says in output
+
+
+@cases(
+    ema=(
+        "flat",
+        NO_EMA,
+        "`ema.updates` was 20 at step 20, and is 0 after the restore. Add `ema` to the state.",
+    ),
+    ema_made_after_the_restore=(
+        "flat",
+        NO_EMA
+        | {
+            "ema, evaluated = EMA(model), ": "evaluated = ",
+            RESTORE: f"{RESTORE}ema = EMA(model)\n",
+        },
+        "`ema.updates` is 20 at step 40, and should be 40. Create `ema` before the restore",
+    ),
+    average_in_a_closure=(
+        "epochs",
+        {"update_average, averages =": "update_average, _ =", "state |= averages": "del _"},
+        "Add `update_average.average` to the state.",
+    ),
+    optimizer=("flat", {'state["optimizer"] = optimizer\n': ""}, "Add `optimizer` to the state."),
+    scheduler_that_acts_much_later=("flat", NO_SCHEDULER, "`scheduler.last_epoch` was 20"),
+    scaler=("flat", {'state["scaler"] = scaler\n': ""}, "Add `scaler` to the state."),
+    counter=(
+        "flat",
+        {'samples = state["samples"]\n': ""},
+        "`samples` was 160 at step 20, and is 0",
+    ),
+    global_generators=(
+        "trainer",
+        {
+            ', "rng": ckptio.RNGState()': "",
+            "self.model(batch)": "self.model(batch + torch.rand(4))",
+        },
+        "torch's generator is not what it was at step 4. Add `ckptio.RNGState()` to the state.",
+    ),
+    numpy_generator=("flat", {"RNGState(noise)": "RNGState()"}, "Pass `noise` to the"),
+    loaders_generator=("epochs", {"RNGState(order)": "RNGState()"}, "Pass `order` to the"),
+    seed_after_the_restore=(
+        "flat",
+        {RESTORE: f"{RESTORE}torch.manual_seed(1)\n"},
+        "torch's generator differs at step 40. It was right after the restore",
+    ),
+    position_in_the_epoch=("trainer", PLAIN_LOADER, "Wrap it in `ckptio.ResumableLoader`"),
+    loader=(
+        "trainer",
+        {'        self.state["loader"] = self.loader\n': ""},
+        "Add `self.loader` to the state.",
+    ),
+    accumulation_at_the_second_save=(
+        "trainer",
+        {"self.step % 4 == 0": "self.step in (2, 5, 8, 10)"},
+        "Step 5 was saved in the middle of gradient accumulation",
+    ),
+    accumulation_longer_than_the_rehearsal=(
+        "trainer",
+        {"self.step % 2 == 0": "self.step % 100 == 0"},
+        "Step 4 was saved in the middle of gradient accumulation",
+    ),
+    attribute_outside_the_state_dict=(
+        "trainer",
+        {"_extra_state": "_calls"},
+        "`self.model.calls` was 4 at step 4, and is missing after the restore. `self.model` is in",
+    ),
+    load_that_drops_a_value=(
+        "flat",
+        {'state["shadow"], state["updates"]': 'state["shadow"], 0'},
+        "It is saved, so check that `restore` gets `ema`",
+    ),
+    evaluation_mode=("epochs", {"            model.train()\n": ""}, "call `model.train()`"),
+)
+@pytest.mark.slow
+def test_an_omission_is_named_as_the_first_cause(rehearse, script, edits, says):
+    status, output = rehearse(script, edits)
+    assert (status, output[:10]) == (1, "not exact:")
+    assert says in output.partition("Likely cause:\n")[2].splitlines()[0]
+
+
+@cases(
+    repeated_step=("bare", {"done + 1": "max(done, 1)"}, "trains and saves step 1 again"),
+    step_starts_over=("bare", {"done + 1": "2 * done + 1"}, "the next save is step 3, not step 2"),
+    early_end=("bare", {"done + 1, 9": "done + 1, 0 if done else 9"}, "ends before step 2"),
+    one_bit_of_a_large_tensor=(
+        "bare",
+        {
+            RESTORE: f"{RESTORE}state['big'] = torch.zeros(3, 2_000_001)\n"
+            "state['big'][2, -2] = -0.0 if done else 0.0\n"
+        },
+        "after a kill at step 1, step 2 differs in `big`.",
+    ),
+)
+@pytest.mark.slow
+def test_a_resume_that_goes_astray_is_not_exact(rehearse, script, edits, says):
+    status, output = rehearse(script, edits)
+    assert status == 1
+    assert says in output
+
+
+@cases(
+    no_seed=("bare", {"manual_seed(0)": "seed()"}, "differ before training starts, so set a seed"),
+    one_generator_without_a_seed=(
+        "flat",
+        {"default_rng(0)": "default_rng()"},
+        "It draws from `noise` without a seed.",
+    ),
+    clock=(
+        "bare",
+        {"inputs * step": "__import__('time').time() % 1"},
+        "differ at step 1, in `weight`.\nTry `torch.use_deterministic_algorithms(True)`",
+    ),
+    no_save=("bare", {SAVE: "print('all done')\n"}, "never saves with a CheckpointManager.\nIts"),
+    one_save=("bare", {"1, 9": "1, 2"}, "saves nothing after step 1"),
+    no_restore=("bare", {"manager.restore(state) or 0": "0"}, "never calls `restore`"),
+    new_folder_each_time=(
+        "bare",
+        {'"run"': "f\"run-{__import__('os').getpid()}\""},
+        "Give it the same folder each time.",
+    ),
+    crash=("bare", {SAVE: "    raise OSError('\\x1b[2J')\n"}, "  | OSError: \\x1b[2J\n"),
+    crash_on_resume=("bare", {RESTORE: f"{RESTORE}assert not done\n"}, "when it was resumed"),
+    meant_for_torchrun=(
+        "bare",
+        {RESTORE: "torch.distributed.init_process_group('gloo')\n"},
+        "rehearse it as a single rank",
+    ),
+)
+@pytest.mark.slow
+def test_a_script_that_cannot_be_judged_gets_its_own_message(rehearse, script, edits, says):
+    status, output = rehearse(script, edits)
+    assert status == 2
+    assert says in output
+
+
+@pytest.mark.slow
+def test_more_saves_find_a_fault_that_shows_later(rehearse):
+    edits = {RESTORE: f"{RESTORE}seen = 0\n", "inputs * step": "inputs * ((seen := seen + 1) > 5)"}
+    status, output = rehearse("bare", edits)
+    assert status == 0
+    assert "Not restored, with no effect on these saves: `seen`." in output
+    status, output = rehearse("bare", edits, "--saves", "6")
+    assert status == 1
+    assert "`seen` is 1 at step 6, and should be 6" in output
+
+
+@pytest.mark.slow
+def test_the_manuals_script_gets_the_verdicts_that_the_manual_shows(rehearse, capsys):
+    page = ROOT / "docs" / "rehearse.md"
+    faulty, fixed = blocks_in("text", page)[:2]
+    (script,) = blocks_in("python", page)
+    for text, shown in (script, faulty), (script.replace('"rng":', '"ema": ema, "rng":'), fixed):
+        Path("train.py").write_text(text)
+        main(["rehearse", "train.py"])
+        assert shown == f"$ ckptio rehearse train.py\n{capsys.readouterr().out}"
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_fingerprint_is_the_same_after_a_save_and_a_load(name, tmp_path):
+    ckptio.save(state := {"entry": ZOO[name]("cpu")}, tmp_path / "file.pt", durable=False)
+    loaded = torch.load(tmp_path / "file.pt", weights_only=False)
+    assert fingerprints.of_state(loaded) == fingerprints.of_state(state) != {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ([], "Name the script"),
+        (["\x1b.py"], "no script \\x1b.py"),
+        (["--saves=1", __file__], "least 2"),
+    ],
+)
+def test_bad_arguments_are_refused(capsys, arguments, says):
+    assert main(["rehearse", *arguments]) == 2
+    assert says in capsys.readouterr().err
