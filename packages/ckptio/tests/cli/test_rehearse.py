@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ def run_script(command, environment, log, folder):
     os.setsid()
     os.chdir(folder)
     os.environ.update(environment)
+    tempfile.tempdir = None  # The fork server has cached its own.
     with log.open("wb") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
