@@ -230,6 +230,13 @@ def test_set_epoch_reaches_what_a_subset_and_a_batch_sampler_wrap():
     assert [sample[:2] for sample in batch] == [[index, 7] for index in expected]
 
 
+def test_a_large_dataset_does_not_hide_its_generators():
+    datasets = Noisy(), Noisy()
+    for dataset in datasets:
+        dataset.boxes = [[[[box], [box]] for box in range(100)] for _ in range(200)]
+    assert list(make(datasets[0], seed=0)) == list(make(datasets[1], seed=0))
+
+
 def test_getitems_is_used():
     class Batched(Noisy):
         def __getitems__(self, indices):

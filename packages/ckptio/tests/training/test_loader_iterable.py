@@ -228,3 +228,19 @@ def test_a_hugging_face_stream_skips_by_its_state_and_can_go_back(hugging_face):
     assert len(loads) < 40
     loader.epoch = 0
     assert run(loader, 1)[0] == events
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+def test_a_hugging_face_stream_keeps_its_validation_rows_out(hugging_face):
+    shuffled = hugging_face.to_iterable_dataset(num_shards=4).shuffle(seed=1, buffer_size=30)
+    training = [row["n"] for rows, _ in make(shuffled.skip(20)) for row in rows]
+    assert sorted(training + [row["n"] for row in shuffled.take(20)]) == list(range(80))
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+def test_a_hugging_face_shuffle_without_a_seed_is_reported(hugging_face):
+    first, second = (make(hugging_face.to_iterable_dataset().shuffle()) for _ in range(2))
+    with pytest.warns(UserWarning, match="Pass a fixed seed= to shuffle"):
+        second.load_state_dict(stored(first))

@@ -1,5 +1,7 @@
 """What the loader needs of torch and of Hugging Face's datasets beyond their public API."""
 
+from typing import Any
+
 from torch.utils.data import get_worker_info
 
 from ckptio._training.loader.reachable import attributes, reachable
@@ -23,6 +25,21 @@ def has_unsaved_buffer(dataset: object) -> bool:
     """
     names = (type(part).__name__ for _, part in reachable(dataset))
     return "BufferShuffledExamplesIterable" in names
+
+
+def fixed_generator_states(dataset: object) -> dict[str, Any]:
+    """Return the states of the NumPy generators inside Hugging Face datasets, by path.
+
+    These must not be seeded. Each pass draws from a copy, and `shuffle(seed).skip(n)` relies on
+    that seed to leave out the rows that `shuffle(seed).take(n)` has for validation.
+    """
+    parts = dict(reachable(dataset))
+    return {
+        path: part.bit_generator.state
+        for path, part in parts.items()
+        if hasattr(type(part), "bit_generator")
+        and type(parts.get(path.rpartition(".")[0])).__module__.startswith("datasets.")
+    }
 
 
 def forget_loaded_state(dataset: object) -> None:

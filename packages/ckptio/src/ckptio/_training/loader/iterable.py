@@ -110,10 +110,11 @@ class _Stream(IterableDataset[tuple[Any, _Report]]):
             hasattr(self.dataset, name) for name in ("state_dict", "load_state_dict")
         ) and not compat.has_unsaved_buffer(self.dataset)
 
-        own = Generators.of(self.dataset)
+        own, fixed = Generators.of(self.dataset), compat.fixed_generator_states(self.dataset)
         with own.with_globals().preserved():
             Generators.globals().seed("set_epoch", progress.seed, progress.epoch)
             own.seed_each(progress.own_seeds, progress.epoch)
+            own.set_states(fixed)
             layout.set_epoch(self.dataset, progress.epoch)
             self._first_states = Generators.of(self.dataset).states()
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import itertools
 import site
 import sys
 import sysconfig
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-_MOST_OBJECTS = 5000
+_MOST_OBJECTS = 20_000
 _MOST_ITEMS = 100  # A longer list holds samples, not transforms.
 _LEAVES = (str, bytes, int, float, type(None), types.ModuleType, torch.Tensor)
 _LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -47,7 +46,7 @@ def _parts(value: Any) -> Iterable[tuple[object, object]]:
     kind = type(value)
     if kind in (list, tuple, dict, collections.OrderedDict):
         items = value.values() if isinstance(value, dict) else value
-        return list(enumerate(itertools.islice(items, _MOST_ITEMS)))
+        return list(enumerate(items)) if len(value) <= _MOST_ITEMS else []
     if kind is types.FunctionType:
         return _variables(value)
     if kind is types.MethodType:

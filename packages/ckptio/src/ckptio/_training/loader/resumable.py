@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
-from ckptio._training.loader import layout
+from ckptio._training.loader import compat, layout
 from ckptio._training.loader.iterable import IterableStyle, loadable
 from ckptio._training.loader.map_style import MapStyle
-from ckptio._training.loader.progress import Progress
+from ckptio._training.loader.progress import Progress, checksum
 from ckptio._training.loader.workers import handled_signals
 
 _VERSION = 1
 _FIELDS = [field.name for field in dataclasses.fields(Progress)]
+_KEYS = {"rank", "ranks", "settings", "fixed_seeds", *_FIELDS}
 
 
 class ResumableLoader:
@@ -56,6 +57,7 @@ class ResumableLoader:
         self._epochs = IterableStyle(loader) if self._is_iterable else MapStyle(loader)
         own_seeds = self._epochs.own_generators().own_seeds(seed)
         self._progress = Progress(torch.initial_seed() if seed is None else seed, own_seeds)
+        self._fixed_seeds = checksum(compat.fixed_generator_states(loader.dataset))
         self._batches: Iterator[Any] | None = None
         self._signals = handled_signals()
         self._current_loop = object()
@@ -103,6 +105,7 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         rank, ranks = layout.rank_of(self._loader)
         state = {"version": _VERSION, "rank": rank, "ranks": ranks, "settings": self._settings}
+        state["fixed_seeds"] = self._fixed_seeds
         streams = [loadable(cursor) for cursor in self._progress.streams]
         return copy.deepcopy(state | vars(self._progress) | {"streams": streams})
 
@@ -115,6 +118,12 @@ class ResumableLoader:
             saved = self._on_other_ranks(saved, state_dict, ranks)
         elif state_dict["rank"] != rank:
             saved = self._from_other_rank(saved, state_dict["rank"], rank)
+        elif self._is_iterable and state_dict["fixed_seeds"] != self._fixed_seeds:
+            warnings.warn(
+                "The Hugging Face dataset has other seeds than when it was saved, so the run won't "
+                "continue bit for bit. Pass a fixed seed= to shuffle and interleave_datasets.",
+                stacklevel=2,
+            )
         self._progress, self._batches = saved, None
 
     def _on_other_ranks(self, saved: Progress, state: Mapping[str, Any], ranks: int) -> Progress:
@@ -155,7 +164,7 @@ class ResumableLoader:
 
     def _check(self, state_dict: Mapping[str, Any]) -> None:
         version = state_dict.get("version") if isinstance(state_dict, Mapping) else None
-        if version != _VERSION or not {"rank", "ranks", "settings", *_FIELDS} <= set(state_dict):
+        if version != _VERSION or not state_dict.keys() >= _KEYS:
             raise ValueError(
                 f"Expected the state_dict() of a ResumableLoader, version {_VERSION}; got version "
                 f"{version!r}. If a later ckptio wrote it, upgrade."
