@@ -15,6 +15,8 @@ pytestmark = pytest.mark.slow
 def test_the_demo_survives_its_kills():
     output = run_python(ROOT / "docs/examples/demo.py")
     assert output.count("SIGKILL") == 2
+    starts = re.findall(r"starting at batch (\d+) of epoch", output)
+    assert [batch != "1" for batch in starts] == [False, False, True, True]
     assert "equal, bit for bit" in output
     assert re.search(r"load: ckptio [\d.]+ s, torch [\d.]+ s", output)
 

@@ -30,9 +30,9 @@ def train_with_two_kills(folder):
 
 
 def tell(output, ending):
-    lines = output.splitlines()
-    start = next(line for line in lines if line.startswith("starting"))
-    print(f"  {start} ... {lines[-1]}: {ending}")
+    # The workers of a killed run may print a traceback after its last line.
+    lines = re.findall(r"(?m)^(?:starting|epoch|held-out) .*$", output)
+    print(f"  {lines[0]} ... {lines[-1]}: {ending}")
 
 
 def final_weights(folder):
@@ -62,7 +62,7 @@ def show_sweep(folder):
 
 
 def main(root, *, with_sweep):
-    print("An undisturbed run:")
+    print("An undisturbed run, with random augmentation in two DataLoader workers:")
     tell(run_python(TRAIN, root / "calm"), "finished")
     print("The same run, killed twice:")
     train_with_two_kills(root / "killed")
