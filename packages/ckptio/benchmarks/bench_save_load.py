@@ -1,72 +1,71 @@
-"""`save` and `load` beside torch, safetensors and Lightning. Files go to $TMPDIR."""
+"""`save` and `load` beside their peers and the disk's limits. Files go to $TMPDIR."""
 
+import mmap
 import os
 import sys
 import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
 
 import ckptio
-from testkit.bench import Report, extra_memory, race
-from testkit.workloads import gpt2_weights, gpu_weights, many_tensors, with_adamw_state
+from testkit.bench import Report, empty, extra_memory, race, set_cached
+from testkit.workloads import copying, gpt2_weights, gpu_weights, many_tensors
 
-fast_save = partial(ckptio.save, durable=False)
-
-
-def clear(path):
-    """Give each save a new file and an idle disk."""
-    path.unlink(missing_ok=True)
-    os.sync()
+COPY, BARE = "one memory copy", ["bare buffered write, synced", "bare direct write, synced"]
 
 
-def write_and_sync(path, write):
-    with path.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
+def bare_write(path, data, flags=0):
+    """Write aligned memory to an allocated file, in blocks of 4 MiB from three threads."""
+    fd, size = os.open(path, os.O_WRONLY | os.O_CREAT | flags), 4 << 20
+    os.posix_fallocate(fd, 0, len(data))
+    with ThreadPoolExecutor(3) as pool:
+        list(
+            pool.map(lambda at: os.pwrite(fd, data[at : at + size], at), range(0, len(data), size))
+        )
+    os.fsync(fd)
+    os.close(fd)
 
 
-def saves(report, title, state, path, *, flat, rounds=7):
-    contenders = {
-        "ckptio": partial(fast_save, state, path),
-        "torch.save": partial(torch.save, state, path),
-        "Lightning": partial(lightning_save, state, path),
-    }
-    if flat:
-        contenders["safetensors"] = partial(safetensors.torch.save_file, state, path)
-    seconds = race(contenders, rounds=rounds, before=partial(clear, path))
-    report.times(f"{title}: save, durable=False", seconds)
-    return {name: value / seconds["ckptio"] for name, value in seconds.items()}
-
-
-def durable_saves(report, title, state, path, rounds=7):
-    fast_save(state, path)
-    data = path.read_bytes()
+def saves(report, title, state, path, rounds=5):
+    ckptio.save(state, path)
+    data = memoryview(mmap.mmap(-1, -(-path.stat().st_size // 4096) * 4096, mmap.MAP_PRIVATE))
+    data.obj.madvise(mmap.MADV_HUGEPAGE)
+    with path.open("rb") as file:
+        file.readinto(data)
     contenders = {
         "ckptio": partial(ckptio.save, state, path),
-        "bare write + fsync": partial(write_and_sync, path, lambda file: file.write(data)),
-        "torch.save + fsync": partial(write_and_sync, path, partial(torch.save, state)),
+        "ckptio, durable=False": partial(ckptio.save, state, path, durable=False),
+        "torch.save, not synced": partial(torch.save, state, path),
+        "safetensors, not synced": partial(safetensors.torch.save_file, state, path),
+        "torch.distributed.checkpoint, synced": partial(dcp.save, state, checkpoint_id=path),
+        BARE[0]: partial(bare_write, path, data),
+        BARE[1]: partial(bare_write, path, data, os.O_DIRECT),
+        COPY: copying(state.values()),
     }
-    seconds = race(contenders, rounds=rounds, before=partial(clear, path))
-    report.times(f"{title}: save, durable", seconds)
-    return seconds["bare write + fsync"] / seconds["ckptio"]
+    return report.race(
+        f"{title}: save", contenders, rounds=rounds, before=partial(empty, path.parent)
+    )
 
 
-def loads(report, title, state, path, rounds=7):
-    theirs = path.with_name("torch.pt")
+def loads(report, title, state, path, *, is_cached, rounds=5):
+    """Return how many times as fast as torch ckptio is. Each loads the file that it wrote."""
+    empty(path.parent)
     ckptio.save(state, path)
-    write_and_sync(theirs, partial(torch.save, state))
-    seconds = race(
+    torch.save(state, theirs := path.with_name("torch.pt"))
+    times = report.race(
+        f"{title}: load, {'from the page cache' if is_cached else 'cold'}; only ckptio verifies",
         {"ckptio": partial(ckptio.load, path), "torch.load": partial(torch.load, theirs)},
         rounds=rounds,
+        before=partial(set_cached, path.parent, is_cached),
     )
-    report.times(f"{title}: load from the page cache; only ckptio verifies", seconds)
-    theirs.unlink()
-    return seconds["torch.load"] / seconds["ckptio"]
+    return times["torch.load"].wall / times["ckptio"].wall
 
 
 def memory(report, title, state, path):
@@ -83,14 +82,15 @@ def memory(report, title, state, path):
 
 
 def scaling(report, title, small, large, path):
+    empty(path.parent)
     states = {"1x": small, "10x": large}
-    jobs = {name: partial(fast_save, state, path) for name, state in states.items()}
-    saving = race(jobs, before=partial(clear, path))
+    jobs = {name: partial(ckptio.save, state, path) for name, state in states.items()}
+    saving = race(jobs, before=partial(empty, path.parent))
     for name, state in states.items():
         ckptio.save(state, path.with_name(name))
     loading = race({name: partial(ckptio.load, path.with_name(name)) for name in states})
     for verb, seconds in ("save", saving), ("load", loading):
-        report.times(f"{title}: {verb}", seconds)
+        report.times(f"{title}: {verb}, back to back", seconds)
         report.at_most("times as long", seconds["10x"] / seconds["1x"], 12)
 
 
@@ -98,23 +98,24 @@ def main(path):
     report = Report()
 
     title, state = "GPT-2", gpt2_weights()
-    faster = saves(report, title, state, path, flat=True)
-    report.at_least("times faster than torch.save", faster["torch.save"], 2.5)
-    report.at_least("times faster than safetensors", faster["safetensors"], 1)
-    report.at_least("times faster than a bare write", durable_saves(report, title, state, path), 1)
-    report.at_least("times faster than torch.load", loads(report, title, state, path), 1.5)
-    memory(report, title, state, path)
-
-    title, state = "GPT-2 with AdamW state", with_adamw_state(state)
-    saves(report, title, state, path, flat=False, rounds=3)
-    durable_saves(report, title, state, path, rounds=3)
-    loads(report, title, state, path, rounds=3)
+    times = saves(report, title, state, path)
+    ours, bare = times["ckptio"], min(times[name].wall for name in BARE)
+    report.at_most("times as long as the faster bare write", ours.wall / bare, 1.5)
+    report.at_least(
+        "times faster than torch.save", times["torch.save, not synced"].wall / ours.wall, 4
+    )
+    report.at_most("CPU time, in memory copies", ours.cpu / times[COPY].cpu, 4)
+    for is_cached in True, False:
+        faster = loads(report, title, state, path, is_cached=is_cached)
+        report.at_least("times faster than torch.load", faster, 1.5)
     memory(report, title, state, path)
 
     title, state = "20,000 tensors of 4 KB", many_tensors()
-    faster = saves(report, title, state, path, flat=True)
-    report.at_least("times faster than torch.save", faster["torch.save"], 2)
-    report.at_least("times faster than torch.load", loads(report, title, state, path), 1)
+    times = saves(report, title, state, path, rounds=3)
+    faster = times["torch.save, not synced"].wall / times["ckptio"].wall
+    report.at_least("times faster than torch.save", faster, 2)
+    faster = loads(report, title, state, path, is_cached=True, rounds=3)
+    report.at_least("times faster than torch.load", faster, 2)
     memory(report, title, state, path)
 
     scaling(report, "2,000 and 20,000 tensors", many_tensors(2_000), state, path)
@@ -122,10 +123,12 @@ def main(path):
     scaling(report, "200 MB and 2 GB", small, large, path)
 
     if state := gpu_weights():
-        saves(report, "GPT-2 on the GPU", state, path, flat=True)
-        loads(report, "GPT-2 on the GPU", state, path)
+        saves(report, "GPT-2 on the GPU", state, path)
+        for is_cached in True, False:
+            loads(report, "GPT-2 on the GPU", state, path, is_cached=is_cached)
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="torch.distributed")
     with tempfile.TemporaryDirectory() as folder:
         main(Path(folder, "checkpoint.pt"))

@@ -7,6 +7,7 @@ import torch
 
 import ckptio
 from ckptio._base import linux
+from ckptio._storage import direct
 from testkit.disk import Disk
 
 
@@ -22,15 +23,28 @@ def state(device):
     return {"weight": torch.randn(40, 30, device=device), "bias": torch.arange(7), "step": 12}
 
 
-@pytest.fixture(params=["tuned", "portable"])
+@pytest.fixture(params=["tuned", "direct", "portable"])
 def system(request, monkeypatch):
-    """Run a test as on Linux, and again without the calls that macOS, Windows or NFS lack."""
+    """Run a test as on Linux, with direct I/O even for small files, and as on macOS or Windows."""
+    if request.param == "direct":
+        request.getfixturevalue("small_blocks")
     if request.param == "portable":
         for name in "O_TMPFILE", "writev", "preadv", "pread", "sched_getaffinity":
             monkeypatch.delattr(os, name, raising=False)
         monkeypatch.setattr("tempfile._O_TMPFILE_WORKS", False)
         monkeypatch.setattr(linux, "libc", None)
     return request.param
+
+
+@pytest.fixture
+def small_blocks(monkeypatch, tmp_path):
+    """Makes files of more than one page take direct I/O."""
+    with (tmp_path / "probe").open("wb") as file:
+        if not linux.is_on_local_disk(file.fileno()):
+            pytest.skip("pytest's folder is not on a local disk under Linux")
+    (tmp_path / "probe").unlink()
+    monkeypatch.setattr(direct, "BLOCK_BYTES", direct.PAGE_BYTES)
+    monkeypatch.setattr(direct, "idle_blocks", [])
 
 
 @pytest.fixture

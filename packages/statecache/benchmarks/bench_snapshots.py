@@ -9,31 +9,20 @@ from monai.utils import StateCacher as MonaiCacher
 
 from statecache import StateCacher
 from testkit.bench import Report, race
-from testkit.workloads import gpt2_weights, gpu_weights, host_buffer, many_tensors
+from testkit.workloads import copying, gpt2_weights, gpu_weights, holding, many_tensors
 
 COPY = "one memory copy"
 
 
-def holding(tensors):
-    module = torch.nn.Module()
-    for number, tensor in enumerate(tensors.values()):
-        module.register_parameter(f"p{number}", torch.nn.Parameter(tensor))
-    return module
-
-
 def measure(report, title, module, *, in_memory):
-    """Return the times of stores over an existing key, and of restores."""
+    """Return the times, after a gap, of stores over an existing key, and of restores."""
     state, ours, theirs = module.state_dict(), StateCacher(in_memory), MonaiCacher(in_memory)
     tensors = list(state.values())
-    spare = [host_buffer(tensor) for tensor in tensors]
+    copy_once = copying(tensors)
 
     def change_all():
         torch._foreach_add_(tensors, 1)
         os.sync()
-
-    def copy_once():
-        for target, tensor in zip(spare, tensors, strict=True):
-            target.copy_(tensor)
 
     def retrieve_and_copy():
         for tensor, saved in zip(tensors, theirs.retrieve("a").values(), strict=True):
@@ -47,15 +36,13 @@ def measure(report, title, module, *, in_memory):
     if in_memory:
         stores |= {"copy.deepcopy": partial(copy.deepcopy, state), COPY: copy_once}
         restores[COPY] = copy_once
-    for store in stores.values():
-        store()
-    store_times = race(stores, before=change_all)
-    report.times(f"{title}: store, every tensor changed", store_times)
+    timings = [
+        report.race(f"{title}: store, every tensor changed", stores, before=change_all, rounds=3),
+        report.race(f"{title}: restore; for MONAI, retrieve + copy", restores, rounds=3),
+    ]
     unchanged = {name: stores[name] for name in ("statecache", COPY) if name in stores}
-    report.times(f"{title}: store, nothing changed", race(unchanged))
-    restore_times = race(restores)
-    report.times(f"{title}: restore; for MONAI, retrieve + copy", restore_times)
-    return store_times, restore_times
+    report.times(f"{title}: store, nothing changed, back to back", race(unchanged))
+    return [{name: timing.wall for name, timing in each.items()} for each in timings]
 
 
 def main():

@@ -16,11 +16,11 @@ from ray.tune.integration import pytorch_lightning as rays
 
 import tunecb
 from ckptio.lightning import CheckpointIO
-from testkit.bench import Report, race
+from testkit.bench import Report, race, race_after_gaps
 from testkit.cluster import local_ray
 from testkit.trainers import make_trainer
 
-RAY, OURS, WITH_CKPTIO = "Ray's callback", "tunecb", "tunecb, CheckpointIO(durable=False)"
+RAY, OURS, WITH_CKPTIO = "Ray's callback", "tunecb", "tunecb, CheckpointIO()"
 
 
 class Model(pl.LightningModule):
@@ -58,9 +58,13 @@ class Racing(pl.Callback):
         contenders = {
             RAY: partial(report, self.theirs, plain),
             OURS: partial(report, ours, plain),
-            WITH_CKPTIO: partial(report, ours, CheckpointIO(durable=False)),
+            WITH_CKPTIO: partial(report, ours, CheckpointIO()),
         }
-        self.times = race(contenders, before=before)
+        real = race_after_gaps(contenders, before=before, rounds=3)
+        self.times = (
+            {name: list(each) for name, each in real.items()},
+            race(contenders, before=before),
+        )
 
 
 def measure(theirs, settle=lambda: None):
@@ -82,6 +86,11 @@ def in_worker(config):
     torch.save(times, config["path"])
 
 
+def show(report, title, real, repeated):
+    report.columns(title, real, repeated)
+    return {name: wall for name, (wall, _) in real.items()}
+
+
 def main():
     report = Report()
     os.environ["TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S"] = "0"
@@ -93,10 +102,10 @@ def main():
         run = ray.train.RunConfig(storage_path=str(folder), checkpoint_config=keep)
         TorchTrainer(in_worker, train_loop_config={"path": folder / "times"}, run_config=run).fit()
         worker = torch.load(folder / "times")
-    report.times("A Tune trial: the pause for a report with 100 MB", trial)
+    trial = show(report, "A Tune trial: the pause for a report with 100 MB", *trial)
     report.at_least("alone, times faster than Ray", trial[RAY] / trial[OURS], 1)
     report.at_least("with ckptio, times faster than Ray", trial[RAY] / trial[WITH_CKPTIO], 1.5)
-    report.times("A Ray Train worker: the same, beside RayTrainReportCallback", worker)
+    worker = show(report, "A Ray Train worker: the same, beside RayTrainReportCallback", *worker)
     report.at_least("alone, times faster than Ray", worker[RAY] / worker[OURS], 1)
 
 

@@ -9,16 +9,18 @@ import torch
 import torch.distributed as dist
 
 from ckptio._base import torch_compat
-from ckptio._format.pickles.pickling import capture
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
 from ckptio._training import live_state
 from ckptio._training.distributed_state import DistributedState
+from ckptio._training.ranks import Ranks
 from ckptio._training.restore.watch import Watch
 from ckptio._training.sharded_layout import ShardedLayout
 
 __all__ = ["restore", "save"]
 
+# Connecting the ranks takes time, so each process group's connections are kept.
+_ranks: weakref.WeakKeyDictionary[object, Ranks] = weakref.WeakKeyDictionary()
 # With no manager to remember a restore, this holds the latest state's watch. That state is
 # recognized by the memory of its tensors.
 _latest: list[tuple[Watch, weakref.WeakSet[torch.UntypedStorage]]] = []
@@ -48,9 +50,9 @@ def save(
     """
     distributed = _distributed_state(process_group, per_rank, weights_only)
     step = ShardedLayout(locate(path, storage_options))
-    _, staged, records = distributed.collect(state, ShardedLayout)
-    manifest = step.write(staged, distributed.ranks)
-    distributed.ranks.first(lambda: step.commit(capture(staged.archived), records, manifest))
+    _, (archive, *shards), plan, records = distributed.collect(state, ShardedLayout)
+    manifest = step.write(shards, plan, distributed.ranks)
+    distributed.ranks.first(lambda: step.commit(archive, records, manifest))
     watch, progress = _watch_for(state)
     for problem in watch.problems(state, progress):
         warnings.warn(problem, stacklevel=2)
@@ -98,4 +100,6 @@ def _watch_for(state: Mapping[str, Any]) -> tuple[Watch, int]:
 def _distributed_state(group: Any, per_rank: Iterable[str], weights_only: bool) -> DistributedState:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
-    return DistributedState(group, per_rank, weights_only=weights_only)
+    ranks = Ranks(group)
+    ranks = _ranks.setdefault(group, ranks) if ranks.has_group else ranks
+    return DistributedState(ranks, per_rank, weights_only=weights_only)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ckptio
+import ckptio.distributed
 from ckptio._format.pickles.pickling import capture
 from ckptio._io.snapshot import BufferPool
 from testkit.compare import assert_identical
@@ -57,10 +58,10 @@ def test_a_background_save_is_ordered_against_other_streams_and_spares_gpu_memor
 
 
 def test_a_snapshot_of_gpu_state_is_pinned_until_it_is_released():
-    _, buffer = BufferPool().snapshot(capture(torch.ones(1000, device="cuda")))
-    memory = buffer.tensor
+    snapshot = BufferPool().snapshot([capture(torch.ones(1000, device="cuda"))])
+    memory = torch.frombuffer(snapshot.captures[0].image, dtype=torch.uint8)
     assert memory.is_pinned()
-    del buffer
+    del snapshot
     assert not memory.is_pinned()
 
 
@@ -70,4 +71,24 @@ def test_restoring_holds_no_second_copy_of_the_model_on_the_gpu(path):
         manager.save(1, state)
         torch.cuda.reset_peak_memory_stats()
         manager.restore(state)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def test_an_overlapped_copy_does_not_wait_for_the_training_stream(path):
+    model = torch.nn.Linear(4096, 4096, device="cuda")
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1)}
+    expected = model.weight.detach().cpu()
+    model.weight.grad = torch.ones_like(model.weight)
+    with ckptio.CheckpointManager(path.parent, overlap=True) as manager:
+        manager.save(1, state)
+        torch.cuda._sleep(5_000_000_000)  # A long forward pass.
+        state["optimizer"].step()  # It waits for the copy.
+        assert not torch.cuda.current_stream().query()
+        assert_identical(torch.load(manager.path(1), "cpu")["model"]["weight"], expected)
+
+
+def test_a_sharded_save_takes_no_gpu_memory_for_views(path):
+    base = torch.randn(64, 1 << 18, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    ckptio.distributed.save({"rows": list(base)}, path)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()

@@ -20,7 +20,7 @@ import torch
 import ckptio
 from ckptio._base import linux
 from ckptio._format.zip import batches
-from ckptio._storage import atomic, tempfiles
+from ckptio._storage import atomic, direct, tempfiles
 from testkit.compare import assert_identical, differences
 from testkit.descriptors import open_descriptors
 from testkit.kill import Child
@@ -66,6 +66,8 @@ def intercept(patch, before_call):
             return call
 
     patch.setattr(atomic, "os", Proxy(os))
+    patch.setattr(direct, "os", Proxy(os))
+    patch.setattr(direct, "fcntl", Proxy(fcntl))
     patch.setattr(tempfiles, "os", Proxy(os))
     patch.setattr(tempfiles, "fcntl", Proxy(fcntl))
     patch.setattr(atomic, "linux", Proxy(linux))
@@ -91,13 +93,14 @@ def reset(path):
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.EIO, "Input/output error"), KeyboardInterrupt()])
-def test_each_system_call_may_fail(fault, old):
+def test_each_system_call_may_fail(fault, old, system):
     def fail():
         raise fault
 
     reset(old)
     calls, outcomes, descriptors = calls_of_a_save(old), set(), open_descriptors()
     assert {"open", "fchmod", "flock", "fsync", "replace", "close"} <= set(calls)
+    assert ("pwrite" in calls) == (system == "direct")
     for number, name in enumerate(calls):
         reset(old)
         with pytest.MonkeyPatch.context() as patch:
@@ -111,7 +114,7 @@ def test_each_system_call_may_fail(fault, old):
         if not is_new:
             assert failed, f"a failed {name} went unreported"
             assert_identical(torch.load(old), OLD)
-        assert failed or name not in ("write", "writev", "fsync", "replace", "close")
+        assert failed or name not in ("write", "writev", "pwrite", "fsync", "replace", "close")
         assert os.listdir(old.parent) == [old.name], name
         assert not open_descriptors() - descriptors, name
         outcomes.add(is_new)
@@ -138,6 +141,7 @@ def test_sigkill_at_each_system_call(old):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("system", ["tuned", "portable"], indirect=True)
 def test_sigkill_in_the_middle_of_a_large_write(system, path):
     for _ in range(2):
         with Child("-c", SAVE_FOREVER, path, system) as child:
@@ -214,6 +218,10 @@ def test_short_writes_are_continued(old, monkeypatch):
     monkeypatch.setattr(os, "write", lambda fd, data: write(fd, data[: rng.randint(1, 300)]))
     if hasattr(os, "writev"):
         monkeypatch.setattr(os, "writev", lambda fd, pieces: os.write(fd, b"".join(pieces)))
+    pwrite = os.pwrite
+    monkeypatch.setattr(
+        os, "pwrite", lambda fd, data, at: pwrite(fd, data[: rng.choice([512, 99])], at)
+    )
     state = [torch.arange(size) for size in range(60)]
     ckptio.save(state, old)
     assert_identical(torch.load(old), state)
@@ -221,6 +229,7 @@ def test_short_writes_are_continued(old, monkeypatch):
 
 def test_a_write_that_takes_nothing_is_an_error_and_no_endless_loop(old, monkeypatch):
     monkeypatch.setattr(os, "writev", lambda fd, pieces: 0, raising=False)
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, offset: 0)
     with pytest.raises(OSError, match="accepted no bytes"):
         ckptio.save(NEW, old)
 

@@ -1,5 +1,6 @@
 """Run by test_ranks.py, once for each rank: `python ranked_runs.py SCENARIO FOLDER`."""
 
+import copy
 import signal
 import sys
 import time
@@ -181,6 +182,39 @@ def sharded():
 
         with pytest.raises(ValueError, match=r"Only some ranks have \['extra'\]"):
             manager.save(5, resumed | ({"extra": torch.ones(1)} if RANK else {}))
+
+
+def sharded_in_the_background():
+    def refuse(*arguments, **options):
+        raise AssertionError("The manager has used the training group.")
+
+    state = sharded_state(0)
+    for overlap in False, True:
+        run = Path(folder, str(overlap))
+        with ckptio.CheckpointManager(run, process_group=WORLD, overlap=overlap) as manager:
+            train(state, 1)
+            expected = copy.deepcopy(whole(state))
+            DISK.hold()
+            with pytest.MonkeyPatch.context() as patch:
+                for name in "allgather", "allreduce", "broadcast", "gather", "scatter", "barrier":
+                    patch.setattr(dist.ProcessGroup, name, refuse)
+                manager.save(1, state)
+                assert not manager.should_stop()
+            train(state, 2)  # Its collectives run while the save is under way.
+            assert not (run / "step-000001" / ".metadata").exists()
+            DISK.is_free.set()
+            assert manager.steps() == [1]
+
+            for step, rank, only in (1, 1, "shard"), (2, 1, "shard"), (3, 0, ".metadata"):
+                DISK.failures, DISK.only = rank == RANK, only
+                manager.save(step, state)
+                with pytest.raises(OSError, match="No space"):
+                    manager.wait()
+                assert [len(list(each.iterdir())) for each in run.iterdir()] == [SIZE + 1]
+                dist.barrier()
+            DISK.only = ""
+            assert manager.restore(resumed := sharded_state(5)) == 1
+            assert_identical(whole(resumed), expected)
 
 
 def sharded_wrappers():

@@ -5,21 +5,22 @@ import os
 import pytest
 import torch
 
-from ckptio._format.pickles.pickling import capture
 from ckptio._storage.locate import locate
 from ckptio._training.distributed_state import DistributedState
 from ckptio._training.layout import FileLayout
+from ckptio._training.ranks import Ranks
 from ckptio._training.sharded_layout import ShardedLayout
 
 
 @pytest.mark.parametrize("layout", [FileLayout, ShardedLayout])
 def test_a_step_changes_only_at_its_commit(layout, path):
-    distributed, step = DistributedState(None, (), weights_only=True), layout(locate(path))
+    distributed, step = DistributedState(Ranks(None), (), weights_only=True), layout(locate(path))
 
     def write(value):
-        _, staged, records = distributed.collect({"w": torch.tensor(value), "n": value}, layout)
-        manifest = step.write(staged, distributed.ranks)
-        return lambda: step.commit(capture(staged.archived), records, manifest)
+        state = {"w": torch.tensor(value), "n": value}
+        _, (archive, *shards), plan, records = distributed.collect(state, layout)
+        manifest = step.write(shards, plan, distributed.ranks)
+        return lambda: step.commit(archive, records, manifest)
 
     def read():
         distributed.restore(step, state := {"w": torch.tensor(0), "n": 0}, strict=True)

@@ -9,6 +9,8 @@ import torch.distributed.checkpoint as dcp
 
 import ckptio
 import ckptio.distributed
+from ckptio._base import memory
+from ckptio._training.sharded_layout import ShardedLayout
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
 from testkit.kill import run_ranks, start_ranks
@@ -38,6 +40,13 @@ def test_ranks_see_the_same_steps_after_a_background_save_and_refuse_together(tm
 @pytest.mark.compat
 def test_ddp_on_three_ranks_is_exact_or_reported(tmp_path):
     assert all("done" in output for output in run_ranks(3, SCRIPT, "three_ranks", tmp_path))
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_a_sharded_step_is_written_while_training_goes_on_and_a_failed_one_is_freed(tmp_path):
+    outputs = run_ranks(2, SCRIPT, "sharded_in_the_background", tmp_path)
+    assert all("done" in output for output in outputs)
 
 
 @needs_fsdp
@@ -104,6 +113,18 @@ def test_any_damage_to_a_sharded_folder_leaves_the_state_right_or_untouched(devi
                 refusals += 1
             flip_bit(file, offset)
     assert refusals > 50
+
+
+def test_a_shard_that_is_a_view_is_saved_alone_and_not_cloned(device, path):
+    base = torch.randn(1000, 100, device=device)
+    state = {"rows": base[10:20], "columns": base[:, :3]}
+    rows, columns = ShardedLayout.stage(state, []).shards
+    assert memory.storage_address(rows.blobs[0]) == base[10].data_ptr()
+    assert isinstance(columns.blobs[0], memoryview)  # It is gathered on the host.
+    ckptio.distributed.save(state, path)
+    assert sum(file.stat().st_size for file in path.iterdir()) < base.nbytes / 10
+    ckptio.distributed.restore(loaded := {k: torch.zeros_like(v) for k, v in state.items()}, path)
+    assert all(torch.equal(loaded[name], state[name]) for name in state)
 
 
 def test_an_uncommitted_step_does_not_count_and_only_its_shards_are_cleared(path):

@@ -4,16 +4,52 @@ import ctypes
 import gc
 import os
 import platform
+import random
 import re
+import shutil
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 Job = Callable[[], object]
+
+# A virtual machine may hand free memory back to its host after two seconds, and fresh pages then
+# cost several times as much. A real run's saves are minutes apart.
+GAP_SECONDS = 3.0
+
+
+class Timing(NamedTuple):
+    """Seconds on the clock, and seconds of CPU time in all of the process's threads."""
+
+    wall: float
+    cpu: float
+
+
+def race_after_gaps(
+    contenders: Mapping[str, Job], *, rounds: int = 5, before: Job = lambda: None
+) -> dict[str, Timing]:
+    """Return each contender's median times as a real run meets them: after an idle gap.
+
+    Each has one untimed run first. Every round has a shuffled order. `before` runs ahead of each
+    gap, and is not timed; nor is freeing the result.
+    """
+    names, shuffler = list(contenders), random.Random(0)
+    times: dict[str, list[Timing]] = {name: [] for name in names}
+    for name in names:
+        _time(contenders[name], before)
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
+            times[name].append(_time(contenders[name], before, GAP_SECONDS))
+    return {
+        name: Timing(*map(statistics.median, zip(*samples, strict=True)))
+        for name, samples in times.items()
+    }
 
 
 def race(
@@ -23,7 +59,7 @@ def race(
     before: Job = lambda: None,
     warm_up: bool = True,
 ) -> dict[str, float]:
-    """Return each contender's median time in seconds.
+    """Return each contender's median time in seconds, back to back.
 
     The contenders take turns, and each round starts with another one. A timed run directly follows
     an untimed run of the same contender, so that none pays for the state of the caches that its
@@ -37,7 +73,7 @@ def race(
         for name in names[first:] + names[:first]:
             if warm_up:
                 _time(contenders[name], before)
-            times[name].append(_time(contenders[name], before))
+            times[name].append(_time(contenders[name], before).wall)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
@@ -56,6 +92,46 @@ def extra_memory(job: Job) -> int:
     del result
     _release_free_memory()
     return max(0, peak - start - max(0, with_result - _status_bytes("VmRSS")))
+
+
+def peak_anonymous_memory(job: Job) -> int:
+    """Return how far anonymous memory rises during `job`, sampled each millisecond, on Linux.
+
+    Unlike `extra_memory`, it does not count pages of the page cache that the process has mapped.
+    """
+    _release_free_memory()
+    samples, is_done = [_status_bytes("RssAnon")], threading.Event()
+
+    def sample() -> None:
+        while not is_done.wait(0.001):
+            samples.append(_status_bytes("RssAnon"))
+
+    (sampler := threading.Thread(target=sample)).start()
+    try:
+        job()
+    finally:
+        is_done.set()
+        sampler.join()
+    return max(*samples, _status_bytes("RssAnon")) - samples[0]
+
+
+def empty(folder: Path) -> None:
+    """Give the next save new files and an idle disk."""
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    os.sync()
+
+
+def set_cached(folder: Path, is_cached: bool) -> None:
+    """Read the files under `folder` into the page cache, or drop them from it."""
+    scratch = bytearray(1 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            os.fsync(file.fileno())
+            while is_cached and file.readinto(scratch):
+                pass
+            if not is_cached:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def describe_machine() -> str:
@@ -82,6 +158,27 @@ class Report:
     def times(self, title: str, seconds: Mapping[str, float]) -> None:
         self.figures(title, {name: f"{value:.3f} s" for name, value in seconds.items()})
 
+    def race(
+        self,
+        title: str,
+        contenders: Mapping[str, Job],
+        *,
+        rounds: int = 5,
+        before: Job = lambda: None,
+    ) -> dict[str, Timing]:
+        """Time the contenders after gaps and back to back, print both, and return the first."""
+        real = race_after_gaps(contenders, rounds=rounds, before=before)
+        self.columns(title, real, race(contenders, rounds=min(rounds, 3), before=before))
+        return real
+
+    def columns(
+        self, title: str, real: Mapping[str, Timing], repeated: Mapping[str, float]
+    ) -> None:
+        rows = {
+            n: f"{wall:11.3f} {cpu:7.3f} {repeated[n]:13.3f}" for n, (wall, cpu) in real.items()
+        }
+        self.figures(title, {"seconds": "after a gap     CPU  back to back", **rows})
+
     def figures(self, title: str, figures: Mapping[str, object]) -> None:
         self._print(f"\n{title}")
         for name, figure in figures.items():
@@ -100,16 +197,17 @@ class Report:
         print(line, flush=True)  # noqa: T201
 
 
-def _time(job: Job, before: Job) -> float:
+def _time(job: Job, before: Job, gap: float = 0) -> Timing:
     before()
     _release_free_memory()
     _wait_for_gpu()
-    start = time.perf_counter()
+    time.sleep(gap)
+    start, start_cpu = time.perf_counter(), time.process_time()
     result = job()
     _wait_for_gpu()
-    seconds = time.perf_counter() - start
+    timing = Timing(time.perf_counter() - start, time.process_time() - start_cpu)
     del result
-    return seconds
+    return timing
 
 
 def _wait_for_gpu() -> None:

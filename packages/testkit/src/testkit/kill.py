@@ -94,7 +94,9 @@ class Child:
             for link in Path(f"/proc/{self.pid}/fd").iterdir():
                 if os.readlink(link).startswith(prefix):
                     info = Path(f"/proc/{self.pid}/fdinfo/{link.name}").read_text().split()
-                    if int(info[1]) > 0 and int(info[3], 8) & (os.O_WRONLY | os.O_RDWR):
+                    flags = int(info[3], 8)
+                    has_begun = int(info[1]) > 0 or flags & os.O_DIRECT  # That has no position.
+                    if has_begun and flags & (os.O_WRONLY | os.O_RDWR):
                         return True
         return False
 
@@ -159,11 +161,13 @@ def _run_and_kill(job: Job, at_tick: int, delay: float) -> None:
 
 
 @contextlib.contextmanager
-def start_ranks(count: int, *arguments: object) -> Iterator[list[Child]]:
+def start_ranks(count: int, *arguments: object, timeout: float = 180) -> Iterator[list[Child]]:
     """Start `count` children, each of which calls `join_ranks` to form a gloo group."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(Child(*arguments, f"{rank},{count},{folder}/store"))
+            stack.enter_context(
+                Child(*arguments, f"{rank},{count},{folder}/store", timeout=timeout)
+            )
             for rank in range(count)
         ]
 

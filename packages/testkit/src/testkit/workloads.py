@@ -1,5 +1,6 @@
 """The states that the benchmarks measure."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,14 +28,46 @@ def host_buffer(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
 
 
-def with_adamw_state(weights: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Return `weights` with the state of an AdamW that has taken one step, on random gradients."""
-    parameters = [torch.nn.Parameter(weight) for weight in weights.values()]
-    optimizer = torch.optim.AdamW(parameters, lr=0.0)
-    for parameter in parameters:
+def copying(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """Return a job that makes one copy of `tensors`, into host memory that is ready for it."""
+    pairs = [(host_buffer(each).zero_(), each.detach()) for each in tensors]
+
+    def copy() -> None:
+        for target, tensor in pairs:
+            target.copy_(tensor)
+
+    return copy
+
+
+def holding(tensors: dict[str, torch.Tensor]) -> torch.nn.Module:
+    """Return a module with these tensors as its parameters."""
+    module = torch.nn.Module()
+    for number, tensor in enumerate(tensors.values()):
+        module.register_parameter(f"p{number}", torch.nn.Parameter(tensor))
+    return module
+
+
+def with_adamw(model: torch.nn.Module) -> dict[str, Any]:
+    """Return a manager's state: `model`, and an AdamW after one step on random gradients."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
+    for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
-    return {"state_dict": weights, "optimizer": optimizer.state_dict()}
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
+def transformer() -> torch.nn.Module:
+    """Return 24 layers, which with AdamW have 1,152 tensors and 227 MB."""
+    return torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(256, 4, 1024) for _ in range(24)))
+
+
+def with_adamw_state(weights: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return `weights` with the state of an AdamW that has taken one step, on random gradients."""
+    return {
+        "state_dict": weights,
+        "optimizer": with_adamw(holding(weights))["optimizer"].state_dict(),
+    }
 
 
 def many_tensors(count: int = 20_000, nbytes: int = 4096) -> dict[str, torch.Tensor]:

@@ -1,19 +1,37 @@
-"""Linux system calls that `os` lacks. Each only adds speed, and does nothing elsewhere."""
+"""Linux system calls that `os` lacks. They only save time or memory, so others go without."""
 
 import ctypes
 import errno
 import mmap
 import os
 import sys
+import weakref
 
 _SYNC_FILE_RANGE_WRITE = 2
 _MADV_POPULATE_WRITE = 23
+_MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+# ext4, XFS, F2FS, Btrfs, and the overlay on one of them that containers run in.
+_LOCAL_DISKS = {0xEF53, 0x58465342, 0xF2F52010, 0x9123683E, 0x794C7630}
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # The calls below pass file offsets as 64-bit values, which a 32-bit libc would misread.
 libc = (
     ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 2**32 else None
 )
+if libc:
+    _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = _pointer, _size, _int, _int, _int, ctypes.c_int64
+    libc.mremap.argtypes = _pointer, _size, _size, _int, _pointer
+    libc.munmap.argtypes = _pointer, _size
+    libc.madvise.argtypes = _pointer, _size, _int
+    libc.mincore.argtypes = _pointer, _size, _pointer
+
+
+def is_on_local_disk(fd: int) -> bool:
+    """Tell a file on a disk of this machine from one on NFS, FUSE, tmpfs and the like."""
+    statfs = (ctypes.c_long * 32)()
+    return bool(libc and libc.fstatfs(fd, statfs) == 0 and statfs[0] in _LOCAL_DISKS)
 
 
 def reserve(fd: int, size: int) -> None:
@@ -38,5 +56,48 @@ def prefault(memory: memoryview) -> None:
     if libc:
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         lead = address % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + len(memory))
-        libc.madvise(start, size, _MADV_POPULATE_WRITE)
+        libc.madvise(address - lead, lead + len(memory), _MADV_POPULATE_WRITE)
+
+
+def release_free_memory() -> None:
+    """Make malloc hand its free pages back to the system."""
+    if libc and hasattr(libc, "malloc_trim"):  # musl has none, and needs none.
+        libc.malloc_trim(0)
+
+
+class Mapping:
+    """Private pages of a file, or anonymous ones. It exists only where `libc` does.
+
+    Unlike `mmap.mmap` it holds no descriptor, and its pages can be exchanged at the same address.
+    """
+
+    def __init__(self, size: int, fd: int = -1, offset: int = 0, *, writable: bool = False) -> None:
+        assert libc
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0)
+        self.address, self.size = (
+            _checked(libc.mmap(None, size, protection, flags, fd, offset)),
+            size,
+        )
+        self._libc, self._unmap = libc, weakref.finalize(self, libc.munmap, self.address, size)
+        self._unmap.atexit = False
+
+    def cached_share(self, offset: int, size: int) -> float:
+        """Return the share of a range's pages that are in memory."""
+        lead = offset % mmap.PAGESIZE
+        pages = ctypes.create_string_buffer(-(-(lead + size) // mmap.PAGESIZE))
+        if self._libc.mincore(self.address + offset - lead, lead + size, pages) != 0:
+            return 1
+        return 1 - pages.raw.count(0) / len(pages)
+
+    def take_pages(self, other: "Mapping") -> None:
+        """Move the pages of a mapping of the same size here. `other` must not be used again."""
+        other._unmap.detach()  # First, since its address is free for anyone right after the move.
+        size = self.size
+        _checked(self._libc.mremap(other.address, size, size, _MREMAP_TO_ADDRESS, self.address))
+
+
+def _checked(address: int) -> int:
+    if address == -1:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return address

@@ -3,13 +3,16 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 STAGING_BYTES = 16 << 20
+_UNLOCKED_COPY_BYTES = 128 << 10  # From here on a copy lets other threads run Python.
+_MADV_WIPEONFORK = 18
 
 
 class DeviceBytes(NamedTuple):
@@ -19,11 +22,21 @@ class DeviceBytes(NamedTuple):
     nbytes: int
 
 
+Blob: TypeAlias = memoryview | DeviceBytes
+
+
 class Capture(NamedTuple):
-    """An object ready to be written. `blobs[n]` is the storage that its pickle calls "n"."""
+    """An object ready to be written.
+
+    Attributes:
+        pickled: Its pickle.
+        blobs: `blobs[n]` is the storage that the pickle calls "n".
+        image: If set, memory in which the blobs already lie where they will lie in the file.
+    """
 
     pickled: bytes
-    blobs: list[memoryview | DeviceBytes]
+    blobs: list[Blob]
+    image: memoryview | None = None
 
 
 class _Window(ctypes.Array[ctypes.c_ubyte]):
@@ -31,7 +44,7 @@ class _Window(ctypes.Array[ctypes.c_ubyte]):
 
     _type_ = ctypes.c_ubyte
     _length_ = sys.maxsize
-    owner: torch.UntypedStorage
+    owner: object
 
 
 def view_of(storage: torch.UntypedStorage, nbytes: int) -> memoryview:
@@ -39,9 +52,45 @@ def view_of(storage: torch.UntypedStorage, nbytes: int) -> memoryview:
     address = storage.data_ptr()
     if nbytes and not address:
         raise ValueError("A tensor has no memory behind it, so its values can't be read.")
+    return view_at(address, nbytes, storage)
+
+
+def view_at(address: int, nbytes: int, owner: object) -> memoryview:
+    """Return host memory that stays valid while `owner` lives. The view keeps it alive."""
     window = _Window.from_address(address)
-    window.owner = storage
+    window.owner = owner
     return memoryview(window).cast("B")[:nbytes]
+
+
+def address_of(view: memoryview) -> int:
+    """Return where a writable view of at least one byte starts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def storage_address(blob: Blob) -> int:
+    """Return the `data_ptr` of the live storage that a blob shows."""
+    owner = blob.storage if isinstance(blob, DeviceBytes) else getattr(blob.obj, "owner", None)
+    return 0 if owner is None else owner.data_ptr()
+
+
+def copy(target: memoryview, source: bytes | memoryview) -> None:
+    if len(source) < _UNLOCKED_COPY_BYTES or isinstance(source, bytes) or source.readonly:
+        target[:] = source
+    else:
+        ctypes.memmove(address_of(target), address_of(source), len(target))
+
+
+def allocate(size: int) -> mmap.mmap:
+    """Return page-aligned memory for a buffer that is reused."""
+    block = (
+        mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    )
+    if sys.platform == "linux":
+        # If a forked DataLoader worker shared it, the next write would copy every page.
+        for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
+            with contextlib.suppress(OSError):
+                block.madvise(advice)
+    return block
 
 
 def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -61,6 +110,20 @@ def synchronize(device: torch.device) -> None:
     """Wait for all of a GPU's streams; a copy alone would wait only for the current one."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """Put this thread's work for a GPU on a stream of its own, and wait for it at the end."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.device(device), torch.cuda.stream(stream):  # No context is made on GPU 0.
+        try:
+            yield
+        finally:
+            stream.synchronize()
 
 
 class Staging:

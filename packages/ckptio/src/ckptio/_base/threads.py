@@ -104,7 +104,11 @@ class ThreadPool:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._is_open = False  # Drop the tasks that have not begun.
+        self.close()
+
+    def close(self) -> None:
+        """Drop the tasks that have not begun, and wait for the others."""
+        self._is_open = False
         self._tasks.put(None)
         for worker in self._workers:
             worker.result()

@@ -12,7 +12,7 @@ from ckptio._base.memory import collector_paused
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.keys import KeyPath, key_paths, prune
-from ckptio._format.pickles.storages import MapLocation
+from ckptio._format.pickles.storages import MapLocation, mapping_whole_file
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.reader import open_archive
 from ckptio._io import jobs
@@ -110,7 +110,10 @@ def load_source(
         return obj if keys is None else prune(obj, keys, source.name)
     checking = verify is None or verify
     with collector_paused(), open_archive(source, verify=checking, progress=progress) as reader:
-        obj = unpickle(reader, map_location, weights_only=weights_only, keys=keys, mapped=mmap)
+        mapper = mapping_whole_file(reader) if mmap else None
+        obj = unpickle(
+            reader, map_location, weights_only=weights_only, keys=keys, map_record=mapper
+        )
         if verify if mmap else checking:
             reader.check_expected()
         return obj

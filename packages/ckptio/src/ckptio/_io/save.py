@@ -2,14 +2,15 @@
 
 import concurrent.futures
 import time
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import IO, Any, Protocol
 
 from ckptio._base.memory import Capture, collector_paused
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
 from ckptio._io import jobs, snapshot
 from ckptio._io.jobs import Job, JobQueue
+from ckptio._storage import direct
 from ckptio._storage.locate import locate_file
 from ckptio._storage.progress import Progress, ProgressOption
 from ckptio._storage.store import File, PathLike
@@ -79,6 +80,7 @@ def release_buffers() -> None:
     """Wait for all background saves, then free the host memory that is kept for the next ones."""
     jobs.wait_for_all()
     snapshot.pools.clear()
+    direct.idle_blocks.clear()
 
 
 class ArchiveWriter:
@@ -92,6 +94,20 @@ class ArchiveWriter:
         with self._progress as progress:
             progress.begin(archive.size)
             self._file.put(archive.size, archive.write_to, progress, durable=self._durable)
+
+
+class Postponed(Protocol):
+    """The part of a snapshot that is copied after the save has returned, and before its write."""
+
+    @property
+    def addresses(self) -> Collection[int]:
+        """Where the storages of that part start."""
+
+    def begin(self, copy: Callable[[], None]) -> None:
+        """Take the function that copies it."""
+
+    def keeps_waiting(self) -> bool:
+        """Tell the job whether to put off its work for a moment."""
 
 
 def write_now(obj: object, write: Callable[[Capture], None], file: File, queue: JobQueue) -> None:
@@ -110,29 +126,52 @@ def write_later(
     *,
     max_snapshots: int = 1,
 ) -> Job:
-    """Snapshot `obj` and queue the write. Then raise the queue's earlier error, if it has one.
+    """Snapshot `obj` and queue the write, as `queue_snapshot` does."""
+    with collector_paused():
+        live = [capture(obj)]
+        return queue_snapshot(live, lambda copies: write(*copies), file, queue, max_snapshots)
+
+
+def queue_snapshot(
+    live: Sequence[Capture],
+    write: Callable[[list[Capture]], None],
+    file: File,
+    queue: JobQueue,
+    max_snapshots: int = 1,
+    *,
+    postponed: Postponed | None = None,
+    together: Callable[[Callable[[], None]], object] = lambda work: work(),
+) -> Job:
+    """Snapshot the captures and queue their write. Then raise the queue's earlier error, if any.
 
     It first waits until the new snapshot will be one of at most `max_snapshots` in memory.
+    `together` runs the copy, and raises on all ranks if it fails on one.
     """
     pool = snapshot.pools.setdefault(queue, snapshot.BufferPool())
-    with pool.lock, collector_paused():
-        live = capture(obj)
+    with pool.lock:
         queue.wait_for_room(max_snapshots)
-        copy, buffer = pool.snapshot(live)
-        not_before = time.monotonic() + _BACK_TO_BACK_SECONDS
+        taken: list[snapshot.Snapshot] = []
+        together(
+            lambda: taken.append(pool.snapshot(live, postponed.addresses if postponed else ()))
+        )
+        (copy,), not_before = taken, time.monotonic() + _BACK_TO_BACK_SECONDS
+        if postponed:
+            postponed.begin(copy.copy_postponed)
 
         def work() -> None:
             try:
-                write(copy)
+                write(copy.captures)
             finally:
-                pool.give_back(buffer)
+                copy.release()
 
-        def would_slow_a_snapshot() -> bool:
-            """A second save often follows at once, and training waits while it is copied."""
+        def should_wait() -> bool:
+            if postponed:
+                return postponed.keeps_waiting()
+            # A second save often follows at once, and training waits while it is copied.
             return max_snapshots > 1 and (pool.is_copying or time.monotonic() < not_before)
 
         earlier_error = queue.take_error()
-        job = queue.submit(work, file, has_snapshot=True, delay_while=would_slow_a_snapshot)
+        job = queue.submit(work, file, has_snapshot=True, delay_while=should_wait)
     if earlier_error is not None:
         raise earlier_error
     return job

@@ -1,20 +1,18 @@
-"""Copy a capture into reusable host memory, so that training can go on while it is written."""
+"""Copy captures into reusable host memory, so that training can go on while they are written."""
 
 import contextlib
-import mmap
 import os
-import sys
 import threading
 import weakref
+from collections.abc import Collection, Sequence
 
 import torch
 
 from ckptio._base import memory
-from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._base.memory import Blob, Capture, DeviceBytes
+from ckptio._format.zip import writer
 
-_ALIGNMENT = 64
 _PARALLEL_COPY_BYTES = 256 << 10  # From here on torch's threads repay the cost of the call.
-_MADV_WIPEONFORK = 18
 
 
 class Buffer:
@@ -22,15 +20,7 @@ class Buffer:
 
     def __init__(self, size: int, *, pinned: bool) -> None:
         size += size // 32 + 1  # A state that grows a little should still fit.
-        if sys.platform == "win32":
-            block = mmap.mmap(-1, size)
-        else:
-            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            # If a forked DataLoader worker shared it, the next write would copy every page.
-            for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
-                with contextlib.suppress(OSError):
-                    block.madvise(advice)
+        block = memory.allocate(size)
         self.view = memoryview(block)
         with torch.inference_mode(False):  # A save outside that mode may reuse the buffer.
             self.tensor = torch.frombuffer(block, dtype=torch.uint8)
@@ -48,6 +38,73 @@ def _unpin(tensor: torch.Tensor, pid: int) -> None:
         torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
 
 
+class Snapshot:
+    """A copy of captures that no later change reaches. Each is laid out as its file will be.
+
+    Args:
+        pool: Lends the memory, until `release`.
+        captures: What to copy.
+        postponed: The addresses of the storages that only `copy_postponed` copies.
+
+    Attributes:
+        captures: The copies.
+    """
+
+    def __init__(
+        self, pool: "BufferPool", captures: Sequence[Capture], postponed: Collection[int] = ()
+    ) -> None:
+        layouts = [writer.blob_offsets(each) for each in captures]
+        blobs = [blob for each in captures for blob in each.blobs]
+        devices = {blob.storage.device for blob in blobs if isinstance(blob, DeviceBytes)}
+        pinned = any(device.type == "cuda" for device in devices)
+        self._pool, self._buffer = pool, pool.take(sum(end for _, end in layouts), pinned=pinned)
+        self._postponed: list[tuple[Blob, int]] = []
+        self.captures: list[Capture] = []
+        view, base = self._buffer.view, 0
+        for device in devices:
+            memory.synchronize(device)
+        try:
+            for capture, (offsets, end) in zip(captures, layouts, strict=True):
+                copies: list[Blob] = []
+                for blob, offset in zip(capture.blobs, offsets, strict=True):
+                    start = base + offset
+                    copies.append(view[start : start + blob.nbytes])
+                    if postponed and memory.storage_address(blob) in postponed:
+                        self._postponed.append((blob, start))
+                    else:
+                        self._copy(blob, start, in_parallel=True)
+                self.captures.append(Capture(capture.pickled, copies, view[base : base + end]))
+                base += end
+        finally:
+            for device in devices:
+                memory.synchronize(device)
+
+    def copy_postponed(self) -> None:
+        """Copy the rest beside training: on this thread alone, and on a side stream of each GPU."""
+        postponed, self._postponed = self._postponed, []
+        devices = {blob.storage.device for blob, _ in postponed if isinstance(blob, DeviceBytes)}
+        with contextlib.ExitStack() as stack:
+            for device in devices:
+                stack.enter_context(memory.side_stream(device))
+            for blob, start in postponed:
+                self._copy(blob, start, in_parallel=False)
+
+    def release(self) -> None:
+        self.captures = []
+        self._pool.give_back(vars(self).pop("_buffer"))
+
+    def _copy(self, blob: Blob, start: int, *, in_parallel: bool) -> None:
+        span = slice(start, start + blob.nbytes)
+        if isinstance(blob, DeviceBytes):
+            direct = memory.is_staged(blob.storage.device)
+            source = memory.as_tensor(blob.storage if direct else blob.storage.cpu())
+            self._buffer.tensor[span].copy_(source[: blob.nbytes], non_blocking=direct)
+        elif in_parallel and blob.nbytes >= _PARALLEL_COPY_BYTES:
+            self._buffer.tensor[span].copy_(torch.frombuffer(blob, dtype=torch.uint8))
+        else:
+            memory.copy(self._buffer.view[span], blob)
+
+
 class BufferPool:
     """The snapshot memory of one job queue.
 
@@ -61,31 +118,17 @@ class BufferPool:
         self.lock, self.is_copying = threading.RLock(), False
         self._idle: list[Buffer] = []
 
-    def snapshot(self, capture: Capture) -> tuple[Capture, Buffer]:
-        """Return a copy of `capture` that no later change reaches, and the buffer that holds it."""
-        devices = {blob.storage.device for blob in capture.blobs if isinstance(blob, DeviceBytes)}
-        size = sum(_aligned(blob.nbytes) for blob in capture.blobs)
-        copies: list[memoryview | DeviceBytes] = []
-        start, self.is_copying = 0, True
+    def snapshot(self, captures: Sequence[Capture], postponed: Collection[int] = ()) -> Snapshot:
         try:
-            buffer = self._take(size, pinned=any(device.type == "cuda" for device in devices))
-            for device in devices:
-                memory.synchronize(device)
-            for blob in capture.blobs:
-                span = slice(start, start + blob.nbytes)
-                _copy(blob, buffer, span)
-                copies.append(buffer.view[span])
-                start = _aligned(span.stop)
+            self.is_copying = True
+            return Snapshot(self, captures, postponed)
         finally:
-            for device in devices:
-                memory.synchronize(device)
             self.is_copying = False
-        return Capture(capture.pickled, copies), buffer
 
     def give_back(self, buffer: Buffer) -> None:
         self._idle.append(buffer)
 
-    def _take(self, size: int, *, pinned: bool) -> Buffer:
+    def take(self, size: int, *, pinned: bool) -> Buffer:
         with contextlib.suppress(IndexError):
             buffer = self._idle.pop()
             if len(buffer.view) >= size and buffer.pinned >= pinned:
@@ -98,18 +141,3 @@ class BufferPool:
 pools: weakref.WeakKeyDictionary[object, BufferPool] = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pools.clear)
-
-
-def _copy(blob: memoryview | DeviceBytes, buffer: Buffer, span: slice) -> None:
-    if isinstance(blob, DeviceBytes):
-        direct = memory.is_staged(blob.storage.device)
-        source = memory.as_tensor(blob.storage if direct else blob.storage.cpu())
-        buffer.tensor[span].copy_(source[: blob.nbytes], non_blocking=direct)
-    elif blob.nbytes >= _PARALLEL_COPY_BYTES:
-        buffer.tensor[span].copy_(torch.frombuffer(blob, dtype=torch.uint8))
-    else:
-        buffer.view[span] = blob
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ckptio._base.errors import CorruptCheckpointError, damaged
 from ckptio._format.formats import Format, identify
-from ckptio._format.zip.reader import open_archive
+from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io import jobs
 from ckptio._storage.store import Store
 from ckptio._training.layout import FileLayout, Layout
@@ -91,8 +91,12 @@ def read_metadata(step: Layout) -> StepMetadata | None:
         if identify(source) is not Format.ZIP:
             return None
         with open_archive(source) as reader:
-            record = reader.records.get(_METADATA_RECORD)
-            return None if record is None else _parse(reader.read_alone(record), source.name)
+            return metadata_in(reader)
+
+
+def metadata_in(reader: Reader) -> StepMetadata | None:
+    record = reader.records.get(_METADATA_RECORD)
+    return None if record is None else _parse(reader.read_alone(record), reader.name)
 
 
 def _parse(data: bytes, name: str) -> StepMetadata:

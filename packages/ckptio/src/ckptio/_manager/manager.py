@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsFloat
@@ -9,18 +10,16 @@ from typing import Any, Literal, SupportsFloat
 import torch
 
 from ckptio._base.errors import CorruptCheckpointError, unreadable
-from ckptio._base.memory import Capture
-from ckptio._io import snapshot
-from ckptio._io.jobs import JobQueue
-from ckptio._io.save import write_later, write_now
-from ckptio._manager.folder import Folder, StepMetadata, read_metadata
+from ckptio._base.memory import collector_paused
+from ckptio._manager.folder import Folder, StepMetadata, metadata_in, read_metadata
 from ckptio._manager.retention import Retention, require_count
 from ckptio._manager.signals import StopFlag
+from ckptio._manager.writer import StepWriter
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
 from ckptio._training.distributed_state import DistributedState
 from ckptio._training.layout import Layout
-from ckptio._training.ranks import JobCounter, Ranks
+from ckptio._training.ranks import Ranks
 from ckptio._training.restore.watch import Watch
 
 _logger = logging.getLogger("ckptio")
@@ -40,6 +39,8 @@ class CheckpointManager:
         monitor: The metric that ranks the steps.
         mode: Whether the lowest ("min") or the highest ("max") value is best.
         background: Whether `save` returns as soon as the state is copied.
+        overlap: Whether `save` returns even sooner, and copies the optimizers' tensors during the
+            next forward and backward pass. Nothing but their next step may then change them.
         weights_only: As for `load`. If set, `save` refuses what `restore` would.
         stop_signals: Signals that make `should_stop` true, rather than end the process.
         process_group: The ranks that call `save`, `restore`, `should_stop`, `wait` and `close`
@@ -66,6 +67,7 @@ class CheckpointManager:
         monitor: str | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = True,
+        overlap: bool = False,
         weights_only: bool = True,
         stop_signals: int | Iterable[int] = (),
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -76,12 +78,14 @@ class CheckpointManager:
         self._retention = Retention(
             keep_last=keep_last, keep_best=keep_best, monitor=monitor, mode=mode
         )
-        self._distributed = DistributedState(process_group, per_rank, weights_only=weights_only)
-        self._ranks, self._queue = self._distributed.ranks, JobQueue()
+        self._ranks = Ranks(process_group)
+        self._distributed = DistributedState(self._ranks, per_rank, weights_only=weights_only)
         self._background = background
-        self._commits, self._watch = JobCounter(self._ranks), Watch()
+        self._writer = StepWriter(self._ranks, background=background, overlap=overlap)
+        self._watch = Watch()
         self._settings = vars(self._retention) | {  # What an unpickled manager is built from.
             "directory": self._folder.store.address,
+            "overlap": overlap,
             "weights_only": weights_only,
             "process_group": process_group,
             "per_rank": self._distributed.per_rank,
@@ -95,12 +99,12 @@ class CheckpointManager:
         self._stop = StopFlag(stop_signals)
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_folder", "_retention", "_distributed", "_ranks", "_queue", "_stop"
-        return {k: v for k, v in vars(self).items() if k not in (*rebuilt, "_commits", "_watch")}
+        rebuilt = "_folder", "_retention", "_distributed", "_ranks", "_writer", "_stop", "_watch"
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "_settings" in state else _upgraded(state)
-        CheckpointManager.__init__(self, **state["_settings"])
+        CheckpointManager.__init__(self, background=state["_background"], **state["_settings"])
         vars(self).update(state)
 
     def __enter__(self) -> "CheckpointManager":
@@ -126,28 +130,15 @@ class CheckpointManager:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
         step = int(step)
         metadata = self._ranks.first(lambda: self._metadata_for(step, metrics or {}))
-        layout, staged, records = self._distributed.collect(state)
-        target = self._folder.step(step, layout)
-        background = self._background and layout.commits_in_background
-        self._ranks.first(lambda: self._prepare_folder(step, background=background))
-        self._position, self._metrics = step, metadata.metrics
-        manifest = target.write(staged, self._ranks)
-
-        def commit(archived: Capture) -> None:
-            target.commit(archived, records | metadata.as_records(), manifest)
-            self._delete_surplus(step, metadata)
-
-        def save_archive() -> None:
-            write = write_later if background else write_now
-            try:
-                write(staged.archived, commit, target.store, self._queue)
-            finally:
-                if is_announced:
-                    self._queue.submit(self._commits.announce, target.store)
-
-        if is_announced := background and self._ranks.size > 1:
-            self._commits.expect()
-        self._ranks.first(save_archive)
+        with collector_paused():
+            collected = self._distributed.collect(state)
+            self._ranks.first(lambda: self._prepare_folder(step))
+            self._position, self._metrics = step, metadata.metrics
+            collected.records.update(metadata.as_records())
+            target = self._folder.step(step, collected.layout)
+            self._writer.write(
+                target, collected, state, lambda: self._delete_surplus(step, metadata)
+            )
         for problem in self._watch.problems(state, step):
             warnings.warn(problem, stacklevel=2)
 
@@ -174,6 +165,7 @@ class CheckpointManager:
                 if step is not None:
                     raise
                 warnings.warn(f"Skipping step {candidate}: {error}", stacklevel=2)
+                traceback.clear_frames(error.__traceback__)  # They hold what was read.
                 first_error = first_error or error
             else:
                 return self._position
@@ -205,31 +197,27 @@ class CheckpointManager:
 
     def should_stop(self) -> bool:
         """Tell whether one of `stop_signals` has reached any rank. If so, save and exit."""
-        return any(self._ranks.each(lambda: self._stop.is_set))
+        return self._ranks.any(self._stop.is_set)
 
     def wait(self) -> None:
         """Wait for the background saves, and raise if one of them has failed."""
-        self._queue.wait()
-        try:
-            self._ranks.each(self._queue.raise_error)
-        finally:
-            self._commits.skip()
+        self._writer.queue.wait()
+        self._ranks.each(self._writer.queue.raise_error)
 
     def close(self) -> None:
         """Wait, free the snapshot's memory, and restore the signals' previous handlers."""
         if self._closed:
-            self._queue.wait()  # A signal may have interrupted the first call.
+            self._writer.queue.wait()  # A signal may have interrupted the first call.
             return
         try:
             self._closed = True
             self.wait()
         finally:
-            snapshot.pools.pop(self._queue, None)
             self._stop.close()
+            self._writer.close()
 
     def _wait_for_writes(self) -> None:
-        self._queue.wait()
-        self._commits.wait()
+        self._writer.queue.wait()
         self._folder.wait_for_writes()  # Another manager may have been saving here.
 
     def _stored(self) -> dict[int, Layout]:
@@ -243,15 +231,13 @@ class CheckpointManager:
         return steps[step]
 
     def _restore_step(self, state: Mapping[str, Any], step: int, *, strict: bool) -> None:
-        def describe() -> tuple[type[Layout], StepMetadata | None]:
-            found = self._find(step)
-            return type(found), read_metadata(found)
-
-        layout, metadata = self._ranks.first(describe)
+        found = self._folder.step(step, self._ranks.first(lambda: type(self._find(step))))
+        self._writer.release_memory()  # The snapshot is as large as the state.
+        metadata: list[StepMetadata | None] = [None]
         restoration = self._distributed.restore(
-            self._folder.step(step, layout), state, strict=strict
+            found, state, strict=strict, inspect=lambda reader: metadata.append(metadata_in(reader))
         )
-        self._position, self._metrics = int(step), metadata.metrics if metadata else {}
+        self._position, self._metrics = int(step), metadata[-1].metrics if metadata[-1] else {}
         self._folder_is_clear = False
         self._watch.after_restore(state, restoration, step)
         for message in restoration.warnings:
@@ -277,9 +263,9 @@ class CheckpointManager:
             warnings.warn(message, stacklevel=6)
         return StepMetadata(values)
 
-    def _prepare_folder(self, step: int, *, background: bool) -> None:
+    def _prepare_folder(self, step: int) -> None:
         """Make sure that the folder holds no later step, which `restore` would prefer."""
-        if not background:
+        if not self._background:
             self._wait_for_writes()  # A pending job would delete shards that are not committed yet.
         if self._folder_is_clear:
             return
@@ -295,6 +281,7 @@ class CheckpointManager:
                 new_name = self._folder.set_aside(steps[stale])
                 self._known_metrics.pop(stale, None)
                 _logger.warning("Step %d is from an abandoned run; it is now %s.", stale, new_name)
+        self._folder.remove([])  # What killed saves have left may be filling the disk.
         self._folder_is_clear = True
 
     def _delete_surplus(self, new_step: int, metadata: StepMetadata) -> None:

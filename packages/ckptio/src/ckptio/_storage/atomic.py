@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ckptio._base import linux
-from ckptio._storage import tempfiles
+from ckptio._storage import direct, tempfiles
 from ckptio._storage.store import Piece, Produce
 
 if sys.platform == "darwin":
@@ -40,7 +40,10 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
             if old is not None:
                 _inherit_access(fd, old)
             linux.reserve(fd, size)
-            produce(_Output(fd, early_writeback=durable).write)
+            if durable and _starts_direct_io(fd, size):
+                _write_directly(fd, produce)
+            else:
+                produce(_Output(fd, early_writeback=durable).write)
             if durable:
                 _sync(fd)
 
@@ -95,6 +98,26 @@ def _write_through(path: str, produce: Produce) -> None:
     """Write into a pipe or a device such as /dev/null, which a rename would destroy."""
     with _opened(path, _WRITE) as fd:
         produce(_Output(fd, early_writeback=False).write)
+
+
+def _starts_direct_io(fd: int, size: int) -> bool:
+    return size > direct.BLOCK_BYTES and linux.is_on_local_disk(fd) and direct.set_direct(fd, True)
+
+
+def _write_directly(fd: int, produce: Produce) -> None:
+    # The threads get a descriptor that is closed only after they have stopped. If Ctrl-C cuts the
+    # wait short it leaks, which is better than their writing to the next file with that number.
+    _open_descriptors.add(own := os.dup(fd))
+    writer = None
+    try:
+        writer = direct.DirectWriter(own)
+        produce(writer.write)
+        writer.finish()
+    finally:
+        if writer:
+            writer.stop()
+        _open_descriptors.discard(own)
+        os.close(own)
 
 
 def _replace_by_unnamed_file(target: str, fill: Callable[[int], None]) -> None:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckptio._storage import atomic, tempfiles
+from ckptio._storage import atomic, direct, tempfiles
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source, open_file
 from ckptio._storage.store import NO_CACHE, Download, Produce, Store, counting
@@ -37,7 +37,11 @@ class LocalStore(Store):
         if os.path.isdir(path := self.address):
             problem = "Found a folder; name a checkpoint file in it"
             raise IsADirectoryError(errno.EISDIR, problem, path)
-        with open(path, "rb") as file, open_file(file, path, path) as source:
+        with (
+            open(path, "rb") as file,
+            open_file(file, path, path) as source,
+            direct.open_reader(file.fileno(), source.size) as source.bypass,
+        ):
             yield source
 
     def put(

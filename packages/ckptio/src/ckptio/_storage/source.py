@@ -7,11 +7,21 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Protocol
 
 from ckptio._base.errors import damaged
 
 _COPY_BYTES = 8 << 20
+
+
+class Bypass(Protocol):
+    """A way to read a source past the page cache."""
+
+    def is_wanted(self, offset: int, size: int) -> bool:
+        """Tell whether a range should be read this way."""
+
+    def read_into(self, view: memoryview, offset: int) -> bool:
+        """Fill `view`, of a block at most. Return False if it must be read in the usual way."""
 
 
 class Source(abc.ABC):
@@ -22,10 +32,12 @@ class Source(abc.ABC):
         size: The number of bytes.
         is_parallel: Whether several threads may read at once.
         fd: The descriptor of a local file that is the whole source, if there is one.
+        bypass: Direct I/O, if the file takes it.
     """
 
     is_parallel = False
     fd: int | None = None
+    bypass: Bypass | None = None
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name

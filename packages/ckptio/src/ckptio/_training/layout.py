@@ -18,16 +18,18 @@ Fill: TypeAlias = Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]]
 
 
 class Staged(NamedTuple):
-    """One rank's state, divided for writing.
+    """One rank's state, divided for writing. Nothing in it has been copied.
 
     Attributes:
         archived: What `commit` stores in the step's archive.
-        sharded: The entries that all ranks store together, in `write`.
-        tensor_names: The names of the tensors in those entries. All ranks must have the same.
+        shards: The parts that this rank may have to store in `write`.
+        plan: What the layout needs to know about those.
+        tensor_names: The names of the sharded tensors. All ranks must have the same.
     """
 
     archived: dict[str, Any]
-    sharded: dict[str, Any]
+    shards: list[Capture]
+    plan: Any
     tensor_names: list[str]
 
 
@@ -35,17 +37,16 @@ class Layout(Protocol):
     """One step at one place.
 
     To save it, every rank calls `stage` and then `write`, and then rank 0 calls `commit`. Until
-    `commit` returns, readers find the step that was there before, or none.
+    `commit` returns, readers find the step that was there before, or none. Only `stage` needs the
+    live state, so the other two can run in the background on a snapshot.
 
     Attributes:
         store: The step's file or folder.
         suffix: How the name of a manager's step ends.
-        commits_in_background: Whether a job queue may run `commit` while training goes on.
     """
 
     store: Store
     suffix: ClassVar[str]
-    commits_in_background: ClassVar[bool]
 
     def __init__(self, store: Store) -> None:
         """Name a step. This does no I/O."""
@@ -54,8 +55,8 @@ class Layout(Protocol):
     def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
         """Divide this rank's entries. `own_names` are those that differ between ranks."""
 
-    def write(self, staged: Staged, ranks: Ranks) -> Any:
-        """Store this rank's part, and return the manifest that `commit` needs."""
+    def write(self, shards: list[Capture], plan: Any, ranks: Ranks) -> Any:
+        """Store this rank's part. On rank 0, return the manifest that `commit` needs."""
 
     def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: Any) -> None:
         """Store the archive, with `extras` as further records. That makes the step appear."""
@@ -79,13 +80,12 @@ class FileLayout(Layout):
 
     store: Store
     suffix = ".pt"
-    commits_in_background = True
 
     @staticmethod
     def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
-        return Staged(contents, {}, [])
+        return Staged(contents, [], None, [])
 
-    def write(self, staged: Staged, ranks: Ranks) -> None:
+    def write(self, shards: list[Capture], plan: None, ranks: Ranks) -> None:
         """Do nothing, because nothing is sharded."""
 
     def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: None) -> None:

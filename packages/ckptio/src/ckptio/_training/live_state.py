@@ -1,6 +1,7 @@
 """Read the state out of a mapping of live objects, and find the tensors in it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptio._base import torch_compat
-from ckptio._format.pickles.keys import KeyPath, children
+from ckptio._format.pickles.keys import children
 from ckptio._training import stateful_loader
 from ckptio._training.rng import RNGState
 
-_SELF_PLACING = (torch.Tensor, torch.nn.Module, RNGState, DataLoader)
+_LEAVES = {torch.Tensor, torch.nn.Parameter, int, float, str}  # Asking `Mapping` is slow.
+# How far to look for the optimizers inside an entry, such as a wrapper or a trainer object.
+_SEARCH_DEPTH, _SEARCH_WIDTH = 3, 200
 
 
 def collect(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,45 +23,6 @@ def collect(state: Mapping[str, Any]) -> dict[str, Any]:
     check_state(state)
     saved = {name: _state_of(state[name]) for name in random_state_last(state)}
     return {name: saved[name] for name in state}
-
-
-class ToHost:
-    """A `map_location` that loads to the CPU, and notes whether anything was saved elsewhere."""
-
-    has_moved = False
-
-    def __call__(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        self.has_moved |= location != "cpu"
-        return storage
-
-
-def to_saved_device(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-    """A `map_location` to the kind of device that a storage was saved from, if there is one."""
-    device = torch.device(location)
-    backend = getattr(torch, device.type, None)
-    if device.type == "cpu" or backend is None or not backend.is_available():
-        return storage
-    # With several processes, the saved index is the writer's, and each has a GPU of its own.
-    is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_there = not is_shared and (device.index or 0) < backend.device_count()
-    return torch_compat.restorer(location if is_there else device.type)(storage, location)
-
-
-def parts_kept_as_loaded(state: Mapping[str, Any], saved: dict[str, Any]) -> list[KeyPath]:
-    """Return the saved parts whose tensors stay on the device that they are loaded to.
-
-    The rest is copied to its owner's device, so loading it to a GPU would hold it there twice.
-    """
-    parts: list[KeyPath] = []
-    for name, target in state.items():
-        if name not in saved:
-            continue
-        if isinstance(target, torch.optim.Optimizer):
-            if _has_tensors(children(saved[name]).get("param_groups")):  # As a rate may be.
-                parts.append((name, "param_groups"))
-        elif not isinstance(target, _SELF_PLACING) and _has_tensors(saved[name]):
-            parts.append((name,))
-    return parts
 
 
 def random_state_last(state: Mapping[str, Any]) -> list[str]:
@@ -94,18 +58,44 @@ def walk(value: Any) -> Iterator[Any]:
         if id(item) not in seen:
             seen.add(id(item))
             yield item
-            if isinstance(item, list | tuple | Mapping):
-                stack.extend(item.values() if isinstance(item, Mapping) else item)
+            if isinstance(item, list | tuple):
+                stack.extend(item)
+            elif type(item) not in _LEAVES and isinstance(item, Mapping):
+                stack.extend(item.values())
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     return (item for item in walk(value) if isinstance(item, torch.Tensor))
 
 
-def storage_of(tensor: torch.Tensor) -> object:
-    """Return what a tensor shares with its aliases. A wrapper subclass keeps that further in."""
-    while hasattr(tensor, "__tensor_flatten__"):
+def optimizers_in(state: Mapping[str, Any]) -> Iterator[torch.optim.Optimizer]:
+    """Yield the optimizers that the stateful entries are or hold, perhaps more than once."""
+
+    def search(value: Any, depth: int) -> Iterator[torch.optim.Optimizer]:
+        if torch_compat.is_initialized_optimizer(value):
+            yield value
+            depth = min(depth, 1)  # It may hold another optimizer, but not inside its state.
+        if depth and not isinstance(value, torch.Tensor | type):
+            if not isinstance(value, dict | list | tuple):
+                value = getattr(value, "__dict__", ())
+            items = value.values() if isinstance(value, dict) else value
+            for item in itertools.islice(items, _SEARCH_WIDTH):
+                yield from search(item, depth - 1)
+
+    for value in filter(_is_stateful, state.values()):
+        yield from search(value, _SEARCH_DEPTH)
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor itself, or the first plain one in a wrapper subclass such as DTensor."""
+    while type(tensor) not in _LEAVES and hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def storage_of(tensor: torch.Tensor) -> object:
+    """Return what a tensor shares with its aliases."""
+    tensor = innermost(tensor)
     has_storage = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
     return tensor.untyped_storage() if has_storage else id(tensor)
 
@@ -137,7 +127,3 @@ def _state_of(value: Any) -> Any:
     if not _is_stateful(value):
         return value
     return stateful_loader.state_of(value) if isinstance(value, DataLoader) else value.state_dict()
-
-
-def _has_tensors(value: Any) -> bool:
-    return next(tensors_in(value), None) is not None

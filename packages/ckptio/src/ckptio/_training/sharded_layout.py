@@ -43,19 +43,21 @@ class ShardedLayout(Layout):
 
     store: Store
     suffix = ""
-    commits_in_background = False  # The other ranks expect the step as soon as `save` returns.
 
     @staticmethod
     def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
+        from ckptio._training import shard_writing  # Importing torch's planners takes a second.
+
         sharded = {name: value for name, value in contents.items() if name not in own_names}
         skeleton, tensor_names = skeleton_of(sharded)
-        return Staged(contents | skeleton, sharded, tensor_names)
+        return Staged(contents | skeleton, *shard_writing.stage(sharded), tensor_names)
 
-    def write(self, staged: Staged, ranks: Ranks) -> tuple[bytes, list[Item]]:
-        from ckptio._training import shards  # It imports torch's planners, which takes a second.
+    def write(self, shards: list[Capture], plan: Any, ranks: Ranks) -> Any:
+        from ckptio._training import shard_writing
 
         prefix = f"shard-{os.urandom(8).hex()}"  # Only rank 0's is used.
-        return shards.write(staged.sharded, self.store, prefix, ranks)
+        with contextlib.nullcontext() if ranks.rank else self._freeing_shards_on_failure():
+            return shard_writing.write(shards, plan, self.store, prefix, ranks)
 
     def commit(
         self, archived: Capture, extras: Mapping[str, bytes], manifest: tuple[bytes, list[Item]]
@@ -70,7 +72,8 @@ class ShardedLayout(Layout):
             write([_FOOTER.pack(archive.size, _FOOTER_MAGIC)])
 
         size = len(torch_metadata) + archive.size + _FOOTER.size
-        self.store.child(_METADATA).put(size, produce)
+        with self._freeing_shards_on_failure():
+            self.store.child(_METADATA).put(size, produce)
         self._remove_shards(keep={item.file for item in items})
 
     def is_committed(self) -> bool:
@@ -84,9 +87,9 @@ class ShardedLayout(Layout):
         with self._open_metadata() as (source, items):
 
             def fill(skeleton: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
-                from ckptio._training import shards
+                from ckptio._training import shard_reading
 
-                return shards.fill(skeleton, state, items, self._read_items)
+                return shard_reading.fill(skeleton, state, items, self._read_items)
 
             yield source, fill
 
@@ -105,6 +108,20 @@ class ShardedLayout(Layout):
             self.store.child(_METADATA).remove()
             self._remove_shards(keep=set())
             self.store.remove_if_empty()
+
+    @contextlib.contextmanager
+    def _freeing_shards_on_failure(self) -> Iterator[None]:
+        """Delete the shards that no commit lists, or a disk that was briefly full would stay so."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(Exception):
+                if not self.is_committed():
+                    self.remove()
+                else:
+                    with self._open_metadata() as (_, items):
+                        self._remove_shards(keep={item.file for item in items})
+            raise
 
     def _remove_shards(self, keep: set[str]) -> None:
         for name in set(filter(_SHARD_FILE.fullmatch, self.store.list_names())) - keep:

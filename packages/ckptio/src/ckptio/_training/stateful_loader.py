@@ -87,7 +87,7 @@ def _preserving(rngs: Sequence[RNGState]) -> Iterator[None]:
 
 
 def _checksum(rng: RNGState) -> list[int]:
-    pickled, blobs = capture(rng.state_dict())
+    pickled, blobs, _ = capture(rng.state_dict())
     return [crc32(each) for each in (pickled, *blobs)]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import ckptio
 import ckptio.distributed
+from ckptio._format.zip import mapped
 
 
 class ByManager:
@@ -43,9 +44,11 @@ class ByFunctions:
         return state
 
 
-@pytest.fixture(params=[ByManager, ByFunctions], ids=["manager", "distributed"])
-def run(request, path):
+@pytest.fixture(params=["manager", "mapped", "distributed"])
+def run(request, path, monkeypatch):
     """Saves and restores. Any warning from ckptio that a test does not expect fails it."""
+    if request.param == "mapped":  # Treat every tensor as a large one.
+        monkeypatch.setattr(mapped, "_LARGE_BYTES", 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=UserWarning, module=".*conftest")
-        yield request.param(path)
+        yield (ByFunctions if request.param == "distributed" else ByManager)(path)

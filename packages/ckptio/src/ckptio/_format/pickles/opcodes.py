@@ -61,17 +61,17 @@ def _call(tensor: torch.Tensor, storage: StorageId, memo: _Memo) -> bytes:
     """`_rebuild_tensor_v2(storage, offset, shape, stride, requires_grad, OrderedDict())`."""
     _, storage_class, key, location, numel = storage
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    rest = _from_the_key(key, location, numel, *geometry, tensor.requires_grad)
+    names = memo.name(torch_compat.rebuild_tensor), memo.name(storage_class)
     return b"".join(
-        (
-            memo.name(torch_compat.rebuild_tensor),
-            _OPEN_ARGUMENTS,
-            memo.name(storage_class),
-            _text(key),
-            _after_the_key(location, numel, *geometry, tensor.requires_grad),
-            memo.name(OrderedDict),
-            _CLOSE_ARGUMENTS,
-        )
+        (names[0], _OPEN_ARGUMENTS, names[1], rest, memo.name(OrderedDict), _CLOSE_ARGUMENTS)
     )
+
+
+# A run saves the same tensors again and again.
+@functools.lru_cache(maxsize=4096)
+def _from_the_key(key: str, *description: Any) -> bytes:
+    return _text(key) + _after_the_key(*description)
 
 
 @functools.lru_cache(maxsize=1024)

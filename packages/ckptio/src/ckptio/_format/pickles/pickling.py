@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import printable
-from ckptio._base.memory import Capture, DeviceBytes, view_of
+from ckptio._base.memory import Blob, Capture, DeviceBytes, view_of
 from ckptio._format.pickles.opcodes import MARKER, PROTOCOL, StorageId, splice
 
-_NEVER_STORAGES = frozenset({int, str, bool, float, tuple, type(None)})
+# The restricted unpickler takes any value of these types, and any int that pickles as LONG1.
+_ALWAYS_LOADABLE = frozenset({str, bool, float, type(None), dict, list, OrderedDict})
+_LONG1_LIMIT = 1 << 2000
 _CPU = torch.device("cpu")
 _BYTE_CLASSES = {torch.UntypedStorage, torch_compat.STORAGE_CLASSES[torch.uint8]}
 PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
@@ -21,24 +24,29 @@ PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, PROTOCOL)
-        self.blobs: list[memoryview | DeviceBytes] = []
+        self.blobs: list[Blob] = []
         # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
         self._ids: dict[int, StorageId] = {}
         self.tensors: list[tuple[torch.Tensor, StorageId]] = []  # One for each marker.
+        self.unusual: list[object] = []
+        self._tuples: dict[int, object] = {}
 
     def persistent_id(self, obj: Any) -> StorageId | int | None:
         kind = type(obj)
-        if kind in _NEVER_STORAGES:
+        if kind in _ALWAYS_LOADABLE or (kind is int and abs(obj) < _LONG1_LIMIT):
             return None
-        if kind is torch.Tensor:
-            if not torch_compat.is_plain(obj):
-                return None
+        if kind is torch.Tensor and torch_compat.is_plain(obj):
             dtype = obj.dtype
             storage = obj.untyped_storage()
             self.tensors.append(
                 (obj, self._identify(storage, dtype, torch_compat.STORAGE_CLASSES[dtype]))
             )
             return MARKER
+        if obj is OrderedDict or (kind is tuple and not (obj and id(obj) in self._tuples)):
+            self._tuples[id(obj)] = (
+                obj  # One that comes again may contain itself, which is refused.
+            )
+            return None
         if isinstance(obj, torch.UntypedStorage):
             return self._identify(obj, torch.uint8, torch.UntypedStorage)
         if isinstance(obj, torch.TypedStorage):
@@ -46,6 +54,7 @@ class _Pickler(pickle.Pickler):
             if storage_class is None:
                 raise TypeError(f"torch's file format has no place for {obj.dtype}")
             return self._identify(torch_compat.untyped(obj), obj.dtype, storage_class)
+        self.unusual.append(obj)
         return None
 
     def _identify(
@@ -78,10 +87,13 @@ class _Pickler(pickle.Pickler):
         return new
 
 
-def capture(obj: object) -> Capture:
-    """Pickle `obj`. No tensor is copied: the result points at live memory."""
+def capture(obj: object, unusual: list[object] | None = None) -> Capture:
+    """Pickle `obj`. No tensor is copied: the result points at live memory.
+
+    Each object in it that `weights_only=True` might refuse is appended to `unusual`.
+    """
     try:
-        return _capture(obj)
+        return _capture(obj, unusual)
     except PICKLING_ERRORS as error:
         if type(error) not in PICKLING_ERRORS:
             raise
@@ -90,10 +102,12 @@ def capture(obj: object) -> Capture:
         raise type(error)(printable(message)) from error
 
 
-def _capture(obj: object) -> Capture:
+def _capture(obj: object, unusual: list[object] | None = None) -> Capture:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(obj)
+    if unusual is not None:
+        unusual += pickler.unusual
     pickled = splice(file.getvalue(), pickler.tensors, first_slot=len(pickler.memo.copy()))
     return Capture(pickled, pickler.blobs)
 

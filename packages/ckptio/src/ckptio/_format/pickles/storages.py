@@ -14,7 +14,6 @@ from ckptio._format.pickles.scan import Claim
 from ckptio._format.zip import spec
 from ckptio._format.zip.index import Record
 from ckptio._format.zip.reader import Reader
-from ckptio._storage.source import Source
 
 _LARGEST_ELEMENT = 16
 
@@ -22,18 +21,23 @@ MapLocation: TypeAlias = (
     str | torch.device | dict[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
 )
 
+# Returns a record as a storage without reading it, or None if it has to be read.
+MapRecord: TypeAlias = Callable[[Record], torch.UntypedStorage | None]
+
 
 class Storages:
     """The storages of one archive. Each is read when the pickle first names it."""
 
-    def __init__(self, reader: Reader, map_location: MapLocation, *, mapped: bool = False) -> None:
+    def __init__(
+        self, reader: Reader, map_location: MapLocation, map_record: MapRecord | None
+    ) -> None:
         self._reader = reader
         self._restore = torch_compat.restorer(map_location)
         self._is_callback = callable(map_location)
         self._devices: dict[str, torch.device] = {}
         self._loaded: dict[str, torch.UntypedStorage] = {}
         self._is_swapped = is_swapped(reader)
-        self._mapping = _map_file(reader.source) if mapped else None
+        self._map_record = None if self._is_swapped else map_record
 
     def persistent_load(self, storage_id: Any) -> object:
         record, dtype, location = self._look_up(storage_id)
@@ -57,21 +61,12 @@ class Storages:
             return torch.UntypedStorage(record.size, device=device)
         if device is not None and memory.is_staged(device) and not self._is_swapped:
             return self._stream_to(device, record)
-        storage = self._map(record)
+        storage = self._map_record(record) if self._map_record else None
         if storage is None:
             storage = read_storage(self._reader, record)
         if self._is_swapped:
             storage.byteswap(dtype)
         return self._restore(storage, location)
-
-    def _map(self, record: Record) -> torch.UntypedStorage | None:
-        if self._mapping is None or record.is_deflated or not record.size:
-            return None
-        start = self._reader.data_offset(record)
-        if start % _LARGEST_ELEMENT:  # Zip tools don't align what they store.
-            return None
-        window = torch.frombuffer(self._mapping, dtype=torch.uint8, count=record.size, offset=start)
-        return window.untyped_storage()
 
     def _device_for(self, location: str) -> torch.device:
         """Ask torch where a storage would go, by sending an empty one there."""
@@ -99,10 +94,21 @@ def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
     return storage
 
 
-def _map_file(source: Source) -> mmap.mmap:
-    if source.fd is None:
-        raise ValueError(f"mmap=True needs a local file, and {source.name} is not one.")
-    return mmap.mmap(source.fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
+def mapping_whole_file(reader: Reader) -> MapRecord:
+    """Return the function that gives each record as a part of one mapping of the file."""
+    if (fd := reader.source.fd) is None:
+        raise ValueError(f"mmap=True needs a local file, and {reader.name} is not one.")
+    mapping = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
+
+    def map_record(record: Record) -> torch.UntypedStorage | None:
+        if record.is_deflated or not record.size:
+            return None
+        if (start := reader.data_offset(record)) % _LARGEST_ELEMENT:
+            return None  # Zip tools don't align what they store.
+        window = torch.frombuffer(mapping, dtype=torch.uint8, count=record.size, offset=start)
+        return window.untyped_storage()
+
+    return map_record
 
 
 def find_record(reader: Reader, claim: Claim) -> Record:

@@ -9,8 +9,9 @@ import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import printable
+from ckptio._base.memory import Capture
 from ckptio._format.pickles.opcodes import PROTOCOL
-from ckptio._format.pickles.pickling import PICKLING_ERRORS, find_culprit
+from ckptio._format.pickles.pickling import PICKLING_ERRORS, capture, find_culprit
 
 
 class _SkeletonPickler(pickle.Pickler):
@@ -30,6 +31,15 @@ class _SkeletonPickler(pickle.Pickler):
         else:
             return None
         return "storage", len(self.left_out) - 1  # The only form of id that every torch accepts.
+
+
+def capture_loadable(state: dict[str, Any]) -> Capture:
+    """Capture `state`, and raise as `require_loadable` does. Only unusual values are tried."""
+    unusual: list[object] = []
+    captured = capture(state, unusual)
+    if unusual and _refusal(unusual) is not None:
+        require_loadable(state)
+    return captured
 
 
 def require_loadable(state: dict[str, Any]) -> None:

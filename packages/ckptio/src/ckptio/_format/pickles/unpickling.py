@@ -11,7 +11,7 @@ from ckptio._base.errors import CorruptCheckpointError, damaged, printable
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.keys import KeyPath, prune
 from ckptio._format.pickles.scan import Claim, scan
-from ckptio._format.pickles.storages import MapLocation, Storages, find_record
+from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
 from ckptio._format.zip import spec
 from ckptio._format.zip.reader import Reader
 
@@ -36,16 +36,16 @@ def unpickle(
     *,
     weights_only: bool = True,
     keys: list[KeyPath] | None = None,
-    mapped: bool = False,
+    map_record: MapRecord | None = None,
 ) -> Any:
     """Rebuild the object, or with `keys` only those parts of it, reading no other storage."""
     pickled = read_pickle(reader)
-    storages = Storages(reader, map_location, mapped=mapped)
+    storages = Storages(reader, map_location, map_record)
     if keys is None:
-        reader.expect(reader.unread, counted=not mapped)
+        reader.expect(reader.unread, counted=not map_record)
     else:
         pickled, refs = pruned_pickle(reader.name, pickled, keys)
-        reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not mapped)
+        reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not map_record)
     if weights_only:
         unpickler = torch_compat.restricted_unpickler(pickled)
     else:

@@ -11,6 +11,7 @@ from ckptio._storage.store import Piece, Write
 
 # Batches end on multiples of this in the file, so no page is written again during its writeback.
 BATCH_BYTES = 8 << 20
+_IMAGE_BATCH_BYTES = 64 << 20
 
 
 class Batches:
@@ -66,3 +67,31 @@ class Batches:
         self._staging.tensor[span].copy_(part)
         self._staged = span.stop
         return self._staging.view[span]
+
+
+class ImageBatches(Batches):
+    """Completes a file's image around the blobs that it already has, and writes from there."""
+
+    def __init__(self, write: Write, image: memoryview) -> None:
+        super().__init__(write)
+        self._image, self._written, self._end = image, 0, 0
+
+    def add(self, piece: Piece) -> None:
+        if self._end + len(piece) > len(self._image):  # The last records and the index lie past it.
+            self._write_image(self._end)
+            self._image = self._image[: self._end]
+            super().add(piece)
+            return
+        start, self._end = self._end, self._end + len(piece)
+        if getattr(piece, "obj", None) is not self._image.obj:
+            self._image[start : self._end] = piece
+        self._write_image(self._end - self._end % _IMAGE_BATCH_BYTES)
+
+    def flush(self) -> None:
+        self._write_image(self._end)
+        super().flush()
+
+    def _write_image(self, end: int) -> None:
+        while (start := self._written) < end:
+            self._written = min(end, start + _IMAGE_BATCH_BYTES)
+            self._write([self._image[start : self._written]])

@@ -1,6 +1,7 @@
 """Read an archive's records into the caller's memory, checking each CRC on the way."""
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -10,6 +11,7 @@ from ckptio._base.errors import damaged, unreadable
 from ckptio._base.threads import Task, ThreadPool, usable_cores
 from ckptio._format.zip import spec
 from ckptio._format.zip.index import Record, read_index
+from ckptio._storage import direct
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source
 
@@ -18,6 +20,7 @@ _CHUNK_BYTES = 512 << 10
 _PREFAULT_BYTES = 32 << 10
 _SCRATCH_BYTES = 8 << 20
 _MAX_THREADS = 8
+_DIRECT_THREADS = 4  # These mostly wait for the disk, so they need no core each.
 
 
 @contextlib.contextmanager
@@ -25,7 +28,7 @@ def open_archive(
     source: Source, *, verify: bool = True, progress: Progress = SILENT
 ) -> Iterator["Reader"]:
     threads = min(usable_cores(), _MAX_THREADS) if source.is_parallel else 1
-    with ThreadPool(threads - 1) as pool:
+    with ThreadPool(max(threads, _DIRECT_THREADS if source.bypass else 1) - 1) as pool:
         yield Reader(source, pool, threads, progress, verify=verify)
 
 
@@ -68,6 +71,15 @@ class Reader:
 
     def read_into(self, record: Record, buffer: memoryview) -> None:
         """Read and check a whole record. If `buffer` is smaller, it is reused for each piece."""
+        span = record.limit - record.offset
+        if span < _PREFAULT_BYTES and len(buffer) >= record.size and not record.is_deflated:
+            whole = self.source.read(record.offset, span)  # One read for the header and the bytes.
+            start = self._start_in(whole, record)
+            buffer[: record.size] = data = whole[start : start + record.size]
+            if record.size:
+                self._counter.advance(record.size)
+            self._conclude(record, crc32(data))
+            return
         for _ in self.stream(record, buffer):
             pass
 
@@ -85,13 +97,53 @@ class Reader:
                 crc = self._read_in_parallel(piece, start + done, crc)
             done += len(piece)
             yield len(piece)
-        if self._verify and self.has_checksum(record) and crc != record.crc:
-            problem = (
-                f"is damaged: record {record.name} fails its checksum. Load an earlier "
-                "checkpoint, or pass verify=False to read it as it is."
-            )
-            raise unreadable(self.name, problem, record.name)
-        self._unread.pop(record.name, None)
+        self._conclude(record, crc)
+
+    def read_many(
+        self,
+        jobs: Iterable[tuple[Record, memoryview | None]],
+        *,
+        cache: bool = False,
+        is_fresh: bool = True,
+    ) -> None:
+        """Read records of a local file side by side, each into its view or only to check it.
+
+        Args:
+            jobs: The records and their views.
+            cache: Whether to go through the page cache in any case.
+            is_fresh: Whether the views may have no pages yet.
+        """
+
+        def read(view: memoryview | None, start: int, end: int) -> int:
+            if view is not None:
+                return self._read_share(view, start, cache=cache, is_fresh=is_fresh)
+            with direct.borrowed_block() as block:
+                return self._read_share(block[: end - start], start, cache=cache, is_kept=False)
+
+        pending = []
+        for record, view in jobs:
+            if record.is_deflated:
+                self.read_into(record, view or memoryview(bytearray(_SCRATCH_BYTES)))
+                continue
+            first, step = self.data_offset(record), direct.BLOCK_BYTES
+            last, parts = first + record.size, []
+            # Cut at multiples of the block size, where direct I/O needs no copy.
+            cuts = range(first + step - first % step, last, step)
+            for start, end in itertools.pairwise([first, *cuts, last]):
+                part = None if view is None else view[start - first : end - first]
+                parts.append((self._pool.submit(read, part, start, end), end - start))
+            pending.append((record, parts))
+        for (
+            _,
+            parts,
+        ) in pending:  # Take part, and don't wait while there is work that has not begun.
+            for task, _ in parts:
+                task.run()
+        for record, parts in pending:
+            crc = 0
+            for task, size in parts:
+                crc = combine(crc, task.result(), size)
+            self._conclude(record, crc)
 
     @property
     def unread(self) -> list[Record]:
@@ -122,19 +174,35 @@ class Reader:
     def data_offset(self, record: Record) -> int:
         """Return where a record's bytes start, which only its own header tells."""
         header = self.source.read(record.offset, spec.LOCAL.size + len(record.zip_name))
+        return record.offset + self._start_in(header, record)
+
+    def _start_in(self, header: bytes, record: Record) -> int:
         magic, _, _, name_size, extra_size = spec.LOCAL.unpack_from(header)
-        start: int = record.offset + spec.LOCAL.size + name_size + extra_size
+        start: int = spec.LOCAL.size + name_size + extra_size
+        name = header[spec.LOCAL.size : spec.LOCAL.size + len(record.zip_name)]
         if (
             magic != spec.LOCAL_MAGIC
-            or header[spec.LOCAL.size :].replace(b"\\", b"/") != record.zip_name
-            or start + record.stored_size > record.limit
+            or name.replace(b"\\", b"/") != record.zip_name
+            or record.offset + start + record.stored_size > record.limit
         ):
             raise damaged(self.name, "has a header that disagrees with the index", record.name)
         return start
 
+    def _conclude(self, record: Record, crc: int) -> None:
+        if crc != record.crc and self._verify and self.has_checksum(record):
+            problem = (
+                f"is damaged: record {record.name} fails its checksum. Load an earlier "
+                "checkpoint, or pass verify=False to read it as it is."
+            )
+            raise unreadable(self.name, problem, record.name)
+        self._unread.pop(record.name, None)
+
     def _read_in_parallel(self, view: memoryview, offset: int, crc: int) -> int:
         """Fill `view` from `offset`, a share to each thread, and continue `crc` over it."""
-        threads = min(self._threads, len(view) // _CHUNK_BYTES)
+        bypass, threads = self.source.bypass, self._threads
+        if bypass and bypass.is_wanted(offset, len(view)):
+            threads = max(threads, _DIRECT_THREADS)
+        threads = min(threads, len(view) // _CHUNK_BYTES)
         if threads < 2:
             return self._read_share(view, offset, crc)
         share = -(-len(view) // threads)
@@ -147,12 +215,28 @@ class Reader:
             crc = combine(crc, task.result(), size)
         return crc
 
-    def _read_share(self, view: memoryview, offset: int, crc: int = 0) -> int:
-        for start in range(0, len(view), _CHUNK_BYTES):
-            chunk = view[start : start + _CHUNK_BYTES]
-            if len(chunk) >= _PREFAULT_BYTES:
+    def _read_share(
+        self,
+        view: memoryview,
+        offset: int,
+        crc: int = 0,
+        *,
+        cache: bool = False,
+        is_fresh: bool = True,
+        is_kept: bool = True,
+    ) -> int:
+        bypass = self.source.bypass
+        if cache or (bypass and not bypass.is_wanted(offset, len(view))):
+            bypass = None
+        step = direct.BLOCK_BYTES if bypass else _CHUNK_BYTES
+        for start in range(0, len(view), step):
+            chunk = view[start : start + step]
+            if not is_kept:
+                chunk = view[: len(chunk)]  # The same memory again, which is in the core's cache.
+            elif is_fresh and len(chunk) >= _PREFAULT_BYTES:
                 linux.prefault(chunk)
-            self.source.read_into(chunk, offset + start)
+            if not (bypass and bypass.read_into(chunk, offset + start)):
+                self.source.read_into(chunk, offset + start)
             if self._verify:
                 crc = crc32(chunk, crc)
             self._counter.advance(len(chunk))

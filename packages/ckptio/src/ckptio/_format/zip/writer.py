@@ -5,12 +5,13 @@ import sys
 from collections.abc import Mapping
 
 from ckptio._base.crc import crc32
-from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._base.memory import Blob, Capture
 from ckptio._base.threads import ThreadPool
 from ckptio._format.zip import spec
-from ckptio._format.zip.batches import Batches
+from ckptio._format.zip.batches import Batches, ImageBatches
 from ckptio._storage.store import Write
 
+_FOLDER = "archive/"
 _ALIGNMENT = 64  # So that `torch.load(mmap=True)` gives aligned tensors.
 _PADDING_TAG = 0x4246  # "FB", the extra field that torch pads with.
 _PADDINGS = [spec.EXTRA.pack(_PADDING_TAG, size) + bytes(size) for size in range(_ALIGNMENT)]
@@ -33,17 +34,15 @@ class Archive:
     """
 
     def __init__(self, capture: Capture, extras: Mapping[str, bytes]) -> None:
-        contents: list[tuple[str, memoryview | DeviceBytes]] = [
-            (spec.PICKLE_RECORD, memoryview(capture.pickled)),
-            (spec.BYTE_ORDER_RECORD, memoryview(sys.byteorder.encode())),
-            *((f"{spec.STORAGE_FOLDER}{key}", blob) for key, blob in enumerate(capture.blobs)),
+        contents = [
+            *_records_of(capture),
             *((name, memoryview(data)) for name, data in extras.items()),
             ("version", memoryview(b"3\n")),
         ]
-        self._records = []
+        self._records, self._image = [], capture.image
         offset = index_size = 0
         for short_name, blob in contents:
-            name, size = f"archive/{short_name}".encode(), blob.nbytes
+            name, size = f"{_FOLDER}{short_name}".encode(), blob.nbytes
             header = _local_header(name, size, offset)
             extra = _zip64_extra(size, offset)
             self._records.append((blob, header, name, extra, offset))
@@ -54,7 +53,8 @@ class Archive:
 
     def write_to(self, write: Write) -> None:
         """Write the file from its first byte to its last; `write` need not be able to seek."""
-        batches, index = Batches(write), []
+        batches = Batches(write) if self._image is None else ImageBatches(write, self._image)
+        index = []
         with ThreadPool(1) as pool:
             crc_tasks = {
                 offset: pool.submit(crc32, blob)
@@ -74,6 +74,26 @@ class Archive:
         batches.add(b"".join(index))
         batches.add(self._end)
         batches.flush()
+
+
+def blob_offsets(capture: Capture) -> tuple[list[int], int]:
+    """Return where in its archive each blob will start, and where the last one's record ends."""
+    offsets, offset = [], 0
+    fixed = spec.LOCAL.size + len(_FOLDER) + spec.EXTRA.size
+    for name, blob in _records_of(capture):
+        size = blob.nbytes
+        offset += fixed + len(name) + (0 if size < spec.MAX32 else len(_zip64_extra(size, 0)))
+        offsets.append(offset := offset + -offset % _ALIGNMENT)
+        offset += size + _descriptor_format(size).size
+    return offsets[2:], offset
+
+
+def _records_of(capture: Capture) -> list[tuple[str, Blob]]:
+    return [
+        (spec.PICKLE_RECORD, memoryview(capture.pickled)),
+        (spec.BYTE_ORDER_RECORD, memoryview(sys.byteorder.encode())),
+        *((f"{spec.STORAGE_FOLDER}{key}", blob) for key, blob in enumerate(capture.blobs)),
+    ]
 
 
 def _local_header(name: bytes, size: int, offset: int) -> bytes:

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from ckptio._base import torch_compat
-from ckptio._training.restore.plan import Plan, describe, refused
+from ckptio._format.zip.mapped import can_fill
+from ckptio._training.restore.plan import Plan, Redirect, describe, refused
 from ckptio._training.restore.wrappers import unwrapped, with_keys_of
 
 
-def plan_module(module: nn.Module, saved: Any) -> Plan:
+def plan_module(module: nn.Module, saved: Any, redirect: Redirect) -> Plan:
     live = module.state_dict()
     if not isinstance(live, Mapping):  # The module has a format of its own.
         return Plan(functools.partial(module.load_state_dict, saved))
@@ -21,13 +22,26 @@ def plan_module(module: nn.Module, saved: Any) -> Plan:
         return refused(f"{describe(saved)} was saved in place of a state dict")
     saved = with_keys_of(live, saved)
     mismatches = dict(_mismatches(live, saved))
-    if mismatches and _may_convert(module, live, saved, mismatches) and _accepts(module, saved):
+    customized = tuple(
+        unwrapped(f"{path}.".lstrip("."))
+        for path, each in module.named_modules(remove_duplicate=False)
+        if torch_compat.customizes_loading(each)
+    )
+    if mismatches and _may_convert(customized, live, saved, mismatches) and _accepts(module, saved):
         mismatches = {}
     fitting = [key for key in live if key in saved and key not in mismatches]
     casts = [key for key in fitting if _dtype(live[key]) != _dtype(saved[key])]
     if mismatches:
         saved = _updated(live, {key: saved[key] for key in fitting})
-    return Plan(functools.partial(module.load_state_dict, saved), list(mismatches.values()), casts)
+    # A hook may want the old values, or may not load the new ones, so its tensors are left to it.
+    keys = [k for k in fitting if not (customized and str(unwrapped(k)).startswith(customized))]
+    pairs = {key: (live[key], saved[key]) for key in keys if can_fill(live[key], saved[key])}
+
+    def apply() -> None:
+        sources = dict(zip(pairs, redirect(list(pairs.values())), strict=True))
+        module.load_state_dict(_updated(saved, sources))
+
+    return Plan(apply, list(mismatches.values()), casts, later=[each for _, each in pairs.values()])
 
 
 def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -46,14 +60,12 @@ def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[t
 
 
 def _may_convert(
-    module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any], keys: Mapping[str, str]
+    prefixes: tuple[str, ...],
+    live: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    keys: Mapping[str, str],
 ) -> bool:
     """Tell whether loading might resolve all these mismatches, as a hook for old keys does."""
-    prefixes = tuple(
-        unwrapped(f"{path}.".lstrip("."))
-        for path, each in module.named_modules(remove_duplicate=False)
-        if torch_compat.customizes_loading(each)
-    )
 
     def is_copyable(key: str) -> bool:
         """`copy_` converts between some tensor classes, and torch squeezes a scalar's shape."""

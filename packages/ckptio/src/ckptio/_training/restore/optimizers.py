@@ -17,11 +17,9 @@ from torch.optim import Optimizer
 
 from ckptio._base import torch_compat
 from ckptio._format.pickles.keys import children
+from ckptio._training import live_state
 from ckptio._training.restore.plan import Plan, describe, refused
 from ckptio._training.restore.wrappers import unwrapped
-
-# How far to look for the optimizers inside an entry, such as a wrapper or a trainer object.
-_SEARCH_DEPTH, _SEARCH_WIDTH = 3, 200
 
 
 class Parameter(NamedTuple):
@@ -81,7 +79,12 @@ def plan_optimizer(
         casts = [was.name or str(n) for n, (p, was) in pairs.items() if was.dtype != str(p.dtype)]
     if mismatches:
         saved = saved | {"state": {n: v for n, v in saved["state"].items() if n not in mismatches}}
-    return Plan(functools.partial(_load, optimizer, saved), list(mismatches.values()), casts)
+    plan = Plan(functools.partial(_load, optimizer, saved), list(mismatches.values()), casts)
+    on_host = [
+        state for n, state in saved["state"].items() if n in parameters and parameters[n].is_cpu
+    ]
+    tensors = [] if casts else list(live_state.tensors_in(on_host))
+    return plan._replace(later=tensors) if optimizer.state else plan._replace(kept=tensors)
 
 
 @contextlib.contextmanager
@@ -89,19 +92,21 @@ def keeping_saved_dtypes(state: Mapping[str, Any]) -> Iterator[None]:
     """Undo the cast to each parameter's dtype, for every optimizer that is loaded in the block."""
     loading: dict[int, dict[str, Any]] = {}
 
-    def before(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        loading[id(optimizer)] = state_dict
+    def before(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        loading[id(optimizer)] = saved
+        states = {
+            number: _without_casts(saved["state"][number], parameter)
+            for number, parameter in _numbered(optimizer, saved)
+        }
+        return saved | {"state": saved["state"] | states}
 
     def after(optimizer: Optimizer) -> None:
         saved = loading.pop(id(optimizer))
-        numbers = (number for group in saved["param_groups"] for number in group["params"])
-        for number, parameter in zip(numbers, _flat(optimizer), strict=True):
-            if number in saved["state"]:
-                loaded = optimizer.state[parameter]
-                optimizer.state[parameter] = _uncast(loaded, saved["state"][number])
+        for number, parameter in _numbered(optimizer, saved):
+            optimizer.state[parameter] = _uncast(optimizer.state[parameter], saved["state"][number])
 
     with contextlib.ExitStack() as stack:
-        for optimizer in set(_optimizers_in(list(state.values()), _SEARCH_DEPTH + 1)):
+        for optimizer in set(live_state.optimizers_in(state)):
             stack.enter_context(optimizer.register_load_state_dict_pre_hook(before))
             stack.enter_context(optimizer.register_load_state_dict_post_hook(after, prepend=True))
         yield
@@ -114,6 +119,14 @@ def _load(optimizer: Optimizer, saved: Any) -> None:
 
 def _flat(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[int, torch.Tensor]]:
+    """Return each parameter that has a saved state, with its number there."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    return [
+        pair for pair in zip(numbers, _flat(optimizer), strict=False) if pair[0] in saved["state"]
+    ]
 
 
 def _shape(tensor: torch.Tensor) -> list[int] | None:
@@ -181,21 +194,19 @@ def _state_mismatches(
             yield number, f"its parameter {number} is {expected[number]}, with a state of {shape}"
 
 
-def _optimizers_in(value: Any, depth: int) -> Iterator[Optimizer]:
-    if torch_compat.is_initialized_optimizer(value):
-        yield value
-    if depth and not isinstance(value, torch.Tensor | type):
-        if not isinstance(value, dict | list | tuple):
-            value = getattr(value, "__dict__", ())
-        items = value.values() if isinstance(value, dict) else value
-        for item in itertools.islice(items, _SEARCH_WIDTH):
-            yield from _optimizers_in(item, depth - 1)
+def _without_casts(state: Any, parameter: torch.Tensor) -> Any:
+    """Put empty tensors in place of those that torch would cast, since that copies them all."""
+    if not isinstance(state, dict):
+        return state
+    dense = {k: v for k, v in state.items() if type(v) is torch.Tensor and v.ndim and k != "step"}
+    return state | {k: torch.empty(0) for k, v in dense.items() if v.dtype != parameter.dtype}
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:
     """Return what torch has loaded, with each tensor in its saved dtype and each string intact."""
     if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
-        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+        is_intact = loaded.dtype == saved.dtype and loaded.numel() == saved.numel()
+        return loaded if is_intact else saved.to(loaded.device)
     if isinstance(saved, str):  # torch takes it for a list, and makes "<generator object>" of it.
         return saved
     if isinstance(loaded, dict | list):

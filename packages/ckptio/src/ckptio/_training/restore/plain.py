@@ -1,4 +1,4 @@
-"""Plan the restore of plain values: fill the tensors inside them, and write the rest back."""
+"""Plan the restore of bare tensors and plain values: fill the tensors, and write the rest back."""
 
 import collections
 import copy
@@ -9,31 +9,51 @@ from typing import Any
 import torch
 
 from ckptio._format.pickles.keys import children
+from ckptio._format.zip.mapped import can_fill
 from ckptio._training import live_state
-from ckptio._training.restore.plan import Plan
+from ckptio._training.restore.plan import Plan, Redirect, describe, refused
 from ckptio._training.restore.wrappers import with_keys_of
 
 _Pair = tuple[torch.Tensor, torch.Tensor]  # A live tensor, and the saved one at the same place.
 _CONTAINERS = dict, list, tuple
 
 
-def plan_plain_values(state: MutableMapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Plan]:
+def plan_plain_values(
+    state: MutableMapping[str, Any], saved: Mapping[str, Any], redirect: Redirect
+) -> dict[str, Plan]:
     """Plan all plain entries at once, because they may share tensors. `saved` has only those."""
     pairs = {name: list(_pairs(state[name], saved[name])) for name in saved}
     contested = _contested(state, [pair for each in pairs.values() for pair in each])
+    pairs = {n: [p for p in each if _address(p[0]) not in contested] for n, each in pairs.items()}
 
     def apply(name: str) -> None:
-        filled = set()
-        for live, value in pairs[name]:
-            if _address(live) not in contested:
-                with torch.no_grad():
-                    live.copy_(value)
-                filled.add((id(live), id(value)))
+        _fill(pairs[name], redirect)
+        filled = {(id(live), id(value)) for live, value in pairs[name]}
         merged = _merged(state[name], saved[name], filled)
         if not _is_same(state[name], merged):
             state[name] = merged
 
-    return {name: Plan(functools.partial(apply, name)) for name in saved}
+    return {
+        name: Plan(functools.partial(apply, name), later=_fillable(pairs[name])) for name in saved
+    }
+
+
+def plan_tensor(live: torch.Tensor, saved: Any, redirect: Redirect) -> Plan:
+    if describe(live) != describe(saved):  # `copy_` would silently broadcast or cast.
+        return refused(f"it is {describe(live)}, but the file has {describe(saved)}")
+    return Plan(
+        functools.partial(_fill, [(live, saved)], redirect), later=_fillable([(live, saved)])
+    )
+
+
+@torch.no_grad()
+def _fill(pairs: list[_Pair], redirect: Redirect) -> None:
+    for (live, _), source in zip(pairs, redirect(pairs), strict=True):
+        live.copy_(source)
+
+
+def _fillable(pairs: list[_Pair]) -> list[torch.Tensor]:
+    return [saved for live, saved in pairs if can_fill(live, saved)]
 
 
 def _aligned(live: Any, saved: Any, parents: tuple[int, ...]) -> tuple[Any, list[Any]]:

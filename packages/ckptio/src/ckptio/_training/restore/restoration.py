@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import logging
-from collections.abc import Mapping, MutableMapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,31 +13,18 @@ from torch.utils.data import DataLoader
 from ckptio._base.errors import MismatchError, printable
 from ckptio._training import live_state, stateful_loader
 from ckptio._training.loader import ResumableLoader
+from ckptio._training.reading import Saved
 from ckptio._training.restore import optimizers
 from ckptio._training.restore.modules import plan_module
-from ckptio._training.restore.plain import plan_plain_values
-from ckptio._training.restore.plan import Plan, describe, first_few, refused
+from ckptio._training.restore.plain import plan_plain_values, plan_tensor
+from ckptio._training.restore.plan import Plan, Redirect, first_few, refused
 from ckptio._training.rng import RNGState
 
 _logger = logging.getLogger("ckptio")
 
 
-class Saved(NamedTuple):
-    """What one rank has read from a checkpoint.
-
-    Attributes:
-        name: What messages call the checkpoint.
-        entries: The saved value of each entry.
-        parameters: For each optimizer that has such a record, its parameters.
-    """
-
-    name: str
-    entries: dict[str, Any]
-    parameters: dict[str, list[optimizers.Parameter]]
-
-
 class Restoration:
-    """Checks on construction that `saved` fits the entries `names` of `state`. It changes nothing.
+    """Checks on construction that `saved` is intact, and fits the entries `names` of `state`.
 
     Attributes:
         file: What messages call the checkpoint.
@@ -55,6 +42,7 @@ class Restoration:
     ) -> None:
         self._state, self._saved, self._strict = state, saved, strict
         self.file, self.saved_names = saved.name, list(saved.entries)
+        self._redirect: Redirect = saved.mapped.redirect if saved.mapped else _saved_tensors
         self.warnings: list[str] = []
         self.replaced: dict[str, Any] = {}
         found = [name for name in names if name in saved.entries]
@@ -62,13 +50,29 @@ class Restoration:
         if plain and not isinstance(state, MutableMapping):
             name = next(iter(plain))
             raise TypeError(f"state[{name!r}] is a plain value, so the state must be a dict.")
-        self._plans = plan_plain_values(cast(MutableMapping[str, Any], state), plain)
+        self._plans = plan_plain_values(
+            cast(MutableMapping[str, Any], state), plain, self._redirect
+        )
         self._plans |= {name: self._plan(name) for name in found if name not in plain}
         self.casts = [f"{key} in state[{n!r}]" for n, p in self._plans.items() for key in p.casts]
         self._report([name for name in names if name not in saved.entries])
+        if saved.mapped:
+            plans = self._plans.values()
+            saved.mapped.check(
+                (t for p in plans for t in p.kept), (t for p in plans for t in p.later)
+            )
 
     def apply(self) -> None:
         """Load the entries in the state's order, and the random state last."""
+        mapped = self._saved.mapped
+        try:
+            self._apply_plans()
+        finally:
+            del self._plans, self._saved  # Free all that no object has kept.
+            if mapped is not None:
+                mapped.detach()
+
+    def _apply_plans(self) -> None:
         state, before = self._state, dict(self._state)
         # If the parameters have a new dtype, their optimizer's state needs torch's cast to it.
         with contextlib.nullcontext() if self.casts else optimizers.keeping_saved_dtypes(state):
@@ -84,11 +88,9 @@ class Restoration:
     def _plan(self, name: str) -> Plan:
         target, saved = self._state[name], self._saved.entries[name]
         if isinstance(target, torch.Tensor):
-            if describe(target) != describe(saved):  # `copy_` would silently broadcast or cast.
-                return refused(f"it is {describe(target)}, but the file has {describe(saved)}")
-            return Plan(functools.partial(torch.no_grad()(target.copy_), saved))
+            return plan_tensor(target, saved, self._redirect)
         if isinstance(target, torch.nn.Module):
-            return plan_module(target, saved)
+            return plan_module(target, saved, self._redirect)
         if isinstance(target, torch.optim.Optimizer):
             return self._plan_optimizer(name)
         if isinstance(target, DataLoader):
@@ -133,3 +135,7 @@ class Restoration:
         self.warnings.append(
             printable(f"Parts of the state were not restored from {file}. {details}")
         )
+
+
+def _saved_tensors(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
+    return [saved for _, saved in pairs]

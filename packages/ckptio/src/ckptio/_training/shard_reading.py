@@ -1,0 +1,134 @@
+"""Read the shards of a state, with the planner of `torch.distributed.checkpoint`."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import empty as empty_dtensor
+from torch.utils.data import DataLoader
+
+from ckptio._format.pickles.keys import KeyPath, children
+from ckptio._io.load import load_source
+from ckptio._storage.source import Source
+from ckptio._training.restore.wrappers import unwrapped
+from ckptio._training.skeleton import Item, map_tensors, tensor_name
+
+ReadItems: TypeAlias = Callable[[list[Item]], Iterable[tuple[Item, Source]]]
+
+
+def fill(
+    skeleton: dict[str, Any], state: Mapping[str, Any], items: list[Item], read: ReadItems
+) -> dict[str, Any]:
+    """Return the entries that `state` asks for, each tensor sharded like the live one.
+
+    This reads on its own rank only, and changes nothing in `state`.
+    """
+    chunks = collections.defaultdict(list)
+    for item in items:
+        if item.offsets is not None and item.sizes is not None:
+            box = ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes))
+            chunks[item.name].append(box)
+    live_tensors, targets, described = _LiveTensors(state), {}, {}
+
+    def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
+        if meta.is_meta and path[0] in state:
+            name = tensor_name(path)
+            properties = TensorProperties(dtype=meta.dtype)
+            described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
+            targets[name] = _empty_like(meta, live_tensors.find(path, meta))
+        return meta
+
+    map_tensors(skeleton, allocate)
+    _read_into(targets, Metadata(dict(described)), items, read)
+    filled: dict[str, Any] = map_tensors(
+        skeleton, lambda path, t: targets.get(tensor_name(path), t)
+    )
+    return filled
+
+
+def _read_into(
+    targets: dict[str, torch.Tensor], metadata: Metadata, items: list[Item], read: ReadItems
+) -> None:
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(targets, metadata)
+    requests = collections.defaultdict(list)
+    for request in planner.create_local_plan().items:
+        index = request.storage_index
+        requests[index.fqn, tuple(index.offset or ())].append(request)
+    needed = [item for item in items if (item.name, tuple(item.offsets or ())) in requests]
+    for item, source in read(needed):
+        chunk = load_source(source, "cpu")
+        for request in requests[item.name, tuple(item.offsets or ())]:
+            target = planner.resolve_tensor(request).detach()
+            is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
+            if is_whole and type(chunk) is not torch.Tensor:  # A copy would dequantize it.
+                targets[item.name] = _placed_like(chunk, targets[item.name])
+                continue
+            corners = zip(request.storage_offsets, request.lengths, strict=True)
+            part = chunk[tuple(slice(start, start + length) for start, length in corners)]
+            target.copy_(part)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _placed_like(local: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    if not isinstance(model, DTensor):
+        return local
+    mesh, placements = model.device_mesh, model.placements
+    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
+
+
+class _LiveTensors:
+    """Finds the live tensor whose device and sharding a saved one should take."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._parameters: dict[Any, list[torch.Tensor]] = {}
+        self._live: dict[Any, Any] = {}
+        self._unwrapped: dict[int, dict[Any, Any]] = {}
+
+    def find(self, path: KeyPath, meta: torch.Tensor) -> Any:
+        name: Any = path[0]
+        owner = self._state[name]
+        if name not in self._live:
+            # A loader's state_dict would start its workers, and holds nothing that is sharded.
+            has_state = hasattr(owner, "state_dict") and not isinstance(owner, DataLoader)
+            self._live[name] = owner.state_dict() if has_state else owner
+            if isinstance(owner, torch.optim.Optimizer):
+                self._parameters[name] = [
+                    p for group in owner.param_groups for p in group["params"]
+                ]
+        live = self._live[name]
+        for step in path[1:]:
+            live = self._child(live, step)
+        if live is None and name in self._parameters and path[1] == "state" and meta.ndim:
+            return children(self._parameters[name]).get(path[2])  # A fresh optimizer has no state.
+        return live
+
+    def _child(self, node: Any, key: Any) -> Any:
+        if key in (inner := children(node)) or not inner:
+            return inner.get(key)
+        if id(node) not in self._unwrapped:
+            self._unwrapped[id(node)] = {unwrapped(k): value for k, value in inner.items()}
+        return self._unwrapped[id(node)].get(unwrapped(key))
+
+
+def _empty_like(meta: torch.Tensor, live: Any) -> torch.Tensor:
+    if not isinstance(live, DTensor):
+        return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
+    if live.shape == meta.shape:
+        return torch.empty_like(live, dtype=meta.dtype, requires_grad=False)
+    mesh = live.device_mesh
+    placements = [Replicate()] * mesh.ndim
+    return empty_dtensor(meta.shape, dtype=meta.dtype, device_mesh=mesh, placements=placements)

@@ -1,0 +1,154 @@
+"""A restore from a local disk holds no second copy, and leaves nothing tied to the file."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import ckptio
+from ckptio._format.zip import reader
+from testkit.archives import damage_record, record_spans
+from testkit.bench import peak_anonymous_memory
+from testkit.compare import assert_identical
+from testkit.workloads import with_adamw
+from testkit.zoo import ZOO
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the file")
+
+
+class Average:
+    """Copies what it loads, or else keeps it and changes it at once."""
+
+    def __init__(self, model, keeps):
+        self.values, self.keeps = [p.detach().clone() for p in model.parameters()], keeps
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        if self.keeps:
+            self.values = [each.neg_() for each in state["values"]]
+        else:
+            torch._foreach_copy_(self.values, state["values"])
+
+
+def make_state(width, device="cpu", seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).to(device)
+    return with_adamw(model) | {"average": Average(model, keeps=False)}
+
+
+def contents(state):
+    return copy.deepcopy({name: each.state_dict() for name, each in state.items()})
+
+
+@pytest.fixture(autouse=True)
+def on_a_local_disk(small_blocks, monkeypatch):
+    monkeypatch.undo()  # Only its check is wanted.
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Skipping step")
+@pytest.mark.parametrize("case", ["after a save", "after a fallback", "fp32 moments for bf16"])
+def test_it_needs_little_memory_beyond_the_state(case, device, path):
+    state = make_state(2500, device)  # 400 MB
+    if case == "fp32 moments for bf16":
+        state["model"].bfloat16()
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, state)
+        if case == "after a fallback":
+            manager.save(2, state)
+            damage_record(Path(manager.path(2)))
+        manager.wait()
+    with ckptio.CheckpointManager(path) as manager:
+        assert peak_anonymous_memory(lambda: manager.restore(state)) < 64e6
+
+
+@pytest.mark.slow
+def test_the_snapshots_memory_is_given_back_first(path):
+    psutil, state = pytest.importorskip("psutil"), {"w": torch.ones(50_000_000)}
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, state)
+        manager.wait()
+        before = psutil.Process().memory_info().rss
+        manager.restore(state)
+        assert psutil.Process().memory_info().rss < before - 150e6
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_what_objects_keep_outlives_the_file(has_stepped, device, path):
+    saved = make_state(300, device)
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(
+            1,
+            saved
+            | {
+                "zoo": (zoo := [build(device) for build in ZOO.values()]),
+                "big": [torch.ones(99_999)],
+            },
+        )
+        state = make_state(300, device, seed=1) | {"zoo": None, "big": None}
+        state["average"].keeps = True
+        if not has_stepped:
+            state["optimizer"].state.clear()
+        manager.restore(state)
+        assert manager.path(1) not in Path("/proc/self/maps").read_text()
+        os.truncate(manager.path(1), 0)
+    torch._foreach_neg_(saved["average"].values)
+    assert_identical([state.pop("zoo"), state.pop("big")], [zoo, [torch.ones(99_999)]])
+    assert_identical(contents(state), contents(saved))
+
+
+def test_damage_to_any_record_leaves_the_state_untouched(device, path):
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, make_state(200, device) | {"unused": torch.ones(99_999)})
+        file = Path(manager.path(1))
+    good, before = file.read_bytes(), contents(state := make_state(200, device, seed=1))
+    names = [name for name in record_spans(file) if name.startswith("data/")]
+    for name in names:
+        file.write_bytes(good)
+        damage_record(file, name)
+        with pytest.raises(ckptio.CorruptCheckpointError, match=f"{name} fails"):
+            manager.restore(state, 1)
+        assert_identical(contents(state), before)
+    assert len(names) > 40
+
+
+def test_tensors_are_filled_whatever_their_strides_and_sharing(device, path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Conv2d(64, 64, 3), *(nn.Linear(256, 256) for _ in range(3)))
+        model[2].weight = model[1].weight
+        model[3].weight = nn.Parameter(torch.randn(512, 256)[256:])
+        return model.to(
+            device, memory_format=torch.channels_last if seed else torch.preserve_format
+        )
+
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, {"model": (saved := build(0))})
+        manager.restore({"model": (model := build(1))})
+    assert all(map(torch.equal, model.parameters(), saved.parameters()))
+
+
+def test_a_load_hook_sees_the_old_values(path):
+    model, seen = nn.Linear(256, 256), []
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, {"model": model})
+        nn.init.zeros_(model.weight)
+        model.register_load_state_dict_pre_hook(lambda m, *rest: seen.append(m.weight.any().item()))
+        manager.restore({"model": model})
+    assert (seen, model.weight.any().item()) == ([False], True)
+
+
+def test_the_index_is_parsed_once(path, monkeypatch):
+    real, calls = reader.read_index, []
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, state := make_state(8))
+        manager.wait()
+        monkeypatch.setattr(reader, "read_index", lambda source: (calls.append(1), real(source))[1])
+        manager.restore(state)
+    assert len(calls) == 1
