@@ -6,15 +6,23 @@ Usage: python tools/draw_chart.py [OUTPUT.svg]
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
-# A bar's label, the first cell of its row, and the columns with our time and the peer's.
-BARS = [
-    ("ckptio: save GPT-2, against torch.save", "GPT-2 save, `durable=False`", 1, 2),
-    ("ckptio: load and verify GPT-2, against torch.load", "GPT-2 load", 1, 2),
+# A bar's label, the first cell of its row, and the columns with our time and the peer's. If the
+# peer has a row of its own, that row's first cell comes last.
+BARS: list[tuple[Any, ...]] = [
+    (
+        "ckptio: save and sync GPT-2, against torch.save",
+        "`ckptio.save`",
+        1,
+        1,
+        "`torch.save`, not synced",
+    ),
+    ("ckptio: restore GPT-2 from a cold cache, against torch", "GPT-2 restore, cold", 1, 2),
     ("ckptio: pause for a background save, against Lightning", "GPT-2", 1, 3),
     ("ckptio: save to S3 on a slow link, against Lightning", "slow link, save", 1, 2),
     ("statecache: store GPT-2 in memory, against MONAI", "GPT-2, memory: store", 1, 2),
@@ -26,11 +34,14 @@ BARS = [
 ]
 
 
-def ratio(first_cell: str, ours: int, theirs: int) -> float:
+def seconds(first_cell: str, column: int) -> float:
     lines = (DOCS / "benchmarks.md").read_text("utf-8").splitlines()
     (cells,) = (line.split("|")[1:] for line in lines if line.startswith(f"| {first_cell} |"))
-    our_time, their_time = (float(re.findall(r"\d+\.\d+", cells[at])[0]) for at in (ours, theirs))
-    return their_time / our_time
+    return float(re.findall(r"\d+\.\d+", cells[column])[0])
+
+
+def ratio(row: str, ours: int, theirs: int, their_row: str | None = None) -> float:
+    return seconds(their_row or row, theirs) / seconds(row, ours)
 
 
 def main(output: str | Path = DOCS / "images/benchmarks.svg") -> None:

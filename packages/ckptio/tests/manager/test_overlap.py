@@ -98,7 +98,7 @@ def test_the_step_is_written_even_if_no_optimizer_step_follows(device, path, mon
 
 
 def test_a_parameter_that_shares_its_storage_with_a_buffer_is_copied_at_once(gate, path):
-    model, flat = nn.Module(), torch.zeros(8)
+    model, flat = nn.Module(), torch.zeros(80_000)
     model.weight = nn.Parameter(flat[:4])
     model.register_buffer("count", flat[4:])
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}

@@ -264,7 +264,7 @@ def test_worker_info_has_the_users_dataset_and_the_batchs_seed():
     assert len({sample[2] for (sample,) in one}) == 4
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_are_pinned(workers):
     loader = ResumableLoader(DataLoader(range(4), pin_memory=True, num_workers=workers))

@@ -12,6 +12,7 @@ from ckptio._base import memory
 from ckptio._base.memory import Blob, Capture, DeviceBytes
 from ckptio._format.zip import writer
 
+_SMALL_BYTES = 16 << 10  # Copying this much takes less time than putting it off.
 _PARALLEL_COPY_BYTES = 256 << 10  # From here on torch's threads repay the cost of the call.
 
 
@@ -68,8 +69,10 @@ class Snapshot:
                 copies: list[Blob] = []
                 for blob, offset in zip(capture.blobs, offsets, strict=True):
                     start = base + offset
-                    copies.append(view[start : start + blob.nbytes])
-                    if postponed and memory.storage_address(blob) in postponed:
+                    copies.append(target := view[start : start + blob.nbytes])
+                    if isinstance(blob, memoryview) and blob.nbytes <= _SMALL_BYTES:
+                        target[:] = blob
+                    elif postponed and memory.storage_address(blob) in postponed:
                         self._postponed.append((blob, start))
                     else:
                         self._copy(blob, start, in_parallel=True)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
 from ckptio._base.memory import Capture
@@ -154,8 +155,10 @@ class DistributedState:
 
     def _layout_for(self, contents: dict[str, Any]) -> type[Layout]:
         module = sys.modules.get("torch.distributed.tensor")
-        classes = map(type, live_state.walk(contents))
-        if module is None or not any(issubclass(each, module.DTensor) for each in set(classes)):
+        if module is None or not torch.distributed.is_initialized():  # A DTensor needs both.
+            return FileLayout
+        classes = set(map(type, live_state.walk(contents)))
+        if not any(issubclass(each, module.DTensor) for each in classes):
             return FileLayout
         if not self.ranks.has_group:
             raise ValueError(

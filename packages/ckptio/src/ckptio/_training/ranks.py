@@ -17,6 +17,7 @@ _R = TypeVar("_R")
 
 _Outcome = tuple[Any, Exception | None]
 
+_TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for gloo. The user's may be longer.
 # A write may take any time, and a dead rank is noticed by its closed connection.
 _BACKGROUND_TIMEOUT = datetime.timedelta(days=1)
 
@@ -33,7 +34,7 @@ class Ranks:
         size: The number of processes.
     """
 
-    def __init__(self, group: Any, timeout: datetime.timedelta | None = None) -> None:
+    def __init__(self, group: Any, timeout: datetime.timedelta = _TIMEOUT) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(
                 "process_group must be a group that this process is in, such as "
@@ -97,7 +98,10 @@ class Ranks:
         # Not `new_group`, which ranks outside the user's group would have to call too.
         store: Any = self._store
         number = store.add(f"ckptio/groups-of-rank-{self.rank}", 1)
-        keys, timeout = dist.PrefixStore(f"ckptio/{number}", store), self._timeout or store.timeout
+        keys, timeout = (
+            dist.PrefixStore(f"ckptio/{number}", store),
+            max(self._timeout, store.timeout),
+        )
         try:
             return dist.ProcessGroupGloo(keys, self.rank, self.size, timeout)
         except RuntimeError as error:

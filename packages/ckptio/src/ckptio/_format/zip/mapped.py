@@ -19,7 +19,7 @@ from ckptio._format.zip.reader import Reader
 
 _LARGE_BYTES = 128 << 10
 _SMALL_BUDGET_BYTES = 32 << 20  # Once smaller records have taken this much, they are mapped too.
-_MAX_MAPPINGS = 30_000  # Linux allows a process 65,530 by default.
+_MAX_MAPPINGS = 20_000  # Linux allows a process 65,530 by default, and `detach` doubles them.
 _ALIGNMENT = 16  # Of the largest dtype. Zip tools don't align what they store.
 # A record that is read twice goes through the page cache, unless the disk is at least this fast.
 _FAST_BYTES_PER_SECOND, _SAMPLE_BYTES = 1e9, 64 << 20
@@ -55,7 +55,10 @@ class MappedRecords:
         start = self._reader.data_offset(record)
         if (lead := start % mmap.PAGESIZE) % _ALIGNMENT:
             return None
-        mapping = linux.Mapping(lead + record.size, self._fd, start - lead, writable=True)
+        try:
+            mapping = linux.Mapping(lead + record.size, self._fd, start - lead, writable=True)
+        except OSError:  # The process has used up its mappings.
+            return None
         address = mapping.address + lead
         self._by_address[address] = _Mapped(record, lead, weakref.ref(mapping))
         view = memory.view_at(address, record.size, mapping)

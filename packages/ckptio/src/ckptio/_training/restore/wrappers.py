@@ -1,5 +1,6 @@
 """Match a state dict's keys across `torch.compile`, DDP and activation checkpointing."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ckptio._base.torch_compat import WRAPPER_ATTRIBUTES
 
 
+@functools.lru_cache(maxsize=4096, typed=True)  # Each save asks for the same names.
 def unwrapped(key: Any) -> Any:
     """Return the key that a tensor would have if no module around it were wrapped."""
     if not isinstance(key, str):
