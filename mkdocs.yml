@@ -11,6 +11,7 @@ nav:
   - ckptio:
       - ckptio.md
       - resuming.md
+      - long-runs.md
       - data.md
       - restoring.md
       - rehearse.md
@@ -23,6 +24,7 @@ nav:
   - tunecb: tunecb.md
   - depcheck: depcheck.md
   - Reference:
+      - folder.md
       - guarantees.md
       - benchmarks.md
       - api.md

@@ -1,13 +1,31 @@
 """PyTorch checkpoints that are whole, checked and fast, in torch's own file format."""
 
-from ckptio._base.errors import CorruptCheckpointError
-from ckptio._io.load import load
-from ckptio._io.save import atomic_save, release_buffers, save, save_async
-from ckptio._io.verify import Verification, verify
-from ckptio._manager import CheckpointManager
-from ckptio._storage.locate import get_filesystem
-from ckptio._training.loader import ResumableLoader
-from ckptio._training.rng import RNGState
+import importlib as _importlib
+import typing as _typing
+
+from ckptio import _old_names  # noqa: F401
+from ckptio._io import jobs as _jobs  # noqa: F401 (its exit hook can't be registered at exit)
+
+if _typing.TYPE_CHECKING:
+    from ckptio._base.errors import CorruptCheckpointError
+    from ckptio._io.load import load
+    from ckptio._io.save import atomic_save, release_buffers, save, save_async
+    from ckptio._io.verify import Verification, verify
+    from ckptio._manager.manager import CheckpointManager
+    from ckptio._storage.locate import get_filesystem
+    from ckptio._training.loader import ResumableLoader
+    from ckptio._training.rng import RNGState
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the public names on first use, so that the command can start without torch."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_importlib.import_module("ckptio._exports"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "CheckpointManager",
@@ -25,8 +43,3 @@ __all__ = [
 ]
 
 __version__ = "0.1.0"
-
-for _name in __all__:  # So that pickles name the public path, and private modules can move.
-    globals()[_name].__module__ = __name__
-
-from ckptio import _old_names  # noqa: E402, F401 (it needs the names above)

@@ -6,13 +6,11 @@ This module stands in for each of those. `_exact_resume` and `_lightning_io` do 
 
 import sys
 from types import SimpleNamespace
-
-import torch
+from typing import Any
 
 import ckptio
-from ckptio import *  # noqa: F403
 
-# The parts of a pickled manager. `CheckpointManager.__setstate__` only reads their attributes.
+# The parts of a pickled manager. `upgraded_manager` only reads their attributes.
 Folder = Note = Ranks = Retention = StopFlag = Team = Url = SimpleNamespace
 
 for _name in (
@@ -21,12 +19,22 @@ for _name in (
 ):
     sys.modules[f"ckptio.{_name}"] = vars(ckptio)[_name] = sys.modules[__name__]
 
-# `safe_globals([ckptio.RNGState])` allows only the new name, so allow the old one here. Building
-# one of these classes does no I/O and runs no code from the file.
-torch.serialization.add_safe_globals(
-    [
-        (ckptio.CorruptCheckpointError, "ckptio._errors.CorruptCheckpointError"),
-        (ckptio.RNGState, "ckptio._rng.RNGState"),
-        (ckptio.Verification, "ckptio._verify.Verification"),
-    ]
-)
+
+def upgraded_manager(state: dict[str, Any]) -> dict[str, Any]:
+    """Convert the attributes of a manager that 0.1.0 pickled."""
+    parts = "_folder", "_retention", "_team", "_ranks", "_stop", "_notes", "_folder_is_clear"
+    folder, retention, team, *_ = (state.pop(name, None) for name in parts)
+    state["_latest"] = {"metrics": state.pop("_metrics")}
+    state["_settings"] = vars(retention) | {
+        "directory": getattr(folder.location, "text", folder.location),
+        "storage_options": getattr(folder.location, "options", None),
+        "per_rank": team._per_rank,
+        "weights_only": team._weights_only,
+    }
+    return state
+
+
+def __getattr__(name: str) -> object:
+    if name not in ckptio.__all__:
+        raise AttributeError(name)
+    return getattr(ckptio, name)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
 from ckptio._base import torch_compat
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
@@ -50,7 +51,7 @@ def save(
     """
     distributed = _distributed_state(process_group, per_rank, weights_only)
     step = ShardedLayout(locate(path, storage_options))
-    _, (archive, *shards), plan, records = distributed.collect(state, ShardedLayout)
+    _, (archive, *shards), plan, records, _ = distributed.collect(state, ShardedLayout)
     manifest = step.write(shards, plan, distributed.ranks)
     distributed.ranks.first(lambda: step.commit(archive, records, manifest))
     watch, progress = _watch_for(state)

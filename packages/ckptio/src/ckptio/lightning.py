@@ -2,6 +2,7 @@
 
 import torch as _torch
 
+from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
 from ckptio._integrations.exact_resume import ExactResume
 from ckptio._integrations.lightning_io import CheckpointIO
 

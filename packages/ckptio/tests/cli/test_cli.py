@@ -19,19 +19,6 @@ from testkit.kill import run_python
 from testkit.zoo import DTYPES, ZOO, random_bits
 
 
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        actual, output = main([*map(str, arguments)]), "".join(capsys.readouterr())
-        assert actual == status, output
-        return output
-
-    return run
-
-
 class RunsCode:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -99,6 +99,15 @@ RESTORE = "done = manager.restore(state) or 0\n"
         NO_SCHEDULER | {RESTORE: f"{RESTORE}{SCHEDULER}, last_epoch=done - 1)\n"},
         "exact",
     ),
+    saves_by_the_clock_with_a_mirror=(
+        "bare",
+        {
+            '"run")': '"run", save_every="10min", mirror="mirror", frozen_once=True)',
+            SAVE: f"    if manager.should_save(step):\n    {SAVE}",
+            "done + 1, 9": "done + 1, 30",
+        },
+        "after steps 3, 6, 9,",
+    ),
     saves_before_each_step=(
         "bare",
         {SAVE: "", "done + 1, 9):\n": f"done, 9):\n{SAVE}"},

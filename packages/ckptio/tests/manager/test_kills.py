@@ -24,3 +24,9 @@ def test_twenty_kills_change_no_bit_and_leave_no_stray_file(kind, device, tmp_pa
     # A run that started from scratch each time would end the same, so check that it resumed.
     assert len(re.findall(r"^step 1$", output, re.MULTILINE)) <= 5
     assert "may not be bit-identical" not in output
+
+
+@pytest.mark.slow
+def test_no_mix_of_kills_outages_lost_disks_and_going_back_loses_a_step(tmp_path):
+    pytest.importorskip("hypothesis")  # The runs need it.
+    assert "no step was lost" in run_python(Path(__file__).with_name("long_runs.py"), tmp_path, 20)

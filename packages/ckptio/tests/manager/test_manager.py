@@ -25,10 +25,7 @@ from testkit.archives import damage_record, rezip
 from testkit.compare import assert_identical
 from testkit.zoo import ZOO
 
-
-@pytest.fixture
-def folder(path):
-    return path.parent
+pytestmark = pytest.mark.filterwarnings("ignore:Step .* has NaN")
 
 
 def fill(folder, steps, losses=None, **options):

@@ -1,5 +1,6 @@
 """Every writable store keeps the same contract."""
 
+import time
 import uuid
 
 import fsspec
@@ -49,6 +50,19 @@ def test_a_file_is_put_listed_opened_renamed_and_removed(folder):
     assert folder.list_names() == []
     with pytest.raises(FileNotFoundError), renamed.open():
         pass
+
+
+def test_a_listing_describes_files_as_stat_does_and_a_new_version_differs(folder):
+    for file in folder.child("a1"), folder.child("a2").child("inner"), folder.child("b"):
+        put(file, b"first")
+    listed = folder.list_files("a")
+    assert {name: each.size for name, each in listed.items()} == {"a1": 5, "a2/inner": 5}
+    assert listed["a1"].modified == pytest.approx(time.time(), abs=60)
+    assert listed["a1"].version == folder.child("a2").parent().child("a1").stat().version
+    put(folder.child("a1"), b"other")
+    assert listed["a1"].version != folder.list_files("a")["a1"].version
+    with pytest.raises(FileNotFoundError):
+        folder.child("c").stat()
 
 
 def test_a_folder_is_renamed_with_its_files(folder):

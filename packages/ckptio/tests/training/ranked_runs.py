@@ -1,6 +1,8 @@
 """Run by test_ranks.py, once for each rank: `python ranked_runs.py SCENARIO FOLDER`."""
 
 import copy
+import math
+import shutil
 import signal
 import sys
 import time
@@ -247,6 +249,43 @@ def sharded_wrappers():
         ckptio.distributed.restore(new_head, folder, strict=False)
     assert_identical(next(new_head["model"].parameters()).full_tensor().detach(), saved[0])
     weights_after_a_step(new_head)
+
+
+def long_run():
+    def build(seed):
+        state = sharded_state(seed)
+        state["model"][0].requires_grad_(False)
+        return state
+
+    local, mirror = folder.split(",")
+    options = {"process_group": WORLD, "mirror": mirror, "frozen_once": True, "keep_last": 1}
+    state = build(0)
+    with ckptio.CheckpointManager(local, save_every="0.05s", keep_every=2, **options) as manager:
+        answers = []
+        for _ in range(300):
+            time.sleep(0.001 * RANK)
+            answers.append(manager.should_save(1))
+        dist.all_gather_object(everyones := [None] * SIZE, answers)
+        assert everyones == [answers] * SIZE
+        assert any(answers)
+        for step in 1, 2, 3, 4:
+            train(state, 1)
+            if (step, RANK) == (3, 1):
+                state["model"][0].weight.data.to_local()[0, 0] += 1
+            manager.save(step, state)
+        expected = copy.deepcopy(whole(state))
+        on(0, lambda: ckptio.save(expected, f"{local}.pt"))
+        on(1, lambda: state["model"][2].weight.data.to_local().fill_(math.nan))
+        with pytest.warns(UserWarning, match="Step 5 has NaN in its weights"):  # noqa: PT031
+            manager.save(5, state)
+            manager.wait()
+    on(0, lambda: shutil.rmtree(local))
+    with ckptio.CheckpointManager(local, **options) as manager:
+        with pytest.warns(UserWarning, match="last good step is 4"):
+            assert [manager.restore(build(1), step) for step in manager.follow(timeout=0)] == [5]
+        assert manager.restore(resumed := build(1), 4) == 4
+        assert_identical(whole(resumed), expected)
+        manager.save(5, resumed)
 
 
 def reshard():

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 import ckptio
 import ckptio.distributed
 from ckptio._base import memory
+from ckptio._cli import main
 from ckptio._training.sharded_layout import ShardedLayout
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
@@ -78,6 +79,19 @@ def test_fsdp_on_s3(s3):
     folder = f"{s3.new_bucket()}/run"
     run_ranks(2, SCRIPT, "sharded", folder)
     assert ckptio.CheckpointManager(folder).steps() == [2, 4]
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_a_sharded_run_with_a_clock_a_mirror_frozen_weights_and_nan(s3, tmp_path):
+    mirror = f"{s3.new_bucket()}/run"
+    run_ranks(2, SCRIPT, "long_run", f"{tmp_path / 'run'},{mirror}")
+    assert ckptio.CheckpointManager(mirror).steps() == [2, 4, 5]
+    assert main(["verify", mirror]) == main(["convert", mirror, str(tmp_path / "whole.pt")]) == 0
+    whole, expected = torch.load(tmp_path / "whole.pt"), torch.load(tmp_path / "run.pt")
+    for key in "0.weight", "0.bias", "2.weight", "3.bias":
+        assert_identical(whole["model"][key], expected[key])
+    assert_identical(whole["optimizer"]["state"][2]["exp_avg"], expected["2.exp_avg"])
 
 
 @needs_fsdp

@@ -1,18 +1,15 @@
 """Tensors' memory as bytes, without a copy and without NumPy; and pausing the collector."""
 
 import contextlib
-import ctypes
 import gc
-import mmap
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
 
+from ckptio._base.buffers import view_at
+
 STAGING_BYTES = 16 << 20
-_UNLOCKED_COPY_BYTES = 128 << 10  # From here on a copy lets other threads run Python.
-_MADV_WIPEONFORK = 18
 
 
 class DeviceBytes(NamedTuple):
@@ -20,6 +17,11 @@ class DeviceBytes(NamedTuple):
 
     storage: torch.UntypedStorage
     nbytes: int
+
+    def as_tensor(self) -> torch.Tensor:
+        """Return the bytes in place if the device `is_staged`, and else as a copy on the host."""
+        storage = self.storage if is_staged(self.storage.device) else self.storage.cpu()
+        return as_tensor(storage)[: self.nbytes]
 
 
 Blob: TypeAlias = memoryview | DeviceBytes
@@ -39,14 +41,6 @@ class Capture(NamedTuple):
     image: memoryview | None = None
 
 
-class _Window(ctypes.Array[ctypes.c_ubyte]):
-    """All memory from an address on. One class serves every size, as making one is slow."""
-
-    _type_ = ctypes.c_ubyte
-    _length_ = sys.maxsize
-    owner: object
-
-
 def view_of(storage: torch.UntypedStorage, nbytes: int) -> memoryview:
     """Return the first `nbytes` of a CPU storage, which lives for as long as the view does."""
     address = storage.data_ptr()
@@ -55,42 +49,10 @@ def view_of(storage: torch.UntypedStorage, nbytes: int) -> memoryview:
     return view_at(address, nbytes, storage)
 
 
-def view_at(address: int, nbytes: int, owner: object) -> memoryview:
-    """Return host memory that stays valid while `owner` lives. The view keeps it alive."""
-    window = _Window.from_address(address)
-    window.owner = owner
-    return memoryview(window).cast("B")[:nbytes]
-
-
-def address_of(view: memoryview) -> int:
-    """Return where a writable view of at least one byte starts."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))
-
-
 def storage_address(blob: Blob) -> int:
     """Return the `data_ptr` of the live storage that a blob shows."""
     owner = blob.storage if isinstance(blob, DeviceBytes) else getattr(blob.obj, "owner", None)
     return 0 if owner is None else owner.data_ptr()
-
-
-def copy(target: memoryview, source: bytes | memoryview) -> None:
-    if len(source) < _UNLOCKED_COPY_BYTES or isinstance(source, bytes) or source.readonly:
-        target[:] = source
-    else:
-        ctypes.memmove(address_of(target), address_of(source), len(target))
-
-
-def allocate(size: int) -> mmap.mmap:
-    """Return page-aligned memory for a buffer that is reused."""
-    block = (
-        mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    )
-    if sys.platform == "linux":
-        # If a forked DataLoader worker shared it, the next write would copy every page.
-        for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
-            with contextlib.suppress(OSError):
-                block.madvise(advice)
-    return block
 
 
 def as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -1,27 +1,15 @@
-"""The `ckptio` command."""
+"""Parse the command line, and run a command. Only those that need torch import it."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckptio import __version__
-from ckptio._base.errors import CorruptCheckpointError, printable
-from ckptio._cli import convert, diff
-from ckptio._cli.contents import open_contents
-from ckptio._cli.leaves import Node, walk
-from ckptio._cli.rehearse import RehearsalError, rehearse
-from ckptio._manager.folder import Folder
-from ckptio._storage.locate import locate
-from ckptio._storage.store import Store
-from ckptio._training.layout import FileLayout, Layout
-from ckptio._training.sharded_layout import ShardedLayout
+from ckptio._cli.output import EXPECTED_ERRORS, FINE, FOUND, TROUBLE, say
 
-_FINE, _FOUND, _TROUBLE = 0, 1, 2
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-_EXPECTED_ERRORS = (OSError, ValueError, KeyError, RuntimeError, ImportError)
+_CHECKPOINT = "a file, a sharded step, or a run's folder"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,9 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return command(options)
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except _EXPECTED_ERRORS as error:
-        _say(f"ckptio: {error}", to=sys.stderr)
-    return _TROUBLE
+    except EXPECTED_ERRORS as error:
+        say(f"ckptio: {error}", to=sys.stderr)
+    return TROUBLE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,13 +40,22 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(command=command)
         return subparser
 
-    inspect = add("inspect", _inspect)
-    inspect.add_argument("file")
+    def add_step(subparser: argparse.ArgumentParser, help: str = "", **options: Any) -> None:
+        help = f"the step to take from a run's folder (default: the newest){help}"
+        subparser.add_argument("--step", type=_count, metavar="N", help=help, **options)
+
+    ls = add("ls", _list)
+    ls.add_argument("run", help="a manager's folder")
+    ls.add_argument("--json", action="store_true", help="print JSON")
+    add_step(inspect := add("inspect", _inspect))
+    inspect.add_argument("file", help=_CHECKPOINT)
+    inspect.add_argument("--depth", type=_count, metavar="N", help="show only N levels of keys")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     add("verify", _verify).add_argument("paths", nargs="+", metavar="path")
-    add("diff", _compare).add_argument("files", nargs=2, metavar="file")
-    convert = add("convert", _convert_file)
-    convert.add_argument("source")
+    add_step(diff := add("diff", _compare), "; give it twice for one each", action="append")
+    diff.add_argument("files", nargs=2, metavar="file", help=_CHECKPOINT)
+    add_step(convert := add("convert", _convert_file))
+    convert.add_argument("source", help=_CHECKPOINT)
     convert.add_argument("target", help="safetensors if it ends in .safetensors, else a torch file")
     convert.add_argument(
         "--keys", nargs="+", default=[], metavar="KEY", help="keep only these, as model or a/b/0"
@@ -76,68 +73,73 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def _list(options: argparse.Namespace) -> int:
+    """Show a run's steps: their age, size and metrics, why they are kept, and which went NaN."""
+    from ckptio._cli import ls
+
+    ls.show(options.run, in_json=options.json)
+    return FINE
+
+
 def _inspect(options: argparse.Namespace) -> int:
-    """Show a file's keys, shapes, dtypes and sizes."""
-    with open_contents(options.file) as contents:
-        nodes = list(walk(contents.tree))
-    tensors = [node.tensor for node in nodes if node.tensor]
-    stored = sum({each.storage.claim.key: each.storage.claim.nbytes for each in tensors}.values())
-    if options.json:
-        entries = [_as_json(node) for node in nodes]
-        _say(json.dumps({"tensors": len(tensors), "nbytes": stored, "entries": entries}))
-        return _FINE
-    for node in nodes:
-        key = node.path[-1] if node.path else contents.name
-        size = f"  {_size(node.tensor.nbytes)}" if node.tensor else ""
-        _say(f"{'  ' * len(node.path)}{key}: {diff.describe(node)}{size}")
-    _say(f"{len(tensors):,} tensors, {_size(stored)}")
-    return _FINE
+    """Show a checkpoint's keys, shapes, dtypes, sizes and metrics."""
+    from ckptio._cli import checkpoints, inspect
+
+    with checkpoints.open_contents(
+        found := checkpoints.choose(options.file, options.step)
+    ) as contents:
+        inspect.show(contents, checkpoints.metrics_of(found), options.depth, in_json=options.json)
+    return FINE
 
 
 def _verify(options: argparse.Namespace) -> int:
-    """Check files, or every checkpoint in a folder, for damage."""
-    status = _FINE
-    for path in options.paths:
-        for checkpoint in _checkpoints_at(locate(path, absolute=False)):
-            try:
-                report = checkpoint.verify()
-            except _EXPECTED_ERRORS as error:
-                is_damage = isinstance(error, CorruptCheckpointError)
-                _say(f"{'DAMAGED' if is_damage else 'ERROR'}: {error}")
-                status = max(status, _FOUND if is_damage else _TROUBLE)
-            else:
-                unchecked = f", {report.unchecked} without a checksum" if report.unchecked else ""
-                _say(f"ok: {checkpoint.store} ({report.records} records{unchecked})")
-    return status
+    """Check files, or every checkpoint in a folder and its subfolders, for damage."""
+    from ckptio._cli import verify
+
+    return max(map(verify.check, options.paths))
 
 
 def _compare(options: argparse.Namespace) -> int:
-    """List the tensors and values that differ between two files, and by how much."""
-    status = _FINE
-    with open_contents(options.files[0]) as left, open_contents(options.files[1]) as right:
+    """List the tensors and values that differ between two checkpoints, and by how much."""
+    from ckptio._cli import checkpoints, diff
+
+    first, second = checkpoints.choose_two(options.files, options.step or [])
+    status = FINE
+    with checkpoints.open_contents(first) as left, checkpoints.open_contents(second) as right:
         for name, how in diff.differences(left, right):
-            _say(f"{name}: {how}")
-            status = _FOUND
+            say(f"{name}: {how}")
+            status = FOUND
     return status
 
 
 def _convert_file(options: argparse.Namespace) -> int:
-    """Convert to or from safetensors, or keep only some keys."""
+    """Make one whole file of a step, convert to or from safetensors, or keep only some keys."""
+    from ckptio._cli import checkpoints, convert
+    from ckptio._storage.locate import locate
+
     target = locate(options.target, absolute=False)
     if not options.force and target.kind() is not None:
         raise FileExistsError(f"{target} exists. Pass --force to replace it.")
-    with open_contents(options.source) as contents:
+    with checkpoints.open_contents(checkpoints.choose(options.source, options.step)) as contents:
         keys = [convert.parse_key(text, contents.tree) for text in options.keys]
         if not str(target).endswith(".safetensors"):
             convert.to_torch(contents, keys, target)
         elif left_out := convert.to_safetensors(contents, keys, target):
             names = ", ".join(left_out[:10]) + (", ..." if len(left_out) > 10 else "")
-            _say(f"Left out {len(left_out)} values that are no tensors: {names}", to=sys.stderr)
-    return _FINE
+            say(f"Left out {len(left_out)} values that are no tensors: {names}", to=sys.stderr)
+    return FINE
 
 
 def _rehearse(options: argparse.Namespace) -> int:
     """Kill and resume a training script in temporary folders, and name what it does not save."""
+    from ckptio._cli.rehearse import RehearsalError, rehearse
+
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not command:
         raise ValueError("Name the script to rehearse, as in: ckptio rehearse train.py --lr 0.1")
@@ -146,46 +148,11 @@ def _rehearse(options: argparse.Namespace) -> int:
     if options.saves < 2:
         raise ValueError("--saves must be at least 2: one to resume from, and one to compare.")
     try:
-        verdict = rehearse(command, steps=options.saves, progress=lambda t: _say(t, to=sys.stderr))
+        verdict = rehearse(command, steps=options.saves, progress=lambda t: say(t, to=sys.stderr))
     except RehearsalError as error:
         for line in error.args:
-            _say(line, to=sys.stderr)
-        return _TROUBLE
+            say(line, to=sys.stderr)
+        return TROUBLE
     for line in verdict.lines:
-        _say(line)
-    return _FINE if verdict.is_exact else _FOUND
-
-
-def _checkpoints_at(store: Store) -> list[Layout]:
-    """Return the checkpoint at `store`, or the checkpoints in that folder."""
-    if store.kind() != "directory":
-        return [FileLayout(store)]
-    if (sharded := ShardedLayout(store)).is_committed():
-        return [sharded]
-    names = sorted(name for name in store.list_names() if name.endswith(_SUFFIXES))
-    found: list[Layout] = [FileLayout(store.child(name)) for name in names]
-    found += [step for step in Folder(store).steps().values() if not step.suffix]
-    if not found:
-        raise FileNotFoundError(f"{store} has no file that ends in {', '.join(_SUFFIXES)}.")
-    return found
-
-
-def _as_json(node: Node) -> dict[str, Any]:
-    entry: dict[str, Any] = {"path": [k if type(k) in (str, int) else repr(k) for k in node.path]}
-    if node.tensor is None:
-        return entry | {"type" if node.is_container else "value": node.text}
-    dtype = str(node.tensor.dtype).removeprefix("torch.")
-    return entry | {"dtype": dtype, "shape": node.tensor.shape, "nbytes": node.tensor.nbytes}
-
-
-def _size(nbytes: int) -> str:
-    for power, unit in (12, "TB"), (9, "GB"), (6, "MB"), (3, "kB"):
-        if nbytes >= 10**power:
-            return f"{nbytes / 10**power:.1f} {unit}"
-    return f"{nbytes} B"
-
-
-def _say(line: str, to: Any = None) -> None:
-    stream = to or sys.stdout
-    encoding = stream.encoding or "utf-8"
-    stream.write(printable(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        say(line)
+    return FINE if verdict.is_exact else FOUND

@@ -1,4 +1,4 @@
-"""A checkpoint of any format as a tree of inert stand-ins, with its storages read on demand."""
+"""A file of any format as a tree of inert stand-ins, with its storages read on demand."""
 
 import contextlib
 import functools
@@ -17,9 +17,8 @@ from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
 from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._format.zip.reader import Reader, open_archive
-from ckptio._io.load import open_source
-from ckptio._storage.locate import locate
 from ckptio._storage.source import Source
+from ckptio._training.frozen_index import FrozenIndex
 
 
 @dataclass(frozen=True)
@@ -31,32 +30,33 @@ class Contents:
         tree: The saved object, in stand-ins.
         protocol: The pickle protocol in which to write any of it again.
         read: Reads one of the tree's storages.
+        frozen: What a manager's step has left to a shared file.
     """
 
     name: str
     tree: Any
     protocol: int
     read: Callable[[StorageRef], torch.UntypedStorage]
+    frozen: FrozenIndex | None = None
 
 
 @contextlib.contextmanager
-def open_contents(path: str) -> Iterator[Contents]:
-    with open_source(locate(path, absolute=False)) as source, contextlib.ExitStack() as stack:
-        kind = identify(source)
+def contents_of(source: Source) -> Iterator[Contents]:
+    with contextlib.ExitStack() as stack:
+        kind, frozen = identify(source), None
         if kind is Format.LEGACY_TAR:
             problem = "is in torch's first format, a tar archive, which only torch.load can open."
             raise unreadable(source.name, problem)
         if kind is Format.ZIP:
             reader = stack.enter_context(open_archive(source))
-            pickled = read_pickle(reader)
+            pickled, frozen = read_pickle(reader), FrozenIndex.read(reader)
             read = functools.partial(_read_record, reader, swapped=is_swapped(reader))
         else:
             describe = legacy.measure if kind is Format.LEGACY else safetensors.as_pickle
             pickled, starts = describe(source)
             read = functools.partial(_read_range, source, starts)
-        yield Contents(
-            source.name, stand_ins(source.name, pickled), inert.protocol_of(pickled), read
-        )
+        tree = stand_ins(source.name, pickled)
+        yield Contents(source.name, tree, inert.protocol_of(pickled), read, frozen)
 
 
 def _read_record(reader: Reader, ref: StorageRef, *, swapped: bool) -> torch.UntypedStorage:

@@ -22,17 +22,17 @@ _SPECIAL_TENSOR = ("<torch._utils._rebuild", "<torch._tensor._rebuild")
 
 def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
     """Objects of unknown classes are carried over as they are, without being run."""
-    numbers: dict[str, str] = {}
+    numbers: dict[object, str] = {}
     blobs: list[memoryview | DeviceBytes] = []
 
     def renumber(ref: StorageRef) -> tuple[Any, ...]:
         tag, storage_class, _, location, numel, *view = ref.fields
         if any(view):
             raise ValueError(f"{contents.name} has storage views; load it and save it instead.")
-        if ref.claim.key not in numbers:
-            numbers[ref.claim.key] = str(len(blobs))
+        if ref.identity not in numbers:
+            numbers[ref.identity] = str(len(blobs))
             blobs.append(memory.view_of(contents.read(ref), ref.claim.nbytes))
-        return tag, storage_class, numbers[ref.claim.key], location, numel
+        return tag, storage_class, numbers[ref.identity], location, numel
 
     tree = prune(contents.tree, keys or [()], contents.name)
     pickled = inert.put_together(tree, contents.protocol, renumber)

@@ -58,7 +58,7 @@ def walk(tree: Any) -> Iterator[Node]:
     stack: list[tuple[KeyPath, Any]] = [((), tree)]
     while stack:
         path, value = stack.pop()
-        if tensor := _as_dense(value):
+        if tensor := as_dense(value):
             yield Node(path, tensor=tensor)
         elif not (parts := _parts(value)):
             yield Node(path, _text(value))
@@ -70,7 +70,7 @@ def walk(tree: Any) -> Iterator[Node]:
             stack += [((*path, _key(key)), part) for key, part in reversed(parts.items())]
 
 
-def _as_dense(value: Any) -> Dense | None:
+def as_dense(value: Any) -> Dense | None:
     if isinstance(value, StorageRef):  # The integers of a quantized tensor, most often.
         dtype, numel = value.claim.dtype, value.claim.numel
         is_quantized = str(dtype).startswith("torch.q")
@@ -84,9 +84,9 @@ def _as_dense(value: Any) -> Dense | None:
     function, args = repr(value.function), value.args
     try:
         if function in _PARAMETERS:
-            return _as_dense(args[0])
+            return as_dense(args[0])
         if function == _SUBCLASS:
-            return _as_dense(Call(args[0], args[2]))
+            return as_dense(Call(args[0], args[2]))
         if function not in _DENSE:
             return None
         storage, offset, shape, stride = args[:4]

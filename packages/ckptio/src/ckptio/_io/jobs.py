@@ -18,11 +18,12 @@ import time
 from collections.abc import Callable
 
 from ckptio._base.threads import Task, start_thread
-from ckptio._storage.store import File
+from ckptio._storage.source import Source
+from ckptio._storage.store import NO_CACHE, Download, File
 
 _logger = logging.getLogger("ckptio")
 
-_DELAY_POLL_SECONDS = 0.002
+_DELAY_POLL_SECONDS = 0.002, 0.05  # A long delay is checked less and less often.
 
 # The jobs of every queue, oldest first. A job stays until it succeeds or its error is reported.
 _jobs: dict["Job", None] = {}
@@ -54,6 +55,9 @@ class JobQueue:
     def wait(self) -> None:
         """Wait for this queue's jobs. It does not raise their errors."""
         _wait_for_jobs(lambda job: job.queue is self)
+
+    def is_busy(self) -> bool:
+        return any(job.queue is self and not job.done() for job in list(_jobs))
 
     def wait_for_room(self, max_snapshots: int) -> None:
         """Wait until this queue's jobs hold fewer than `max_snapshots` snapshots."""
@@ -124,8 +128,10 @@ class Job(concurrent.futures.Future[None]):
         for job in itertools.takewhile(lambda job: job is not self, list(_jobs)):
             if job.queue is self.queue or job.identity == self.identity:
                 job.wait()
+        pause, longest = _DELAY_POLL_SECONDS
         while delay_while() and not self._is_awaited:
-            time.sleep(_DELAY_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(pause * 1.01, longest)
         work()
 
     def _run(self) -> None:
@@ -147,6 +153,14 @@ def wait_for(file: File, *, as_prefix: bool = False) -> None:
         _wait_for_jobs(
             lambda job: (job.identity[: len(path)] if as_prefix else job.identity) == path
         )
+
+
+def open_source(
+    file: File, download: Download = NO_CACHE
+) -> contextlib.AbstractContextManager[Source]:
+    """Open `file` once this process has finished writing to it."""
+    wait_for(file)
+    return file.open(download)
 
 
 def wait_for_all() -> None:

@@ -1,6 +1,5 @@
-"""`load`, and opening a file for any reader."""
+"""`load`."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
@@ -15,14 +14,14 @@ from ckptio._format.pickles.keys import KeyPath, key_paths, prune
 from ckptio._format.pickles.storages import MapLocation, mapping_whole_file
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.reader import open_archive
-from ckptio._io import jobs
+from ckptio._io.jobs import open_source
 from ckptio._storage.downloads import HttpStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.locate import locate_file
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.progress import SILENT, Progress, ProgressOption
 from ckptio._storage.source import Source
-from ckptio._storage.store import NO_CACHE, CacheOption, Download, File, PathLike
+from ckptio._storage.store import CacheOption, Download, File, PathLike
 
 
 def load(
@@ -82,14 +81,6 @@ def load(
             )
 
     return retrying(attempt, on=ReplacedError)
-
-
-def open_source(
-    file: File, download: Download = NO_CACHE
-) -> contextlib.AbstractContextManager[Source]:
-    """Open `file` once this process has finished writing to it."""
-    jobs.wait_for(file)
-    return file.open(download)
 
 
 def load_source(

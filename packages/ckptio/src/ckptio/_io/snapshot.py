@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from ckptio._base import memory
+from ckptio._base import buffers, memory
 from ckptio._base.memory import Blob, Capture, DeviceBytes
 from ckptio._format.zip import writer
 
@@ -21,7 +21,7 @@ class Buffer:
 
     def __init__(self, size: int, *, pinned: bool) -> None:
         size += size // 32 + 1  # A state that grows a little should still fit.
-        block = memory.allocate(size)
+        block = buffers.allocate(size)
         self.view = memoryview(block)
         with torch.inference_mode(False):  # A save outside that mode may reuse the buffer.
             self.tensor = torch.frombuffer(block, dtype=torch.uint8)
@@ -99,13 +99,12 @@ class Snapshot:
     def _copy(self, blob: Blob, start: int, *, in_parallel: bool) -> None:
         span = slice(start, start + blob.nbytes)
         if isinstance(blob, DeviceBytes):
-            direct = memory.is_staged(blob.storage.device)
-            source = memory.as_tensor(blob.storage if direct else blob.storage.cpu())
-            self._buffer.tensor[span].copy_(source[: blob.nbytes], non_blocking=direct)
+            source = blob.as_tensor()
+            self._buffer.tensor[span].copy_(source, non_blocking=not source.is_cpu)
         elif in_parallel and blob.nbytes >= _PARALLEL_COPY_BYTES:
             self._buffer.tensor[span].copy_(torch.frombuffer(blob, dtype=torch.uint8))
         else:
-            memory.copy(self._buffer.view[span], blob)
+            buffers.copy(self._buffer.view[span], blob)
 
 
 class BufferPool:

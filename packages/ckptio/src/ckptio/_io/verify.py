@@ -8,8 +8,9 @@ from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.storages import find_record
 from ckptio._format.pickles.unpickling import read_pickle, scan_pickle
+from ckptio._format.zip import spec
 from ckptio._format.zip.reader import open_archive
-from ckptio._io.load import open_source
+from ckptio._io.jobs import open_source
 from ckptio._storage.locate import locate_file
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.source import Source
@@ -59,8 +60,9 @@ def verify_source(source: Source) -> Verification:
         count = _COUNT_UNCHECKED[kind](source)
         return Verification(records=count, unchecked=count)
     with open_archive(source) as reader:
-        for claim in scan_pickle(reader.name, read_pickle(reader)):
-            find_record(reader, claim)
+        if spec.TORCHSCRIPT_RECORD not in reader.records:
+            for claim in scan_pickle(reader.name, read_pickle(reader)):
+                find_record(reader, claim)
         reader.expect(reader.unread)
         reader.check_expected()
         unchecked = sum(not reader.has_checksum(record) for record in reader.records.values())

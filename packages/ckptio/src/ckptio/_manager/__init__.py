@@ -1,9 +1,7 @@
-"""A run's folder over time: which steps it holds, which are kept, and which one to restore.
+"""A run's folder over time: when to save, which steps to keep, and which one to restore.
 
-`Folder` and `StepWriter` do the I/O. Policies, such as `Retention`, only decide.
+`cadence` and `retention` only decide. `Folder` and `Run` read, in any number of processes.
+`OwnedFolder` changes a folder, for the one `StepWriter` or `Mirror` that owns it.
 """
 
-# Pickles from 0.1.0 also look for the class here.
-from ckptio._manager.manager import CheckpointManager
-
-__all__ = ["CheckpointManager"]
+from ckptio._old_names import __getattr__  # noqa: F401 (pickles from 0.1.0 name this module)

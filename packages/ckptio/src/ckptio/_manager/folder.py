@@ -1,112 +1,149 @@
-"""A manager's folder. Each step carries its own metadata, so there is no index."""
+"""Read a manager's folder. Each step carries its own metadata, so there is no index."""
 
 import contextlib
-import itertools
-import json
-import math
-import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ckptio._base.errors import CorruptCheckpointError, damaged
 from ckptio._format.formats import Format, identify
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io import jobs
-from ckptio._storage.store import Store
-from ckptio._training.layout import FileLayout, Layout
-from ckptio._training.sharded_layout import ShardedLayout
+from ckptio._manager.late_metrics import LateMetrics
+from ckptio._manager.metadata import RECORD, NewerFormatError, StepMetadata
+from ckptio._storage.network import ReplacedError, retrying
+from ckptio._storage.store import Stat, Store
+from ckptio._training import shard_index
+from ckptio._training.layout import Layout
+from ckptio._training.sharded_layout import layout_named
 
-_FORMAT = 1
-_METADATA_RECORD = "ckptio/manager.json"
-_STEP = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})(\.pt|)")
-_LAYOUTS: dict[str, type[Layout]] = {each.suffix: each for each in (FileLayout, ShardedLayout)}
+STEP = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})(\.pt|)")
+STALE_STEP = re.compile(rf"{STEP.pattern}\.stale(-[0-9]+)?")
 
 
-@dataclass(frozen=True)
-class StepMetadata:
-    """What the manager stores beside the state. The manager deletes only steps that have it."""
+class Step(NamedTuple):
+    """A committed step.
 
-    metrics: dict[str, float]
+    Attributes:
+        name: The name of its file or folder.
+        stat: That of the file which commits it.
+        size: The bytes of all its files.
+    """
 
-    def as_records(self) -> dict[str, bytes]:
-        # JSON has no NaN or infinity, so those are written as the strings that float() reads.
-        metrics = {k: v if math.isfinite(v) else str(v) for k, v in self.metrics.items()}
-        return {_METADATA_RECORD: json.dumps({"format": _FORMAT, "metrics": metrics}).encode()}
+    name: str
+    stat: Stat
+    size: int
 
 
 class Folder:
-    """The steps in one directory, local or behind a URL."""
+    """The steps in one directory, local or behind a URL.
+
+    Attributes:
+        store: The directory.
+        control: The subfolder for what processes tell each other: leases and late metrics.
+        late_metrics: Those metrics.
+    """
 
     def __init__(self, store: Store) -> None:
-        self.store = store
+        self.store, self.control = store, store.child(".ckptio")
+        self.late_metrics = LateMetrics(self.control)
+        self._metadata: dict[str, tuple[str, StepMetadata | None]] = {}  # With the file's version.
 
-    def step(self, number: int, layout: type[Layout]) -> Layout:
-        return layout(self.store.child(f"step-{number:06d}{layout.suffix}"))
+    def layout(self, name: str) -> Layout:
+        return layout_named(self.store, name)
 
     def wait_for_writes(self) -> None:
         """Wait for the steps that any queue of this process is writing here."""
         jobs.wait_for(self.store.child("step-"), as_prefix=True)
 
-    def steps(self) -> dict[int, Layout]:
+    def steps(self) -> dict[int, Step]:
         """Return the committed steps, in order."""
-        return {number: step for number, step in self._entries() if step.is_committed()}
+        before = None
+        # A listing is not atomic. It can miss both a new step and the one which that has replaced.
+        while not (steps := _steps_among(files := self.store.list_files("step-"))):
+            names = sorted(filter(STEP.fullmatch, self.store.list_names()))
+            if not names or before == (before := (names, list(files))):
+                break
+        return steps
 
-    def metrics(self, known: dict[int, dict[str, float]]) -> dict[int, dict[str, float]]:
-        """Return the metrics of each intact step that a manager wrote. Read only unknown ones."""
+    def metadata(self, step: Step) -> StepMetadata | None:
+        """Return what was saved with a step, or None if no manager wrote it. It is read once."""
+        version, metadata = self._metadata.get(step.name, (None, None))
+        if version != step.stat.version:
+            metadata = read_metadata(self.layout(step.name))
+            self._metadata[step.name] = step.stat.version, metadata
+        return metadata
+
+    def all_metadata(self, steps: Mapping[int, Step]) -> dict[int, StepMetadata]:
+        """Return the metadata of those steps that have it, and are neither damaged nor gone."""
         found = {}
-        for number, step in self.steps().items():
+        for number, step in list(steps.items()):
             with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
-                if number in known:
-                    found[number] = known[number]
-                elif metadata := read_metadata(step):
-                    found[number] = metadata.metrics
+                if metadata := self.metadata(step):
+                    found[number] = metadata
         return found
 
-    def remove(self, numbers: Collection[int]) -> None:
-        """Delete these steps, and whatever a save left that was killed before its commit."""
-        for number, step in self._entries():
-            if number in numbers or not step.is_committed():
-                step.remove()
+    def describe(self, steps: Mapping[int, Step]) -> dict[int, StepMetadata]:
+        """As `all_metadata`, with the metrics that were added later."""
+        late = self.read_late_metrics()
+        return {n: each.with_metrics(late.get(n)) for n, each in self.all_metadata(steps).items()}
 
-    def set_aside(self, step: Layout) -> str:
-        """Rename a step so that it no longer counts, and return its new name."""
-        taken, name = set(self.store.list_names()), os.path.basename(step.store.address)
-        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        candidates = (f"{name}.stale{suffix}" for suffix in suffixes)
-        new = next(candidate for candidate in candidates if candidate not in taken)
-        step.store.rename(self.store.child(new))
-        return new
+    def read_late_metrics(self) -> dict[int, dict[str, float]]:
+        return self.late_metrics.read(self.control.list_names())
 
-    def _entries(self) -> list[tuple[int, Layout]]:
-        matches = filter(None, map(_STEP.fullmatch, self.store.list_names()))
-        # If a step exists in both layouts, the folder comes last and is the one that counts.
-        in_order = sorted(matches, key=lambda match: (int(match[1]), not match[2]))
-        return [(int(each[1]), _LAYOUTS[each[2]](self.store.child(each[0]))) for each in in_order]
+    def remember(self, name: str, metadata: StepMetadata) -> Step:
+        """Note the metadata of a step that was just committed, so that it need not be read."""
+        stat = self.layout(name).commit_file().stat()
+        self._metadata[name] = stat.version, metadata
+        return Step(name, stat, stat.size)
+
+    def forget(self, step: Step) -> None:
+        self._metadata.pop(step.name, None)
+
+
+def step_name(number: int, suffix: str) -> str:
+    return f"step-{number:06d}{suffix}"
+
+
+def committed_among(files: Mapping[str, Stat]) -> dict[str, Step]:
+    """Return the files and the committed sharded folders in a listing, by name."""
+    sizes, commits = dict[str, int](), {}
+    for path, stat in files.items():
+        name, _, inner = path.partition("/")
+        sizes[name] = sizes.get(name, 0) + stat.size
+        if inner == ("" if ".pt" in name else shard_index.NAME):
+            commits[name] = stat
+    return {name: Step(name, stat, sizes[name]) for name, stat in commits.items()}
 
 
 def read_metadata(step: Layout) -> StepMetadata | None:
     """Return a step's metadata, or None if something other than a manager wrote the step."""
-    with step.open() as (source, _):
-        if identify(source) is not Format.ZIP:
-            return None
-        with open_archive(source) as reader:
-            return metadata_in(reader)
+
+    def read() -> StepMetadata | None:
+        with step.peek() as source:
+            if identify(source) is not Format.ZIP:
+                return None
+            with open_archive(source) as reader:
+                return metadata_in(reader)
+
+    return retrying(read, on=ReplacedError)
 
 
 def metadata_in(reader: Reader) -> StepMetadata | None:
-    record = reader.records.get(_METADATA_RECORD)
-    return None if record is None else _parse(reader.read_alone(record), reader.name)
-
-
-def _parse(data: bytes, name: str) -> StepMetadata:
+    if (record := reader.records.get(RECORD)) is None:
+        return None
+    data = reader.read_alone(record)
     try:
-        fields = json.loads(data)
-        if fields["format"] <= _FORMAT:
-            return StepMetadata({key: float(value) for key, value in fields["metrics"].items()})
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise damaged(name, "is not valid step metadata", _METADATA_RECORD) from error
-    raise ValueError(
-        f"{name} is in manager format {fields['format']}, and this ckptio reads up to {_FORMAT}. "
-        "Upgrade ckptio."
-    )
+        return StepMetadata.decode(data)
+    except NewerFormatError as error:
+        raise ValueError(f"{reader.name} is in {error}. Upgrade ckptio.") from None
+    except ValueError as error:
+        raise damaged(reader.name, "is not valid step metadata", RECORD) from error
+
+
+def _steps_among(files: Mapping[str, Stat]) -> dict[int, Step]:
+    committed = committed_among(files)
+    matches = filter(None, map(STEP.fullmatch, committed))
+    # If a step exists in both layouts, the folder comes last and is the one that counts.
+    in_order = sorted(matches, key=lambda match: (int(match[1]), not match[2]))
+    return {int(match[1]): committed[match[0]] for match in in_order}

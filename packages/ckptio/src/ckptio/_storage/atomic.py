@@ -33,7 +33,7 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
             return
         target = os.path.realpath(path)
         folder = os.path.dirname(target)
-        _make_folders(folder, durable=durable)
+        make_folders(folder, durable=durable)
         tempfiles.sweep(folder)
 
         def fill(fd: int) -> None:
@@ -60,12 +60,12 @@ def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> No
         raise OSError(error.errno, f"{error.strerror} while saving", path) from error
 
 
-def _make_folders(folder: str, *, durable: bool) -> None:
+def make_folders(folder: str, *, durable: bool) -> None:
     """Create an absolute `folder` and its parents."""
     parent = os.path.dirname(folder)
     if parent == folder or os.path.isdir(folder):
         return
-    _make_folders(parent, durable=durable)
+    make_folders(parent, durable=durable)
     os.makedirs(folder, exist_ok=True)
     if durable:
         sync_folder(parent)

@@ -13,9 +13,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-import torch.distributed as dist
-
-from ckptio._base import linux, memory
+from ckptio._base import buffers, linux
 from ckptio._base.threads import Task, ThreadPool
 from ckptio._storage.source import Bypass
 from ckptio._storage.store import Piece
@@ -34,7 +32,7 @@ def take_block() -> memoryview:
     """Return aligned memory, with a page to spare. Append it to `idle_blocks` when it is free."""
     with contextlib.suppress(IndexError):
         return idle_blocks.pop()
-    return memoryview(memory.allocate(BLOCK_BYTES + PAGE_BYTES))
+    return memoryview(buffers.allocate(BLOCK_BYTES + PAGE_BYTES))
 
 
 @contextlib.contextmanager
@@ -99,7 +97,7 @@ class DirectWriter:
 
     def _append(self, piece: Piece) -> None:
         start, self._used = self._used, self._used + len(piece)
-        memory.copy(self._block[start : self._used], piece)
+        buffers.copy(self._block[start : self._used], piece)
 
     def _send(self, data: memoryview, block: memoryview | None) -> None:
         self._in_flight.append((self._pool.submit(self._write_at, data, self._offset), block))
@@ -148,7 +146,7 @@ class DirectReader(Bypass):
             with borrowed_block() as block:
                 pages = block[: size + -size % PAGE_BYTES]
                 is_whole = os.preadv(self._direct_fd, [pages], offset - lead) >= size
-                memory.copy(view, block[lead:size])
+                buffers.copy(view, block[lead:size])
             return is_whole
         except OSError as error:
             if error.errno != errno.EINVAL:
@@ -163,7 +161,8 @@ def open_reader(fd: int, size: int) -> Iterator[DirectReader | None]:
     with contextlib.ExitStack() as stack:
         reader = None
         # The ranks of one machine read the same file, and the page cache lets them share one read.
-        is_shared = dist.is_available() and dist.is_initialized()
+        dist = sys.modules.get("torch.distributed")
+        is_shared = dist and dist.is_available() and dist.is_initialized()
         if size > BLOCK_BYTES and not is_shared and linux.is_on_local_disk(fd):
             with contextlib.suppress(OSError):
                 direct_fd = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
@@ -173,4 +172,4 @@ def open_reader(fd: int, size: int) -> Iterator[DirectReader | None]:
 
 
 def _is_aligned(view: memoryview) -> bool:
-    return not view.readonly and memory.address_of(view) % PAGE_BYTES == 0
+    return not view.readonly and buffers.address_of(view) % PAGE_BYTES == 0

@@ -10,8 +10,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import torch
-
 from ckptio._base.errors import CorruptCheckpointError
 from ckptio._base.threads import ThreadPool
 from ckptio._storage import atomic
@@ -53,6 +51,8 @@ class _CacheEntry:
     """The cache's file for one URL: the download, then a footer of JSON that gives its version."""
 
     def __init__(self, url: Url, folder: PathLike | None) -> None:
+        import torch.hub  # Only here, so that the stores load without torch.
+
         folder = os.path.join(torch.hub.get_dir(), "ckptio") if folder is None else folder
         address, _, query = url.address.partition("?")
         fields = query.split("&")

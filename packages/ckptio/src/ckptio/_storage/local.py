@@ -4,13 +4,14 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckptio._storage import atomic, direct, tempfiles
+from ckptio._storage import atomic, direct, locks, tempfiles
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source, open_file
-from ckptio._storage.store import NO_CACHE, Download, Produce, Store, counting
+from ckptio._storage.store import NO_CACHE, Download, Produce, Stat, Store, counting
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class LocalStore(Store):
 
     def child(self, name: str) -> Store:
         return replace(self, address=os.path.join(self.address, name))
+
+    def parent(self) -> Store:
+        return replace(self, address=os.path.dirname(self.address.rstrip(os.sep)) or os.curdir)
+
+    def stat(self) -> Stat:
+        return _described(_status(self.address))
 
     def kind(self) -> str | None:
         path = self.address
@@ -55,6 +62,23 @@ class LocalStore(Store):
         except FileNotFoundError:
             return []
 
+    def list_files(self, prefix: str) -> dict[str, Stat]:
+        files = {}
+        for name in sorted(each for each in self.list_names() if each.startswith(prefix)):
+            with contextlib.suppress(FileNotFoundError):
+                status = _status(path := os.path.join(self.address, name))
+                if not stat.S_ISDIR(status.st_mode):
+                    files[name] = _described(status)
+                    continue
+                for inner in os.listdir(path):
+                    with contextlib.suppress(FileNotFoundError):
+                        files[f"{name}/{inner}"] = _described(_status(os.path.join(path, inner)))
+        return files
+
+    def lock(self) -> locks.FolderLock | None:
+        atomic.make_folders(os.path.realpath(self.address), durable=True)
+        return locks.lock_of(self.address)
+
     def rename(self, new: Store) -> None:
         os.rename(self.address, new.address)
         atomic.sync_folder(os.path.dirname(new.address))
@@ -70,3 +94,16 @@ class LocalStore(Store):
         tempfiles.sweep(self.address)
         with contextlib.suppress(OSError):
             os.rmdir(self.address)
+
+
+def _status(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return os.lstat(path)  # A broken link must fail when it is read, and not look like no file.
+
+
+def _described(status: os.stat_result) -> Stat:
+    return Stat(
+        status.st_size, status.st_mtime, f"{status.st_ino} {status.st_mtime_ns} {status.st_size}"
+    )

@@ -1,6 +1,7 @@
 """The store for any fsspec URL. The stores for S3 and HTTP build on it."""
 
 import contextlib
+import datetime
 import functools
 import os
 import tempfile
@@ -21,11 +22,12 @@ from ckptio._storage.network import ReplacedError, Url, translating_errors
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.source import FileSource, Source
-from ckptio._storage.store import NO_CACHE, Download, Produce, Store
+from ckptio._storage.store import NO_CACHE, Download, Produce, Stat, Store
 from ckptio._storage.streams import write_pieces
 
 # The fields of `info()` by which the file systems tell one version of a file from the next.
 _VERSION_FIELDS = ("size", "etag", "generation", "mtime", "created", "updated", "last_modified")
+_TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
     # With an older fsspec, a forked child would wait forever for the parent's event loop.
@@ -40,6 +42,12 @@ class FsspecStore(Url, Store):
 
     def child(self, name: str) -> Store:
         return replace(self, address=f"{self.address.rstrip('/')}/{name}")
+
+    def parent(self) -> Store:
+        return replace(self, address=self.address.rstrip("/").rpartition("/")[0])
+
+    def stat(self) -> Stat:
+        return _described(self._info(*self._backend()))
 
     def kind(self) -> str | None:
         filesystem, path = self._backend()
@@ -68,16 +76,21 @@ class FsspecStore(Url, Store):
         self._drop_cached_copy()
 
     def list_names(self) -> list[str]:
+        return list(self._list() or ())
+
+    def list_files(self, prefix: str) -> dict[str, Stat]:
         filesystem, path = self._backend()
-        with translating_errors(self, OSError):
-            filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
-            try:
-                paths = filesystem.ls(path, detail=False)
-            except FileNotFoundError:
-                if filesystem.async_impl:  # An object store. This raises if the bucket is missing.
-                    filesystem.info(path.partition("/")[0])
-                return []
-        return [each.rstrip("/").rpartition("/")[2] for each in paths if each.rstrip("/") != path]
+        if (entries := self._list()) is None and filesystem.async_impl:  # An object store.
+            with translating_errors(self, OSError):
+                filesystem.info(path.partition("/")[0])  # This raises if the bucket is missing.
+        files = {}
+        for name, info in sorted((entries or {}).items()):
+            if name.startswith(prefix) and info["type"] != "directory":
+                files[name] = _described(info)
+            elif name.startswith(prefix):
+                inner = self._list(name) or {}
+                files |= {f"{name}/{key}": _described(each) for key, each in inner.items()}
+        return files
 
     def rename(self, new: Store) -> None:
         filesystem, path = self._backend()
@@ -95,6 +108,19 @@ class FsspecStore(Url, Store):
         with contextlib.suppress(FileNotFoundError), translating_errors(self, OSError):
             filesystem.rm_file(path)  # `rm` would take `e[1].ckpt` for a glob pattern.
         self._drop_cached_copy()
+
+    def _list(self, subfolder: str = "") -> dict[str, Any] | None:
+        """Return fsspec's description of each entry, or None if there is no such folder."""
+        filesystem, path = self._backend()
+        path = f"{path.rstrip('/')}/{subfolder}" if subfolder else path
+        with translating_errors(self, OSError):
+            filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
+            try:
+                listed = filesystem.ls(path, detail=True)
+            except FileNotFoundError:
+                return None
+        by_path = {info["name"].rstrip("/"): info for info in listed}
+        return {each.rpartition("/")[2]: info for each, info in by_path.items() if each != path}
 
     def _resolve(self) -> tuple[Any, str]:
         """Return the file system to read from, and the path inside it."""
@@ -140,12 +166,16 @@ class FsspecStore(Url, Store):
     def _version(self, filesystem: Any, path: str) -> dict[str, Any]:
         if isinstance(filesystem, CachingFileSystem):
             return {"size": None}  # The user asked for the cached copy, even if it is outdated.
+        info = self._info(filesystem, path)
+        return {name: info.get(name) for name in _VERSION_FIELDS}
+
+    def _info(self, filesystem: Any, path: str) -> Any:
         with translating_errors(self, OSError):
             filesystem.invalidate_cache(path.rpartition("/")[0])
             info = filesystem.info(path)
             if info["type"] == "directory":
                 raise IsADirectoryError("it is a folder; name a checkpoint file inside it")
-        return {name: info.get(name) for name in _VERSION_FIELDS}
+        return info
 
     @contextlib.contextmanager
     def _open_ranges(self, filesystem: Any, path: str, size: int | None) -> Iterator[Source]:
@@ -164,6 +194,15 @@ class FsspecStore(Url, Store):
 
         with ThreadPool(CONNECTIONS if filesystem.async_impl else 1) as pool:
             yield RangedSource(str(self), size, fetch, pool)
+
+
+def _described(info: dict[str, Any]) -> Stat:
+    when = next(filter(None, map(info.get, _TIME_FIELDS)), None)
+    if isinstance(when, datetime.datetime):
+        when = when.timestamp()
+    version = " ".join(str(info.get(name)) for name in ("size", "etag", "generation"))
+    modified = when if isinstance(when, int | float) else None
+    return Stat(info.get("size") or 0, modified, f"{version} {when}")
 
 
 def _put_whole(filesystem: Any, spool: str, path: str, progress: Progress) -> None:

@@ -13,7 +13,7 @@ from ckptio._storage.progress import Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import Source
-from ckptio._storage.store import NO_CACHE, Download, Piece, Produce
+from ckptio._storage.store import NO_CACHE, Download, Piece, Produce, Stat
 
 _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
@@ -31,8 +31,16 @@ class S3Store(FsspecStore):
         with super().open() if is_cached else _S3Object(self, filesystem, path).open() as source:
             yield source
 
+    def stat(self) -> Stat:
+        return _S3Object(self, *self._backend()).stat()
+
     def list_names(self) -> list[str]:
-        return _S3Object(self, *self._backend()).list_names()
+        entries = _S3Object(self, *self._backend()).list_below("", Delimiter="/")
+        return [name.rstrip("/") for name, _ in entries]
+
+    def list_files(self, prefix: str) -> dict[str, Stat]:
+        entries = _S3Object(self, *self._backend()).list_below(prefix)
+        return {name: _described(entry, entry["Size"]) for name, entry in entries}
 
     def _upload(self, size: int, produce: Produce, progress: Progress) -> None:
         _S3Object(self, *self._backend()).upload(size, produce, progress)
@@ -60,18 +68,21 @@ class _S3Object:
         self._bucket, self._key, version = filesystem.split_path(path)
         self._version = {"VersionId": version} if version else {}
 
-    def list_names(self) -> list[str]:
+    def stat(self) -> Stat:
+        head = self._call("head_object", Key=self._key, **self._version)
+        return _described(head, head["ContentLength"])
+
+    def list_below(self, prefix: str, **options: str) -> Iterator[tuple[str, Any]]:
         """List the key as a folder. s3fs's own `ls` can't tell a missing bucket from a new run."""
-        prefix = f"{self._key.rstrip('/')}/" if self._key else ""
-        names: list[str] = []
-        more: dict[str, str] = {}
+        folder = f"{self._key.rstrip('/')}/" if self._key else ""
         while True:
-            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **more)
-            names += [entry["Key"] for entry in page.get("Contents", [])]
-            names += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            page = self._call("list_objects_v2", Prefix=folder + prefix, **options)
+            for entry in *page.get("Contents", []), *page.get("CommonPrefixes", []):
+                if name := (entry.get("Key") or entry["Prefix"]).removeprefix(folder):
+                    yield name, entry
             if not page.get("IsTruncated"):
-                return [name.removeprefix(prefix).rstrip("/") for name in names if name != prefix]
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Source]:
@@ -134,6 +145,10 @@ class _S3Object:
         with translating_errors(self._url):  # botocore does not retry a truncated body.
             data: bytes = fsspec.asyn.sync(self._filesystem.loop, _drain, body)
             return data
+
+
+def _described(entry: dict[str, Any], size: int) -> Stat:
+    return Stat(size, entry["LastModified"].timestamp(), entry["ETag"].strip('"'))
 
 
 async def _drain(body: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
+from ckptio._storage.locks import FolderLock
 from ckptio._storage.network import ReplacedError
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source
@@ -34,6 +35,20 @@ class Download(NamedTuple):
 
 
 NO_CACHE = Download()
+
+
+class Stat(NamedTuple):
+    """What a store knows about a file.
+
+    Attributes:
+        size: Its length in bytes.
+        modified: The Unix time of its last write, if the store tells.
+        version: A string that changes when the file's contents do.
+    """
+
+    size: int
+    modified: float | None
+    version: str
 
 
 class File(Protocol):
@@ -66,11 +81,27 @@ class Store(File, Protocol):
     def child(self, name: str) -> "Store":
         """Return the entry `name` of this folder."""
 
+    def parent(self) -> "Store":
+        """Return the folder that holds this entry."""
+
+    def stat(self) -> Stat:
+        """Describe this file, or raise `FileNotFoundError`."""
+
     def kind(self) -> str | None:
         """Return "file" or "directory", or None if nothing is there."""
 
     def list_names(self) -> list[str]:
         """Return the names in this folder. A folder that does not exist has none."""
+
+    def list_files(self, prefix: str) -> dict[str, Stat]:
+        """Describe the files here that start with `prefix`, and those in folders that do.
+
+        The latter are named `folder/file`. If a bucket is missing, this raises.
+        """
+
+    def lock(self) -> FolderLock | None:
+        """Create this folder and return its lock, or None if not every writer would see one."""
+        return None
 
     def rename(self, new: "Store") -> None:
         """Rename this file or folder within its parent folder.

@@ -27,6 +27,7 @@ from ckptio._training.restore.optimizers import record_parameters
 from ckptio._training.restore.restoration import Restoration
 from ckptio._training.rng import RNGState
 from ckptio._training.sharded_layout import ShardedLayout
+from ckptio._training.weights import Weights
 
 
 class Collected(NamedTuple):
@@ -39,12 +40,14 @@ class Collected(NamedTuple):
         plan: What the layout needs to know about the shards.
         records: Extra records for the step's archive: the other ranks' own entries, and the
             optimizers' parameters.
+        weights: Where the weights lie in the captures.
     """
 
     layout: type[Layout]
     captures: list[Capture]
     plan: Any
     records: dict[str, bytes]
+    weights: Weights
 
 
 class DistributedState:
@@ -60,23 +63,32 @@ class DistributedState:
         self.per_rank = set(per_rank)
         self._weights_only = weights_only
 
-    def collect(self, state: Mapping[str, Any], layout: type[Layout] | None = None) -> Collected:
+    def collect(
+        self,
+        state: Mapping[str, Any],
+        layout: type[Layout] | None = None,
+        *,
+        instead: Mapping[str, Any] | None = None,
+    ) -> Collected:
         """Read and check the state on every rank. An error on one rank is raised on all.
 
-        By default the layout is sharded if the state has a DTensor.
+        By default the layout is sharded if the state has a DTensor. `instead` has what to save
+        for some entries, in place of their own state.
         """
         collected: list[Collected] = []
         records: dict[str, bytes] = {}
 
         def collect_here() -> tuple[list[str], bytes]:
-            contents = live_state.collect(state)
+            contents = live_state.collect({**state, **instead} if instead else state)
             if unknown := sorted(self.per_rank - set(state)):
                 raise ValueError(f"per_rank names {unknown}, but the state has {list(state)}.")
             own = {name: contents[name] for name in self._own_names(state)}
             chosen = layout or self._layout_for(contents)
             staged = chosen.stage(contents, own)
             archive = self._capture({} if self.ranks.rank else staged.archived)
-            collected.append(Collected(chosen, [archive, *staged.shards], staged.plan, records))
+            captures = [archive, *staged.shards]
+            weights = Weights(state, contents, captures)
+            collected.append(Collected(chosen, captures, staged.plan, records, weights))
             has_file = own and self.ranks.rank
             return staged.tensor_names, _serialized(self._capture(own)) if has_file else b""
 
@@ -94,6 +106,10 @@ class DistributedState:
 
         self.ranks.exchange(collect_here, compare)
         return collected[0]
+
+    def collect_values(self, values: Mapping[str, Any]) -> Collected:
+        """Collect plain values that are stored apart from the state, and belong to no one rank."""
+        return DistributedState(self.ranks, (), weights_only=self._weights_only).collect(values)
 
     def restore(
         self,

@@ -1,17 +1,23 @@
-"""`Layout`: how one step of a run is stored. `FileLayout` stores it as one torch file."""
+"""`Layout`: how one step of a run is stored. `FileLayout` stores it as one torch file.
+
+Listing a run's steps must not import torch, so a layout imports that only to write or to verify.
+"""
+
+from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
-from ckptio._base.memory import Capture
-from ckptio._io.load import open_source
-from ckptio._io.save import ArchiveWriter
-from ckptio._io.verify import Verification, verify_file
+from ckptio._io.jobs import open_source
 from ckptio._storage.source import Source
 from ckptio._storage.store import Store
-from ckptio._training.ranks import Ranks
+
+if TYPE_CHECKING:
+    from ckptio._base.memory import Capture
+    from ckptio._io.verify import Verification
+    from ckptio._training.ranks import Ranks
 
 # Given the archive's contents and the live state, it reads any tensors that are stored elsewhere.
 Fill: TypeAlias = Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]]
@@ -61,11 +67,20 @@ class Layout(Protocol):
     def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: Any) -> None:
         """Store the archive, with `extras` as further records. That makes the step appear."""
 
+    def commit_file(self) -> Store:
+        """Return the file that `commit` writes."""
+
     def is_committed(self) -> bool:
         """Tell whether the existing file or folder is a step, and not what a killed save left."""
 
     def open(self) -> contextlib.AbstractContextManager[tuple[Source, Fill]]:
         """Open the step's archive."""
+
+    def peek(self) -> contextlib.AbstractContextManager[Source]:
+        """Open the archive without waiting for a pending write, which a job may be a part of."""
+
+    def copy(self, target: Store) -> None:
+        """Copy the step to any store, where it appears whole or not at all."""
 
     def verify(self) -> Verification:
         """Check every record of the step."""
@@ -89,7 +104,12 @@ class FileLayout(Layout):
         """Do nothing, because nothing is sharded."""
 
     def commit(self, archived: Capture, extras: Mapping[str, bytes], manifest: None) -> None:
+        from ckptio._io.save import ArchiveWriter
+
         ArchiveWriter(self.store)(archived, extras)
+
+    def commit_file(self) -> Store:
+        return self.store
 
     def is_committed(self) -> bool:
         return True
@@ -99,7 +119,15 @@ class FileLayout(Layout):
         with open_source(self.store) as source:
             yield source, lambda contents, state: contents
 
+    def peek(self) -> contextlib.AbstractContextManager[Source]:
+        return self.store.open()
+
+    def copy(self, target: Store) -> None:
+        self.store.copy(target)
+
     def verify(self) -> Verification:
+        from ckptio._io.verify import verify_file
+
         return verify_file(self.store)
 
     def remove(self) -> None:

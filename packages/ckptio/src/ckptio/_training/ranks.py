@@ -75,11 +75,15 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         """Tell whether `flag` is set on any rank. This is cheap enough for every step."""
+        return bool(self.add_up([int(flag)])[0])
+
+    def add_up(self, counts: list[int]) -> list[int]:
+        """Return the sum of each count over all ranks."""
         if self.size == 1:
-            return flag
-        count = torch.tensor([int(flag)], device="cpu")
-        self._group.allreduce([count]).wait()
-        return bool(count)
+            return counts
+        sums = torch.tensor(counts, device="cpu")
+        self._group.allreduce([sums]).wait()
+        return sums.tolist()
 
     @functools.cached_property
     def in_background(self) -> "Ranks":

@@ -20,6 +20,7 @@ from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import load_source
 from ckptio._storage.source import FileSource
 from ckptio._training import live_state
+from ckptio._training.frozen_index import FrozenIndex
 from ckptio._training.layout import Layout
 from ckptio._training.restore.optimizers import Parameter
 from ckptio._training.rng import RNGState
@@ -37,14 +38,14 @@ class Saved(NamedTuple):
         entries: The saved value of each entry.
         parameters: For each optimizer that has such a record, its parameters.
         rank_count: How many ranks saved entries of their own.
-        mapped: The large storages in `entries`, if they are only mapped and not yet checked.
+        mapped: For each file, the large storages that are only mapped and not yet checked.
     """
 
     name: str
     entries: dict[str, Any]
     parameters: dict[str, list[Parameter]]
     rank_count: int = 1
-    mapped: MappedRecords | None = None
+    mapped: tuple[MappedRecords, ...] = ()
 
 
 def rank_record(rank: int) -> str:
@@ -59,7 +60,7 @@ def read_step(
     resources: contextlib.ExitStack,
     *,
     weights_only: bool,
-    inspect: Callable[[Reader], object],
+    inspect: Callable[[Reader], object] = lambda reader: None,
 ) -> Saved:
     """Read what `state` needs. If storages are mapped, the file stays open in `resources`."""
     with contextlib.ExitStack() as stack, collector_paused():
@@ -75,10 +76,16 @@ def read_step(
             file = FileSource(io.BytesIO(reader.read_alone(own)), source.name)
             contents |= load_source(file, _to_saved_device, weights_only=weights_only)
         count = next(n for n in itertools.count(1) if rank_record(n) not in reader.records)
-        saved = Saved(name, contents, _read_parameters(reader), count, mapped or None)
+        parameters, frozen = _read_parameters(reader), FrozenIndex.read(reader)
+        saved = Saved(name, contents, parameters, count, (mapped,) if mapped else ())
         if mapped:
             resources.enter_context(stack.pop_all())
+    if frozen is None:
         return saved
+    with frozen.beside(step) as layout:
+        shared = read_step(layout, state, rank, resources, weights_only=weights_only)
+    frozen.merge(saved.entries, shared.entries, shared.name)
+    return saved._replace(mapped=saved.mapped + shared.mapped)
 
 
 def _read_entries(

@@ -20,7 +20,8 @@ from ckptio._format.pickles.keys import KeyPath, children
 from ckptio._io.load import load_source
 from ckptio._storage.source import Source
 from ckptio._training.restore.wrappers import unwrapped
-from ckptio._training.skeleton import Item, map_tensors, tensor_name
+from ckptio._training.shard_index import Item
+from ckptio._training.skeleton import map_tensors, tensor_name
 
 ReadItems: TypeAlias = Callable[[list[Item]], Iterable[tuple[Item, Source]]]
 

@@ -14,7 +14,7 @@ from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
 from ckptio._storage.store import Store, Write
 from ckptio._training.ranks import Ranks
-from ckptio._training.skeleton import Item
+from ckptio._training.shard_index import Item
 
 
 def stage(entries: dict[str, Any]) -> tuple[list[Capture], dcp.SavePlan]:

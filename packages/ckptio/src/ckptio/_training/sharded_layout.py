@@ -1,40 +1,31 @@
 """A step as a folder of shards, which `torch.distributed.checkpoint` can also open.
 
 Each save gives its shard files new names, and then replaces `.metadata`, which lists them. That one
-replacement is the commit. `.metadata` holds torch's pickle, then our archive, then that archive's
-length. torch reads only the pickle, and ckptio never unpickles it.
+replacement is the commit.
 """
+
+from __future__ import annotations
 
 import contextlib
 import io
 import itertools
-import json
 import os
-import re
-import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckptio._base.crc import crc32
-from ckptio._base.errors import damaged, unreadable
-from ckptio._base.memory import Capture
-from ckptio._format.zip.reader import open_archive
-from ckptio._format.zip.writer import Archive
-from ckptio._io.load import open_source
-from ckptio._io.verify import Verification, verify_source
+from ckptio._base.errors import damaged
+from ckptio._io.jobs import open_source
 from ckptio._storage.source import FileSource, Slice, Source
 from ckptio._storage.store import Store, Write
-from ckptio._training.layout import Fill, Layout, Staged
-from ckptio._training.ranks import Ranks
-from ckptio._training.skeleton import Item, skeleton_of
+from ckptio._training import shard_index
+from ckptio._training.layout import FileLayout, Fill, Layout, Staged
+from ckptio._training.shard_index import Item
 
-_METADATA = ".metadata"  # It sorts before the shards, so a renamed folder loses its commit first.
-_FORMAT = 1
-_INDEX_RECORD = "ckptio/shards.json"
-_FOOTER = struct.Struct("<Q8s")
-_FOOTER_MAGIC = b"ckptio\r\n"
-_SHARD_FILE = re.compile(r"shard-[0-9a-f]{16}-[0-9]+\.distcp")
+if TYPE_CHECKING:
+    from ckptio._base.memory import Capture
+    from ckptio._io.verify import Verification
+    from ckptio._training.ranks import Ranks
 
 
 @dataclass
@@ -47,6 +38,7 @@ class ShardedLayout(Layout):
     @staticmethod
     def stage(contents: dict[str, Any], own_names: Collection[str]) -> Staged:
         from ckptio._training import shard_writing  # Importing torch's planners takes a second.
+        from ckptio._training.skeleton import skeleton_of
 
         sharded = {name: value for name, value in contents.items() if name not in own_names}
         skeleton, tensor_names = skeleton_of(sharded)
@@ -62,41 +54,62 @@ class ShardedLayout(Layout):
     def commit(
         self, archived: Capture, extras: Mapping[str, bytes], manifest: tuple[bytes, list[Item]]
     ) -> None:
+        from ckptio._format.zip.writer import Archive
+
         torch_metadata, items = manifest
-        index = {"format": _FORMAT, "metadata_crc": crc32(torch_metadata), "items": items}
-        archive = Archive(archived, {**extras, _INDEX_RECORD: json.dumps(index).encode()})
+        archive = Archive(archived, {**extras, **shard_index.as_records(torch_metadata, items)})
+        footer = shard_index.footer(archive.size)
 
         def produce(write: Write) -> None:
             write([torch_metadata])
             archive.write_to(write)
-            write([_FOOTER.pack(archive.size, _FOOTER_MAGIC)])
+            write([footer])
 
-        size = len(torch_metadata) + archive.size + _FOOTER.size
         with self._freeing_shards_on_failure():
-            self.store.child(_METADATA).put(size, produce)
+            self.commit_file().put(len(torch_metadata) + archive.size + len(footer), produce)
         self._remove_shards(keep={item.file for item in items})
+
+    def commit_file(self) -> Store:
+        return self.store.child(shard_index.NAME)
 
     def is_committed(self) -> bool:
         try:
-            return _METADATA in self.store.list_names()
+            return shard_index.NAME in self.store.list_names()
         except NotADirectoryError:
             return False
 
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Source, Fill]]:
-        with self._open_metadata() as (source, items):
+        with self.open_metadata() as (source, items):
 
             def fill(skeleton: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
                 from ckptio._training import shard_reading
 
-                return shard_reading.fill(skeleton, state, items, self._read_items)
+                return shard_reading.fill(skeleton, state, items, self.read_items)
 
             yield source, fill
 
+    @contextlib.contextmanager
+    def peek(self) -> Iterator[Source]:
+        with self.open_metadata() as (source, _):
+            yield source
+
+    def copy(self, target: Store) -> None:
+        with self.commit_file().open() as whole:
+            data = whole.read(0, whole.size)
+        _, items = shard_index.parse(FileSource(io.BytesIO(data), whole.name))
+        copy, files = ShardedLayout(target), {item.file for item in items}
+        for name in sorted(files):
+            self.store.child(name).copy(target.child(name))
+        copy.commit_file().put(len(data), lambda write: write([data]))
+        copy._remove_shards(keep=files)
+
     def verify(self) -> Verification:
-        with self._open_metadata() as (source, items):
+        from ckptio._io.verify import Verification, verify_source
+
+        with self.open_metadata() as (source, items):
             reports = [verify_source(source)]
-        reports += [verify_source(part) for _, part in self._read_items(items)]
+        reports += [verify_source(part) for _, part in self.read_items(items)]
         return Verification(
             records=sum(report.records for report in reports),
             unchecked=sum(report.unchecked for report in reports),
@@ -105,7 +118,7 @@ class ShardedLayout(Layout):
     def remove(self) -> None:
         """Delete our files, the commit first. Delete the folder too if that leaves it empty."""
         with contextlib.suppress(NotADirectoryError):
-            self.store.child(_METADATA).remove()
+            self.commit_file().remove()
             self._remove_shards(keep=set())
             self.store.remove_if_empty()
 
@@ -119,38 +132,21 @@ class ShardedLayout(Layout):
                 if not self.is_committed():
                     self.remove()
                 else:
-                    with self._open_metadata() as (_, items):
+                    with self.open_metadata() as (_, items):
                         self._remove_shards(keep={item.file for item in items})
             raise
 
     def _remove_shards(self, keep: set[str]) -> None:
-        for name in set(filter(_SHARD_FILE.fullmatch, self.store.list_names())) - keep:
+        for name in set(filter(shard_index.SHARD_FILE.fullmatch, self.store.list_names())) - keep:
             self.store.child(name).remove()
 
     @contextlib.contextmanager
-    def _open_metadata(self) -> Iterator[tuple[Source, list[Item]]]:
+    def open_metadata(self) -> Iterator[tuple[Source, list[Item]]]:
         """Open our archive in `.metadata`, and list the items of the shards."""
-        with open_source(self.store.child(_METADATA)) as whole:
-            end = whole.size - _FOOTER.size
-            size, magic = _FOOTER.unpack(Slice(whole, end, _FOOTER.size).read(0, _FOOTER.size))
-            if magic != _FOOTER_MAGIC:
-                problem = "is cut off, or is not from ckptio. Try torch.distributed.checkpoint."
-                raise unreadable(whole.name, problem)
-            source = Slice(whole, end - size, size)
-            with open_archive(source) as reader:
-                if _INDEX_RECORD not in reader.records:
-                    raise damaged(whole.name, "is missing", _INDEX_RECORD)
-                index = json.loads(reader.read_alone(reader.records[_INDEX_RECORD]))
-            if (version := index["format"]) > _FORMAT:
-                raise ValueError(f"{self.store} is in sharded format {version}. Upgrade ckptio.")
-            if crc32(whole.read(0, end - size)) != index["metadata_crc"]:
-                raise damaged(whole.name, "torch's part of it fails its checksum")
-            items = [Item(*fields) for fields in index["items"]]
-            if not all(_SHARD_FILE.fullmatch(item.file) for item in items):
-                raise damaged(whole.name, "names a file that is not a shard", _INDEX_RECORD)
-            yield source, items
+        with self.commit_file().open() as whole:
+            yield shard_index.parse(whole)
 
-    def _read_items(self, items: Iterable[Item]) -> Iterator[tuple[Item, Source]]:
+    def read_items(self, items: Iterable[Item]) -> Iterator[tuple[Item, Source]]:
         """Yield the items in the order of their files, each as bytes in memory."""
         in_order = sorted(items, key=lambda item: (item.file, item.start))
         for name, group in itertools.groupby(in_order, key=lambda item: item.file):
@@ -164,3 +160,8 @@ class ShardedLayout(Layout):
                 for item in wanted:
                     data = Slice(shard, item.start, item.length).read(0, item.length)
                     yield item, FileSource(io.BytesIO(data), f"{file} ({item.name})")
+
+
+def layout_named(folder: Store, name: str) -> Layout:
+    """Return the entry `name` of a manager's folder, whose suffix tells its layout."""
+    return (FileLayout if FileLayout.suffix in name else ShardedLayout)(folder.child(name))

@@ -1,4 +1,4 @@
-"""What describes a sharded state without its tensors' bytes: its skeleton, and its items.
+"""What describes a sharded state without its tensors' bytes: its skeleton.
 
 The skeleton is the state with a meta tensor in place of each tensor. torch loads shards only into
 tensors that already exist. The skeleton lets us allocate those, even for a fresh optimizer.
@@ -6,22 +6,11 @@ tensors that already exist. The skeleton lets us allocate those, even for a fres
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ckptio._format.pickles.keys import KeyPath, children
-
-
-class Item(NamedTuple):
-    """A chunk of a tensor, or a pickled value. It is one torch archive inside a shard file."""
-
-    name: str
-    offsets: list[int] | None
-    sizes: list[int] | None
-    file: str
-    start: int
-    length: int
 
 
 def skeleton_of(entries: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

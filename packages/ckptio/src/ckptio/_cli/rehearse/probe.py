@@ -19,10 +19,12 @@ from torch.utils.data import DataLoader
 
 from ckptio._cli.rehearse import fingerprints, variables
 from ckptio._cli.rehearse.records import Call, Plan, Report, kill_marker
-from ckptio._manager import CheckpointManager
+from ckptio._manager.cadence import Cadence
+from ckptio._manager.manager import CheckpointManager
 from ckptio._storage.locate import locate
 
 PLAN_VARIABLE = "CKPTIO_REHEARSAL_PLAN"
+_STEPS_FOR_A_DURATION = 3
 
 
 def install() -> None:
@@ -63,6 +65,12 @@ class _Probe:
         """Redirect each of the constructor's arguments that names a place of the real run."""
         arguments["directory"] = self._stand_in(arguments["directory"])
         arguments.pop("storage_options", None)
+        arguments.pop("mirror", None)
+        # The runs must save at the same steps, so nothing may depend on the clock.
+        cadence = Cadence(arguments.get("save_every"), arguments.get("keep_every"), 0)
+        if cadence.uses_clock:
+            arguments["save_every"] = cadence.saves.steps or _STEPS_FOR_A_DURATION
+            arguments["keep_every"] = cadence.milestones.steps or None
         self._folders[arguments["self"]] = self._real_folders[arguments["directory"]]
         call()
 

@@ -62,10 +62,15 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class StorageRef:
-    """Stands for a storage; `fields` is its id in the pickle."""
+    """Stands for a storage; `fields` is its id in the pickle of `file`."""
 
     fields: tuple[Any, ...]
     claim: Claim
+    file: str = ""
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.file, self.claim.key
 
     def __setstate__(self, state: object) -> None:
         raise pickle.UnpicklingError("a storage has no state")
@@ -82,6 +87,8 @@ def global_named(module: str, name: str) -> Global:
 
 
 class _Unpickler(pickle.Unpickler):
+    file: str
+
     def find_class(self, module: str, name: str) -> Any:
         # State dicts are OrderedDicts, and must be real for their keys to be looked up.
         return (
@@ -94,13 +101,15 @@ class _Unpickler(pickle.Unpickler):
         if fields[0] == "module":  # Files from before torch 1.6 attach its source to a class.
             return fields[1]
         _, storage_class, key, _, numel, *_ = fields
-        return StorageRef(fields, claim_of(storage_class.name, key, numel))
+        return StorageRef(fields, claim_of(storage_class.name, key, numel), self.file)
 
 
-def take_apart(pickled: bytes) -> Any:
+def take_apart(pickled: bytes, file: str = "") -> Any:
     """Return the tree of stand-ins for a pickle that `scan` has passed, or raise `ValueError`."""
+    unpickler = _Unpickler(io.BytesIO(pickled), encoding="utf-8")
+    unpickler.file = file
     try:
-        return _Unpickler(io.BytesIO(pickled), encoding="utf-8").load()
+        return unpickler.load()
     except (pickle.UnpicklingError, TypeError, AttributeError, LookupError, EOFError) as error:
         raise ValueError(f"the pickle can't be followed: {error}") from error
 

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from ckptio._base import torch_compat
-from ckptio._base.errors import CorruptCheckpointError, damaged, printable
+from ckptio._base.errors import CorruptCheckpointError, damaged, printable, unreadable
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.keys import KeyPath, prune
 from ckptio._format.pickles.scan import Claim, scan
@@ -85,6 +85,9 @@ def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
 
 
 def read_pickle(reader: Reader) -> bytes:
+    if spec.TORCHSCRIPT_RECORD in reader.records:
+        problem = "is a TorchScript archive, not a checkpoint. Open it with torch.jit.load."
+        raise unreadable(reader.name, problem)
     return reader.read_alone(reader.records[spec.PICKLE_RECORD])
 
 
@@ -100,7 +103,7 @@ def stand_ins(name: str, pickled: bytes) -> Any:
     """Return a file's object with an inert stand-in for all that is not plain data."""
     scan_pickle(name, pickled)
     try:
-        return inert.take_apart(pickled)
+        return inert.take_apart(pickled, name)
     except ValueError as error:
         raise damaged(name, "is not a pickle that torch wrote", spec.PICKLE_RECORD) from error
 

@@ -145,11 +145,7 @@ def _find_top_folder(source: Source, entries: list[_Entry]) -> bytes:
             f"data.pkl, and holds {shown}{', ...' if len(names) > 3 else ''}. "
             "If a checkpoint is among them, unzip it first.",
         )
-    folder = pickles[0].removesuffix(pickle_name)
-    if folder + b"constants.pkl" in names:
-        problem = "is a TorchScript archive, not a checkpoint. Open it with torch.jit.load."
-        raise unreadable(source.name, problem)
-    return folder
+    return pickles[0].removesuffix(pickle_name)
 
 
 def _check_expansion(source: Source, records: dict[str, Record]) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckptio._base import linux, memory, torch_compat
+from ckptio._base import buffers, linux, torch_compat
 from ckptio._format.zip.index import Record
 from ckptio._format.zip.reader import Reader
 
@@ -61,7 +61,7 @@ class MappedRecords:
             return None
         address = mapping.address + lead
         self._by_address[address] = _Mapped(record, lead, weakref.ref(mapping))
-        view = memory.view_at(address, record.size, mapping)
+        view = buffers.view_at(address, record.size, mapping)
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
     def check(self, kept: Iterable[torch.Tensor] = (), later: Iterable[torch.Tensor] = ()) -> None:
@@ -93,7 +93,7 @@ class MappedRecords:
         for live, saved in pairs:
             if is_direct := can_fill(live, saved) and self._is_whole_record(saved):
                 record = self._by_address[saved.data_ptr()].record
-                jobs[live.data_ptr()] = record, memory.view_at(live.data_ptr(), record.size, live)
+                jobs[live.data_ptr()] = record, buffers.view_at(live.data_ptr(), record.size, live)
             sources.append(live if is_direct else saved)
         self._reader.read_many(list(jobs.values()), is_fresh=False)
         return sources
@@ -108,7 +108,7 @@ class MappedRecords:
             if mapping := self._by_address.pop(address).mapping():
                 fresh = linux.Mapping(mapping.size, writable=True)
                 linux.prefault(view := _view_of(fresh))
-                memory.copy(view, _view_of(mapping))
+                buffers.copy(view, _view_of(mapping))
                 mapping.take_pages(fresh)
 
     def _addresses_of(self, tensors: Iterable[torch.Tensor]) -> set[int]:
@@ -144,7 +144,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _view_of(mapping: linux.Mapping) -> memoryview:
-    return memory.view_at(mapping.address, mapping.size, mapping)
+    return buffers.view_at(mapping.address, mapping.size, mapping)
 
 
 def _offset(mapped: _Mapped) -> int:

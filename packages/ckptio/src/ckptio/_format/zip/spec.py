@@ -34,5 +34,6 @@ MAX16, MAX32 = 0xFFFF, 0xFFFFFFFF
 
 # torch's names for records, under one top folder of any name.
 PICKLE_RECORD = "data.pkl"
+TORCHSCRIPT_RECORD = "constants.pkl"
 STORAGE_FOLDER = "data/"
 BYTE_ORDER_RECORD = "byteorder"

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptio._base.errors import MismatchError, printable
+from ckptio._format.zip.mapped import MappedRecords
 from ckptio._training import live_state, stateful_loader
 from ckptio._training.loader import ResumableLoader
 from ckptio._training.reading import Saved
@@ -42,7 +43,7 @@ class Restoration:
     ) -> None:
         self._state, self._saved, self._strict = state, saved, strict
         self.file, self.saved_names = saved.name, list(saved.entries)
-        self._redirect: Redirect = saved.mapped.redirect if saved.mapped else _saved_tensors
+        self._redirect: Redirect = functools.partial(_redirect, saved.mapped)
         self.warnings: list[str] = []
         self.replaced: dict[str, Any] = {}
         found = [name for name in names if name in saved.entries]
@@ -56,11 +57,9 @@ class Restoration:
         self._plans |= {name: self._plan(name) for name in found if name not in plain}
         self.casts = [f"{key} in state[{n!r}]" for n, p in self._plans.items() for key in p.casts]
         self._report([name for name in names if name not in saved.entries])
-        if saved.mapped:
-            plans = self._plans.values()
-            saved.mapped.check(
-                (t for p in plans for t in p.kept), (t for p in plans for t in p.later)
-            )
+        plans = self._plans.values()
+        for each in saved.mapped:
+            each.check((t for p in plans for t in p.kept), (t for p in plans for t in p.later))
 
     def apply(self) -> None:
         """Load the entries in the state's order, and the random state last."""
@@ -69,8 +68,8 @@ class Restoration:
             self._apply_plans()
         finally:
             del self._plans, self._saved  # Free all that no object has kept.
-            if mapped is not None:
-                mapped.detach()
+            for each in mapped:
+                each.detach()
 
     def _apply_plans(self) -> None:
         state, before = self._state, dict(self._state)
@@ -137,5 +136,10 @@ class Restoration:
         )
 
 
-def _saved_tensors(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
-    return [saved for _, saved in pairs]
+def _redirect(
+    files: Sequence[MappedRecords], pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]
+) -> list[torch.Tensor]:
+    live, sources = [each for each, _ in pairs], [each for _, each in pairs]
+    for file in files:
+        sources = file.redirect(list(zip(live, sources, strict=True)))
+    return sources

@@ -1,0 +1,183 @@
+"""`OwnedFolder`: every change to a run's folder, made by the one writer that owns it."""
+
+import itertools
+import logging
+from collections.abc import Callable, Container, Iterable
+
+from ckptio._base.errors import CorruptCheckpointError
+from ckptio._manager.folder import STALE_STEP, STEP, Folder, Step, committed_among, read_metadata
+from ckptio._manager.metadata import StepMetadata
+from ckptio._manager.ownership import Ownership
+from ckptio._manager.retention import Retention
+from ckptio._storage import leases
+from ckptio._training.frozen_index import FROZEN_FILE
+
+HOLD = "hold"  # The kind of lease with which a follower keeps a step.
+
+_logger = logging.getLogger("ckptio")
+
+
+class OwnedFolder:
+    """Nobody else changes the folder, so it is listed once, and a save's cost stays flat.
+
+    Attributes:
+        folder: The folder as any reader sees it.
+        ownership: The claim on it.
+        steps: Its committed steps.
+        frozen_files: The names of its committed shared files.
+    """
+
+    def __init__(self, folder: Folder, retention: Retention) -> None:
+        self.folder, self._retention = folder, retention
+        self.ownership = Ownership(folder)
+        self.steps: dict[int, Step] = {}
+        self.frozen_files: set[str] = set()
+        self._metadata: dict[int, StepMetadata] | None = None
+        self._late: dict[int, dict[str, float]] = {}
+        self._needed_by_stale: set[str] | None = None
+
+    def open(self, step: int, position: int | None) -> None:
+        """Claim the folder to save `step`, and set aside the steps after the restored `position`.
+
+        Without a restore, raise if the folder holds `step` or a later one.
+        """
+
+        def newest() -> int:
+            found = max(steps := self.folder.steps(), default=-1)
+            if position is None and found >= step:
+                raise FileExistsError(
+                    f"{self.folder.store} already holds step {found}. Call restore to go on from "
+                    "it, or give a new run a new folder."
+                )
+            self.steps = steps
+            return found
+
+        self.claim(is_contested=newest() >= min(step, step if position is None else position + 1))
+        if position is None:
+            newest()
+        else:  # Do this before the write, so that a kill can't leave steps of two runs mixed.
+            self.set_aside(number for number in self.steps if number > position)
+
+    def claim(self, *, is_contested: bool) -> None:
+        self.ownership.claim(is_contested=is_contested)
+        self.scan()
+
+    def scan(self) -> None:
+        """List the folder, and clear what killed or failed saves have left."""
+        store = self.folder.store
+        self.steps, self._metadata, self._needed_by_stale = self.folder.steps(), None, None
+        frozen = committed_among(store.list_files("frozen-"))
+        self.frozen_files = set(filter(FROZEN_FILE.fullmatch, frozen))
+        committed = {*frozen, *(step.name for step in self.steps.values())}
+        for name in set(store.list_names()) - committed:
+            is_ours = STEP.fullmatch(name) or FROZEN_FILE.fullmatch(name)
+            if is_ours and not self.folder.layout(name).is_committed():
+                self.ownership.require()
+                self.folder.layout(name).remove()
+
+    def confirm(self, step: int) -> None:
+        """Check the claim before `step` is written. If it has lapsed, claim the folder again."""
+        if self.ownership.is_held():
+            return
+        if later := [n for n in self.folder.steps() if n >= step and n not in self.steps]:
+            raise FileExistsError(
+                f"Another writer has saved step {later[-1]} in {self.folder.store}. Call restore "
+                "to go on from it, or give this run another folder."
+            )
+        self.claim(is_contested=True)
+
+    def describe(self) -> dict[int, StepMetadata]:
+        """Return the metadata of the manager's own intact steps, with their late metrics."""
+        if self._metadata is None:
+            self._metadata = self.folder.all_metadata(self.steps)
+        own = dict(self._metadata)
+        return own | {n: own[n].with_metrics(late) for n, late in self._late.items() if n in own}
+
+    def add(self, number: int, name: str, metadata: StepMetadata) -> None:
+        """Note a step that was just committed."""
+        old, self.steps[number] = self.steps.get(number), self.folder.remember(name, metadata)
+        if self._metadata is not None:
+            self._metadata[number] = metadata
+        if old and old.name != name:  # It was saved in the other layout before.
+            self.ownership.require()
+            self.folder.layout(old.name).remove()
+
+    def set_aside(self, numbers: Iterable[int]) -> None:
+        """Rename steps so that they no longer count. The newest goes first."""
+        if not (numbers := sorted(numbers, reverse=True)):
+            return
+        store, self._needed_by_stale = self.folder.store, None
+        taken = set(store.list_names())
+        for number in numbers:
+            self.ownership.require()
+            name = self.steps[number].name
+            suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+            new = next(new for each in suffixes if (new := f"{name}.stale{each}") not in taken)
+            store.child(name).rename(store.child(new))
+            self._drop(number)
+            _logger.warning(
+                "Step %d is from an abandoned run; it is now %s.", number, store.child(new)
+            )
+        self._late = self.folder.read_late_metrics()
+        self.folder.late_metrics.remove_all_but(self.steps)
+
+    def set_aside_abandoned(self, went_back_to: tuple[int, ...]) -> None:
+        if went_back_to:
+            steps = self.describe().items()
+            self.set_aside(n for n, each in steps if each.is_abandoned(n, went_back_to))
+
+    def prune(
+        self, in_use: Callable[[dict[int, StepMetadata]], Container[int]] | None = None
+    ) -> None:
+        """Delete the steps that nothing keeps, and the shared files that no step needs.
+
+        `in_use` is first given the steps that stay. It returns any others that are being read.
+        """
+        if self._retention.keep_last is None and not (in_use or self.frozen_files):
+            return
+        names = self.folder.control.list_names()
+        self.ownership.require(names)
+        self._late = self.folder.late_metrics.read(names)
+        steps = self.describe()
+        surplus = {number: steps.pop(number) for number in self._retention.surplus(steps)}
+        spared, held = in_use(steps) if in_use else (), self._held(names)
+        for number in surplus:
+            if number not in held and number not in spared and (step := self.steps.get(number)):
+                self.folder.layout(step.name).remove()
+                self._drop(number)
+        self.folder.late_metrics.remove_all_but(self.steps)
+        if self.frozen_files:
+            self._remove_frozen(
+                self.frozen_files - {each.frozen for each in self.describe().values()}
+            )
+
+    def _held(self, control_names: list[str]) -> set[int]:
+        """Return the steps that a live follower holds, and clear the dead ones' leases."""
+        held = set()
+        for lease in leases.listed(self.folder.control, control_names, HOLD):
+            if lease.renewed_at():
+                held.add(lease.number)
+            else:
+                lease.file.remove()
+        return held
+
+    def _remove_frozen(self, unused: set[str]) -> None:
+        if unused and self._needed_by_stale is None:
+            stale = filter(STALE_STEP.fullmatch, self.folder.store.list_names())
+            self._needed_by_stale = set(map(self._frozen_file_of, stale))
+        for name in unused - (self._needed_by_stale or set()):
+            self.folder.layout(name).remove()
+            self.frozen_files.discard(name)
+
+    def _frozen_file_of(self, name: str) -> str:
+        try:
+            metadata = read_metadata(self.folder.layout(name))
+        except (CorruptCheckpointError, FileNotFoundError):
+            return ""
+        return metadata.frozen if metadata else ""
+
+    def _drop(self, number: int) -> None:
+        if step := self.steps.pop(number, None):
+            self.folder.forget(step)
+        if self._metadata is not None:
+            self._metadata.pop(number, None)

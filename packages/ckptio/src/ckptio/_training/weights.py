@@ -1,0 +1,76 @@
+"""Find a state's weights among its captures, so that a job can check the snapshot for NaN."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ckptio._base import memory
+from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._training import live_state
+
+_REAL_DTYPES = {
+    **{each: each for each in (torch.float16, torch.bfloat16, torch.float32, torch.float64)},
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+
+
+class Weights:
+    """The parameters of a state's modules and optimizers; if none is saved, all of its tensors.
+
+    Buffers and plain values are left out, since they may hold NaN or infinity on purpose. For the
+    same reason, infinity counts only in a parameter, and minus infinity, as in a mask, never does.
+    """
+
+    def __init__(
+        self, state: Mapping[str, Any], contents: Any, captures: Sequence[Capture]
+    ) -> None:
+        blobs = [blob for each in captures for blob in each.blobs]
+        numbers = {memory.storage_address(blob): number for number, blob in enumerate(blobs)}
+        self._spans = _spans(_parameters(state), numbers) if blobs else set()
+        self._are_parameters = bool(self._spans)
+        if blobs and not self._spans:
+            self._spans = _spans(live_state.tensors_in(contents), numbers)
+
+    def have_nan(self, captures: Sequence[Capture]) -> bool:
+        """Read the weights in the same captures, or in a snapshot of them."""
+        blobs = [blob for each in captures for blob in each.blobs]
+        for number, start, end, dtype in self._spans:
+            if isinstance(blob := blobs[number], DeviceBytes):
+                data = blob.as_tensor()
+            else:
+                data = torch.frombuffer(blob, dtype=torch.uint8)
+            largest = data[start:end].view(dtype).amax().item()  # NaN if any element is.
+            if math.isnan(largest) or (largest == math.inf and self._are_parameters):
+                return True
+        return False
+
+
+def _parameters(state: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    for value in state.values():
+        if isinstance(value, torch.nn.Module):
+            yield from value.parameters()
+        elif isinstance(value, torch.optim.Optimizer):
+            yield from (each for group in value.param_groups for each in group["params"])
+        elif isinstance(value, torch.nn.Parameter):
+            yield value
+
+
+def _spans(
+    tensors: Iterable[torch.Tensor], numbers: dict[int, int]
+) -> set[tuple[int, int, int, torch.dtype]]:
+    """Return the blob, the range of bytes in it and the dtype, for each tensor that has a blob."""
+    spans = set()
+    for tensor in map(live_state.innermost, {id(each): each for each in tensors}.values()):
+        storage = live_state.storage_of(tensor)
+        if tensor.dtype not in _REAL_DTYPES or not isinstance(storage, torch.UntypedStorage):
+            continue
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and (size := tensor.nbytes):
+            address = tensor.data_ptr()
+            base = address if address in numbers else storage.data_ptr()  # A shard may be cut out.
+            if base and base in numbers:
+                start = address - base
+                spans.add((numbers[base], start, start + size, _REAL_DTYPES[tensor.dtype]))
+    return spans

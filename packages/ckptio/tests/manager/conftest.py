@@ -1,0 +1,38 @@
+"""Fixtures for the manager's tests."""
+
+import time
+
+import pytest
+
+from ckptio._manager import mirror
+from ckptio._storage import leases
+from testkit.outage import Remote
+
+
+@pytest.fixture
+def folder(path):
+    return path.parent
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """A store that can go down. A mirror tries it again after milliseconds."""
+    monkeypatch.setattr(mirror, "FIRST_RETRY_SECONDS", 0.01)
+    return Remote(tmp_path / "remote", monkeypatch.setattr)
+
+
+@pytest.fixture
+def short_leases(monkeypatch):
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 2)
+
+
+@pytest.fixture
+def until():
+    def wait(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    return wait

@@ -1,0 +1,85 @@
+"""A run that goes NaN is told so, and keeps its last good step."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from ckptio import CheckpointManager
+
+pytestmark = pytest.mark.filterwarnings("error:Step .* has NaN")
+
+STATES = {
+    "a module": lambda model: {"model": model},
+    "a state dict": lambda model: {"model": model.state_dict()},
+    "a tensor": lambda model: {"w": model.weight.detach()},
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", STATES)
+def test_one_bad_weight_is_enough(kind, dtype, options, device, folder):
+    model = nn.Linear(300, 300, device=device, dtype=dtype)
+    state = STATES[kind](model)
+    with CheckpointManager(folder, keep_last=2, **options) as manager:
+        for step in 1, 2:
+            manager.save(step, state)
+        manager.wait()
+        model.weight.data[217, 5] = math.nan
+        with pytest.warns(UserWarning, match="Step 3 has NaN in its weights.* good step, 2,"):  # noqa: PT031
+            manager.save(3, state)
+            manager.wait()
+        for step in 4, 5:
+            manager.save(step, state)
+        assert manager.steps() == [2, 4, 5]
+
+
+def test_a_metric_warns_at_its_save_and_the_good_step_outlasts_a_restart(folder):
+    with CheckpointManager(folder, keep_last=1) as manager:
+        manager.save(1, {}, {"loss": 0.5})
+        with pytest.warns(UserWarning, match="Step 2 has NaN in its metric 'loss'") as caught:
+            manager.save(2, {}, {"loss": torch.tensor(math.nan)})
+        assert caught[0].filename == __file__
+    with CheckpointManager(folder, keep_last=1) as manager:
+        with pytest.warns(UserWarning, match=r"call restore\(state, step=1\)"):
+            assert manager.restore({}) == 2
+        with pytest.warns(UserWarning, match="Step 3 has NaN"):
+            manager.save(3, {}, {"loss": math.nan})
+        assert manager.steps() == [1, 3]
+        manager.save(4, {}, {"loss": 0.4})
+        assert manager.steps() == [4]
+
+
+def test_a_metric_that_is_always_nan_does_not_hide_the_weights_going_bad(folder):
+    warnings.filterwarnings("ignore", "Step [14] has NaN")
+    state = {"model": nn.Linear(2, 2)}
+    with CheckpointManager(folder, keep_last=1, keep_best=1, monitor="loss") as manager:
+        for step in range(1, 6):
+            state["model"].bias.data[0] = math.inf if step > 3 else 0
+            manager.save(step, state, {"precision": math.nan, "loss": [0, 1, 1, -1, -1][step - 1]})
+        assert (manager.steps(), manager.best_step()) == ([1, 3, 5], 1)
+
+
+def test_nan_and_infinity_that_are_there_on_purpose_do_not_count(device, folder):
+    model = nn.Linear(2, 2, device=device)
+    model.register_buffer("smallest_seen", torch.tensor(math.inf))
+    model.transitions = nn.Parameter(torch.tensor([0, -math.inf]))
+    flat = torch.tensor([math.nan, 1, 2, math.nan], device=device)
+    model.view = nn.Parameter(flat[1:3])
+    with CheckpointManager(folder, keep_last=1) as manager:
+        manager.save(1, {"model": model, "history": torch.full((9,), math.nan)}, {"best": math.inf})
+        manager.save(2, {"mask": torch.tensor([0, -math.inf]), "best": torch.tensor(math.inf)})
+        manager.save(3, {"model": model})
+        assert manager.steps() == [3]
+
+
+def test_the_snapshot_is_judged_and_not_the_weights_of_a_later_step(folder):
+    model = nn.Linear(2, 2)
+    with CheckpointManager(folder) as manager:
+        manager.save(1, {"model": model})
+        model.weight.data.fill_(math.nan)
+        assert manager.restore({"model": model}) == 1
+    assert model.weight.isfinite().all()

@@ -1,0 +1,265 @@
+"""One writer and any number of readers, in processes of their own."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+
+import pytest
+import torch
+
+from ckptio import CheckpointManager
+from ckptio._storage.local import LocalStore
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+class Other:
+    """A manager in a forked process. Calling one of its methods here runs it there."""
+
+    def __init__(self, place, host=None, **options):
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=self._serve, args=(theirs, place, host, options))
+        self.process.start()
+        self.name = f"process {self.process.pid} on {host or socket.gethostname()}"
+
+    def _serve(self, pipe, place, host, options):
+        if host:
+            socket.gethostname = lambda: host
+        manager = CheckpointManager(place, background=False, **options)
+        following = manager.follow()
+        extras = {"next": following.__next__, "fork": lambda: os.fork() or time.sleep(60)}
+        while True:
+            name, arguments = pipe.recv()
+            try:
+                pipe.send((extras.get(name) or getattr(manager, name))(*arguments))
+            except Exception as error:
+                pipe.send(error)
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._pipe.send((name, arguments))
+            assert self._pipe.poll(60)
+            if isinstance(result := self._pipe.recv(), Exception):
+                raise result
+            return result
+
+        return call
+
+    def kill(self):
+        self.process.kill()
+        while self.process.is_alive():
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def other(short_leases):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, **options):
+            stack.callback((started := Other(*arguments, **options)).kill)
+            return started
+
+        yield start
+
+
+@pytest.fixture(params=["a lock", "a lease", "a lease on S3"])
+def place(request, folder):
+    if request.param == "a lease on S3":
+        return f"{request.getfixturevalue('s3').new_bucket()}/run"
+    return folder if request.param == "a lock" else request.getfixturevalue("remote")
+
+
+def save(manager, *steps):
+    for step in steps:
+        manager.save(step, {"n": step})
+    manager.wait()
+
+
+def test_an_evaluator_that_saves_is_refused_and_the_trainer_goes_on(place, other):
+    save(trainer := other(place), 1, 2, 3)
+    for step in 2, 3:
+        with CheckpointManager(place) as evaluator:
+            evaluator.restore({}, step)
+            with pytest.raises(
+                FileExistsError, match=f"being written by {trainer.name}.*add_metrics"
+            ):
+                evaluator.save(step, {}, {"accuracy": 1})
+    save(trainer, 4)
+    assert trainer.steps() == [2, 3, 4]
+
+
+def test_a_lock_refuses_a_requeued_job(folder, other):
+    save(first := other(folder), 11)
+    with CheckpointManager(folder, keep_last=1) as second:
+        second.restore({})
+        with pytest.raises(FileExistsError, match=first.name):
+            second.save(12, {})
+        first.close()
+        save(second, 12)
+    assert os.listdir(folder) == ["step-000012.pt"]
+
+
+def test_on_a_store_the_requeued_job_takes_over_and_the_old_one_is_told(remote, other):
+    save(first := other(remote, "elsewhere", keep_last=1), 11)
+    with CheckpointManager(remote) as second:
+        second.restore({})
+        save(second, 14)
+        with pytest.raises(FileExistsError, match=f"taken over by process {os.getpid()} on"):
+            first.save(13, {})
+        assert second.steps() == [11, 14]
+    with pytest.raises(FileExistsError, match="Another writer has saved step 14"):
+        first.save(13, {})
+
+
+def test_a_writer_that_is_taken_over_during_its_write_deletes_nothing(remote, other, disk):
+    second = other(remote)
+    second.steps()
+    with CheckpointManager(remote, keep_last=1) as first:
+        save(first, 1)
+        second.restore({})
+        disk.only, disk.before_write = "step-000005", lambda: save(second, 2)
+        first.save(5, {})
+        with pytest.raises(FileExistsError, match=second.name):
+            first.wait()
+    assert first.steps() == [1, 2, 5]
+
+
+def test_an_old_machine_stops_once_a_new_one_writes_to_its_mirror(folder, remote, other, until):
+    second = other(folder.with_name("new"), "elsewhere", mirror=remote)
+    first = CheckpointManager(folder, mirror=remote)
+    save(first, 1)
+    until(CheckpointManager(remote).steps)
+    assert second.restore({}) == 1
+    save(second, 2)
+    until(lambda: CheckpointManager(remote).steps() == [1, 2])
+    save(first, 3)
+    with pytest.raises(FileExistsError, match=second.name):
+        first.close()
+    assert CheckpointManager(remote).steps() == [1, 2]
+
+
+@pytest.mark.parametrize("host", [None, "elsewhere"])
+def test_a_dead_owner_does_not_block_a_restart_that_goes_back(host, place, other):
+    save(first := other(place, host), 1, 2, 3)
+    first.kill()
+    with CheckpointManager(place) as second:
+        second.restore({}, 1)
+        save(second, 2)
+        assert second.steps() == [1, 2]
+
+
+def test_a_forked_worker_that_outlives_the_run_does_not_hold_the_lock(folder, other):
+    save(first := other(folder), 1)
+    worker = first.fork()
+    try:
+        first.kill()
+        with CheckpointManager(folder) as second:
+            save(second, 2)
+            assert second.steps() == [1, 2]
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+def test_a_new_manager_in_the_same_process_takes_over(place):
+    save(old := CheckpointManager(place), 1, 2)
+    with CheckpointManager(place) as new:
+        new.restore({}, 1)
+        save(new, 2)
+        with pytest.raises(FileExistsError, match="taken over"):
+            save(old, 3)
+        old.close()
+        save(new, 4)
+        assert new.steps() == [1, 2, 4]
+
+
+def test_a_followers_step_stays_until_the_body_ends_and_its_score_counts(place, other):
+    trainer = other(place, keep_last=1, keep_best=1, monitor="accuracy", mode="max")
+    evaluator, seen = CheckpointManager(place), []
+    save(trainer, 1)
+    for step in evaluator.follow(timeout=0):
+        if step < 7:
+            save(trainer, step + 1, step + 2)
+        assert evaluator.restore(state := {"n": None}, step) == state["n"]
+        evaluator.add_metrics(step, {"accuracy": torch.tensor(0.75 if step == 3 else 0.5)})
+        seen.append(step)
+    trainer.close()
+    assert (seen, trainer.steps(), trainer.best_step()) == ([1, 3, 5, 7], [3, 7], 3)
+    assert evaluator.metrics(3) == {"accuracy": 0.75}
+
+
+def test_a_follower_waits_for_a_run_that_has_not_begun(folder):
+    def train():
+        with CheckpointManager(folder / "new") as trainer:
+            save(trainer, 1)
+
+    threading.Timer(0.1, train).start()
+    assert next(CheckpointManager(folder / "new").follow(timeout=30)) == 1
+    assert list(CheckpointManager(folder / "never").follow(timeout=0.05)) == []
+    assert os.listdir(folder) == ["new"]
+
+
+def test_a_stop_signal_ends_the_following(folder):
+    with CheckpointManager(folder, stop_signals=signal.SIGUSR1) as manager:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        assert list(manager.follow()) == []
+
+
+@pytest.mark.parametrize("host", [None, "elsewhere"])
+def test_a_hold_lasts_as_long_as_its_follower(host, folder, other):
+    follower = other(folder, host)
+    with CheckpointManager(folder, keep_last=1) as trainer:
+        save(trainer, 1)
+        assert follower.next() == 1
+        time.sleep(2.2 if host else 0)  # Longer than a lease that is not renewed.
+        save(trainer, 2)
+        assert trainer.steps() == [1, 2]
+        follower.kill()
+        time.sleep(2.2 if host else 0)
+        save(trainer, 3)
+    assert os.listdir(folder) == ["step-000003.pt"]
+
+
+def test_a_follower_without_write_access_is_warned(folder, monkeypatch):
+    with CheckpointManager(folder) as trainer:
+        save(trainer, 1)
+
+    def deny(*arguments, **options):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(LocalStore, "put", deny)
+    with pytest.warns(UserWarning, match="may be deleted"):
+        assert list(trainer.follow(timeout=0)) == [1]
+
+
+def test_the_score_of_an_abandoned_step_is_not_given_to_its_successor(folder):
+    with CheckpointManager(folder) as manager:
+        save(manager, 1, 2)
+        for value in 1, 2:
+            manager.add_metrics(2, {"accuracy": value})
+        assert manager.metrics(2) == {"accuracy": 2}
+        manager.restore({}, 1)
+        save(manager, 2)
+        assert manager.metrics(2) == {}
+        with pytest.raises(FileNotFoundError, match="no step 9"):
+            manager.add_metrics(9, {"accuracy": 1})
+
+
+@pytest.mark.filterwarnings("error:Skipping")
+@pytest.mark.parametrize("request_name", ["open", "list_names"])
+def test_restore_looks_again_when_its_step_has_just_gone(request_name, folder, other, monkeypatch):
+    save(trainer := other(folder, keep_last=1), 1)
+    real, steps = getattr(LocalStore, request_name), [3, 2]
+
+    def overtaken(store, *arguments):
+        result = real(store, *arguments)
+        if steps:
+            save(trainer, steps.pop())
+        return result
+
+    monkeypatch.setattr(LocalStore, request_name, overtaken)
+    assert CheckpointManager(folder).restore(state := {"n": None}) == state["n"] == 3
