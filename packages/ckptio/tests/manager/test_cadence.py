@@ -107,6 +107,17 @@ def test_a_milestone_stays_one_when_it_is_saved_again(folder):
         assert manager.steps() == [12, 18]
 
 
+def test_a_late_score_can_make_an_old_milestone_the_best(folder):
+    options = {"keep_every": 4, "keep_last": 1, "keep_best": 1, "monitor": "loss"}
+    with CheckpointManager(folder, **options) as manager:
+        for step in 4, 5, 6:
+            manager.save(step, {}, {"loss": abs(step - 5)})
+        assert manager.steps() == [4, 5, 6]
+        manager.add_metrics(4, {"loss": -1})
+        manager.save(7, {})
+        assert manager.steps() == [4, 7]
+
+
 def test_steps_from_before_the_setting_count_as_milestones(folder):
     train(folder, range(1, 6), save_every=1, keep_last=None)
     train(folder, [6], keep_every=2, keep_last=1)

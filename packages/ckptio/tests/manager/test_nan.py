@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("error:Step .* has NaN")
 
 STATES = {
     "a module": lambda model: {"model": model},
+    "an optimizer": lambda model: {"model": model, "sgd": torch.optim.SGD(model.parameters())},
     "a state dict": lambda model: {"model": model.state_dict()},
     "a tensor": lambda model: {"w": model.weight.detach()},
 }

@@ -33,7 +33,8 @@ class OwnedFolder:
         self.steps: dict[int, Step] = {}
         self.frozen_files: set[str] = set()
         self._metadata: dict[int, StepMetadata] | None = None
-        self._late: dict[int, dict[str, float]] = {}
+        self._late: dict[int, dict[str, float]] = {}  # What is already merged into `_metadata`.
+        self._unsettled: set[int] = set()  # The steps that retention still has to look at.
         self._needed_by_stale: set[str] | None = None
 
     def open(self, step: int, position: int | None) -> None:
@@ -87,17 +88,18 @@ class OwnedFolder:
         self.claim(is_contested=True)
 
     def describe(self) -> dict[int, StepMetadata]:
-        """Return the metadata of the manager's own intact steps, with their late metrics."""
+        """Return the metadata of the manager's own intact steps, as of the last `prune`."""
         if self._metadata is None:
-            self._metadata = self.folder.all_metadata(self.steps)
-        own = dict(self._metadata)
-        return own | {n: own[n].with_metrics(late) for n, late in self._late.items() if n in own}
+            self._metadata, self._late = self.folder.all_metadata(self.steps), {}
+            self._unsettled = set(self._metadata)
+        return dict(self._metadata)
 
     def add(self, number: int, name: str, metadata: StepMetadata) -> None:
         """Note a step that was just committed."""
         old, self.steps[number] = self.steps.get(number), self.folder.remember(name, metadata)
         if self._metadata is not None:
-            self._metadata[number] = metadata
+            self._metadata[number] = metadata.with_metrics(self._late.get(number))
+            self._unsettled.add(number)
         if old and old.name != name:  # It was saved in the other layout before.
             self.ownership.require()
             self.folder.layout(old.name).remove()
@@ -118,7 +120,8 @@ class OwnedFolder:
             _logger.warning(
                 "Step %d is from an abandoned run; it is now %s.", number, store.child(new)
             )
-        self._late = self.folder.read_late_metrics()
+        self._metadata = None  # A settled step may now be among the last.
+        self.folder.read_late_metrics()
         self.folder.late_metrics.remove_all_but(self.steps)
 
     def set_aside_abandoned(self, went_back_to: tuple[int, ...]) -> None:
@@ -137,9 +140,10 @@ class OwnedFolder:
             return
         names = self.folder.control.list_names()
         self.ownership.require(names)
-        self._late = self.folder.late_metrics.read(names)
-        steps = self.describe()
-        surplus = {number: steps.pop(number) for number in self._retention.surplus(steps)}
+        steps = self._describe_with(self.folder.late_metrics.read(names))
+        unsettled = {number: steps[number] for number in list(self._unsettled) if number in steps}
+        surplus = {number: steps.pop(number) for number in self._retention.surplus(unsettled)}
+        self._unsettled = set(unsettled) - self._retention.settled(unsettled)
         spared, held = in_use(steps) if in_use else (), self._held(names)
         for number in surplus:
             if number not in held and number not in spared and (step := self.steps.get(number)):
@@ -150,6 +154,16 @@ class OwnedFolder:
             self._remove_frozen(
                 self.frozen_files - {each.frozen for each in self.describe().values()}
             )
+
+    def _describe_with(self, late: dict[int, dict[str, float]]) -> dict[int, StepMetadata]:
+        """Merge in the late metrics that are new. They may make any step the best."""
+        steps = self.describe()
+        for number, metrics in late.items():
+            if number in steps and metrics != self._late.get(number):
+                steps[number] = steps[number].with_metrics(metrics)
+                self._unsettled.add(number)
+        self._metadata, self._late = dict(steps), late
+        return steps
 
     def _held(self, control_names: list[str]) -> set[int]:
         """Return the steps that a live follower holds, and clear the dead ones' leases."""

@@ -55,7 +55,7 @@ class Retention:
         in_order, every = sorted(steps), self.milestone_steps
         # A metric may be NaN in a healthy run, so the last step with good weights stays as well.
         good_weights = next((n for n in reversed(in_order) if not steps[n].nan_weights), None)
-        good = {last_good(steps), good_weights} - {max(steps, default=None)}
+        good = {last_good(steps), good_weights} - set(in_order[-1:])
         return {
             "last": in_order[-(self.keep_last or 0) :],
             "best": self.ranked(steps)[: self.keep_best] if self.keep_best else [],
@@ -71,6 +71,11 @@ class Retention:
     def surplus(self, steps: Steps) -> list[int]:
         """Return the steps to delete, in order."""
         return sorted(set(steps).difference(*self.reasons(steps).values()))
+
+    def settled(self, steps: Steps) -> set[int]:
+        """Return the milestones that have no other role. Later decisions can leave them out."""
+        reasons = self.reasons(steps)
+        return set(reasons.pop("milestone")).difference(*reasons.values())
 
 
 def last_good(steps: Steps) -> int | None:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
 from ckptio._training import live_state
+
+_Span: TypeAlias = tuple[int, int, int, torch.dtype]  # A blob, a range of its bytes, and a dtype.
 
 _REAL_DTYPES = {
     **{each: each for each in (torch.float16, torch.bfloat16, torch.float32, torch.float64)},
@@ -18,7 +20,7 @@ _REAL_DTYPES = {
 
 
 class Weights:
-    """The parameters of a state's modules and optimizers; if none is saved, all of its tensors.
+    """The saved parameters of a state's optimizers; or else of its modules; or else all tensors.
 
     Buffers and plain values are left out, since they may hold NaN or infinity on purpose. For the
     same reason, infinity counts only in a parameter, and minus infinity, as in a mask, never does.
@@ -29,10 +31,13 @@ class Weights:
     ) -> None:
         blobs = [blob for each in captures for blob in each.blobs]
         numbers = {memory.storage_address(blob): number for number, blob in enumerate(blobs)}
-        self._spans = _spans(_parameters(state), numbers) if blobs else set()
-        self._are_parameters = bool(self._spans)
+        self._spans: set[_Span] = set()
+        self._are_parameters = True
+        if blobs:
+            self._spans = _spans(_trained(state), numbers) or _spans(_parameters(state), numbers)
         if blobs and not self._spans:
             self._spans = _spans(live_state.tensors_in(contents), numbers)
+            self._are_parameters = False
 
     def have_nan(self, captures: Sequence[Capture]) -> bool:
         """Read the weights in the same captures, or in a snapshot of them."""
@@ -48,22 +53,24 @@ class Weights:
         return False
 
 
+def _trained(state: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    for value in state.values():
+        if isinstance(value, torch.optim.Optimizer):
+            yield from (each for group in value.param_groups for each in group["params"])
+
+
 def _parameters(state: Mapping[str, Any]) -> Iterator[torch.Tensor]:
     for value in state.values():
         if isinstance(value, torch.nn.Module):
             yield from value.parameters()
-        elif isinstance(value, torch.optim.Optimizer):
-            yield from (each for group in value.param_groups for each in group["params"])
         elif isinstance(value, torch.nn.Parameter):
             yield value
 
 
-def _spans(
-    tensors: Iterable[torch.Tensor], numbers: dict[int, int]
-) -> set[tuple[int, int, int, torch.dtype]]:
-    """Return the blob, the range of bytes in it and the dtype, for each tensor that has a blob."""
+def _spans(tensors: Iterable[torch.Tensor], numbers: dict[int, int]) -> set[_Span]:
+    """Locate those of the tensors that lie in a blob, given each blob's number by its address."""
     spans = set()
-    for tensor in map(live_state.innermost, {id(each): each for each in tensors}.values()):
+    for tensor in map(live_state.innermost, tensors):
         storage = live_state.storage_of(tensor)
         if tensor.dtype not in _REAL_DTYPES or not isinstance(storage, torch.UntypedStorage):
             continue
