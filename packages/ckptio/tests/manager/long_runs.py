@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from ckptio import CheckpointManager
 from ckptio._manager import mirror
@@ -153,25 +153,24 @@ class LongRun(RuleBasedStateMachine):
         self.stop()
         self.start()
 
-    @precondition(lambda self: self.committed and not REMOTE.is_down)
-    @rule(data=st.data())
-    def go_back(self, data):
-        self.end_following()
-        step = data.draw(
-            st.sampled_from([n for n in self.committed if n % KEEP_EVERY == 0] or [None])
-        )
-        self.serials = self.call("restore", step)
-        assert step is None or self.serials[step] == self.committed[step]
-        REMOTE.is_down = data.draw(st.booleans())
-        self.save(1, waits=data.draw(st.booleans()))
+    # Hypothesis must draw the same whatever a kill's timing was, so no rule has a precondition.
+    @rule(choice=st.integers(0, 9), has_outage=st.booleans(), waits=st.booleans())
+    def go_back(self, choice, has_outage, waits):
+        if milestones := [step for step in self.committed if step % KEEP_EVERY == 0]:
+            self.end_following()
+            REMOTE.is_down = False
+            self.serials = self.call("restore", step := milestones[choice % len(milestones)])
+            assert self.serials[step] == self.committed[step]
+            REMOTE.is_down = has_outage
+            self.save(1, waits=waits)
 
     @rule()
     def switch_the_mirror(self):
         REMOTE.is_down = not REMOTE.is_down
 
-    @precondition(lambda self: self.is_saved)
     @rule()
     def follow(self):
+        self.save(1, waits=True)
         self.end_following()
         self.following = CheckpointManager(LOCAL).follow(timeout=0)
         self.held = next(self.following)

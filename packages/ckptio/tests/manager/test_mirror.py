@@ -1,8 +1,10 @@
 """`mirror=`: a fast folder that training waits for, and a safe one that it does not."""
 
+import itertools
 import os
 import shutil
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 
 import ckptio
 from ckptio import CheckpointManager
+from ckptio._storage.local import LocalStore
 from testkit.archives import damage_record
 
 during_an_outage = pytest.mark.filterwarnings("ignore:Steps are not reaching", "ignore:The mirror")
@@ -82,6 +85,21 @@ def test_a_slow_mirror_skips_all_but_milestones_the_best_and_the_newest(folder, 
     copied = [path for method, path in remote.requests if method == "put" and "step" in path]
     assert copied == [f"step-00000{step}.pt" for step in (1, 4, 5, 7)]
     assert steps_in(folder) == steps_in(remote) == [4, 5, 7]
+
+
+def test_a_mirror_copies_even_if_each_request_takes_longer_than_a_save(folder, remote, monkeypatch):
+    list_names = LocalStore.list_names
+
+    def slowly(store):
+        time.sleep(0.1 * ("remote/.ckptio" in store.address))
+        return list_names(store)
+
+    monkeypatch.setattr(LocalStore, "list_names", slowly)
+    steps, deadline = itertools.count(1), time.monotonic() + 20
+    with CheckpointManager(folder, mirror=remote, keep_last=1) as manager:
+        while not list(remote.folder.glob("step-*")):
+            assert time.monotonic() < deadline
+            save(manager, next(steps))
 
 
 def test_an_outage_warns_once_and_is_made_up_for_without_another_save(folder, remote, until):

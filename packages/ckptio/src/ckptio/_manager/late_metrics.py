@@ -44,7 +44,8 @@ class LateMetrics:
         """Remove the files from the last `read` that belong to other steps."""
         for name, (step, _) in list(self._known.items()):
             if step not in steps:
-                self._folder.child(name).remove()
+                with contextlib.suppress(PermissionError):  # The evaluator may be another user.
+                    self._folder.child(name).remove()
                 self._known.pop(name, None)
 
     def copy(self, other: "LateMetrics", steps: Container[int]) -> None:

@@ -141,7 +141,11 @@ class Mirror:
             try:
                 if not self._claim(offer):
                     return False
-                if not self._copy_next(offer):
+                self._tidy(offer)
+                # Those requests took time, so the offer's steps may be gone by now.
+                if (latest := self._offer) is None or latest.start is not offer.start:
+                    continue
+                if not self._copy_next(offer := latest):
                     self._copied = offer
             except (FileNotFoundError, ReplacedError):
                 if self._offer is offer:  # Otherwise the run has gone back, or saved a step again.
@@ -171,13 +175,15 @@ class Mirror:
         target.set_aside_abandoned(offer.metadata[newest].went_back_to)
         return True
 
-    def _copy_next(self, offer: _Offer) -> bool:
-        """Copy the oldest step that may not be skipped, and tell whether there was one."""
+    def _tidy(self, offer: _Offer) -> None:
         target = self._target
         self._source.late_metrics.copy(target.folder.late_metrics, target.steps)
         if offer.start:  # A process that only reads may have other settings than the run.
             target.prune()
-        there = target.describe()
+
+    def _copy_next(self, offer: _Offer) -> bool:
+        """Copy the oldest step that may not be skipped, and tell whether there was one."""
+        there = self._target.describe()
         missing = {
             number: each
             for number, each in offer.metadata.items()

@@ -172,7 +172,7 @@ class OwnedFolder:
             if lease.renewed_at():
                 held.add(lease.number)
             else:
-                lease.file.remove()
+                lease.clear()
         return held
 
     def _remove_frozen(self, unused: set[str]) -> None:

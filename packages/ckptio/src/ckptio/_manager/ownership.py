@@ -4,7 +4,6 @@ A lock refuses the second writer. A lease can't, as nothing shows at once whethe
 alive. So the newer writer takes over, and the older one finds out before it changes anything.
 """
 
-import contextlib
 from collections.abc import Iterable
 
 from ckptio._base.errors import printable
@@ -43,8 +42,7 @@ class Ownership:
             self._folder.control, _KIND, others[-1].number + 1 if others else 1
         )
         for other in others:
-            with contextlib.suppress(PermissionError):  # The higher number wins in any case.
-                other.file.remove()
+            other.clear()
 
     def is_held(self, control_names: list[str] | None = None) -> bool:
         """Raise `FileExistsError` if another writer has taken over and is still there.

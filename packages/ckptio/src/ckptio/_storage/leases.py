@@ -70,6 +70,11 @@ class Listed(NamedTuple):
             return None
         return modified if time.time() - modified < EXPIRY_SECONDS else None
 
+    def clear(self) -> None:
+        """Remove it, if that is allowed. One that has expired or was overtaken does no harm."""
+        with contextlib.suppress(PermissionError):
+            self.file.remove()
+
     def proves_alive(self) -> bool:
         """Wait until it is renewed, or has expired."""
         first, deadline = self.renewed_at(), time.monotonic() + EXPIRY_SECONDS
