@@ -120,7 +120,7 @@ def test_the_api_check_names_breaks_and_allows_the_rest():
     os.remove(f"{source}/_cli/diff.py")
     assert "No break since HEAD" in run_python(*check)
 
-    edit(f"{source}/__init__.py", "from ckptio._training.rng import RNGState\n", "")
+    edit(f"{source}/__init__.py", "    from ckptio._training.rng import RNGState\n", "")
     edit(f"{source}/_manager/manager.py", "keep_best", "keep_top")
     edit(f"{source}/_integrations/lightning_io.py", "def wait(", "def finish(")
     with pytest.raises(RuntimeError, match="These changes break") as failure:

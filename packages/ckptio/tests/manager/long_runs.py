@@ -159,10 +159,19 @@ class LongRun(RuleBasedStateMachine):
         if milestones := [step for step in self.committed if step % KEEP_EVERY == 0]:
             self.end_following()
             REMOTE.is_down = False
+            if (
+                has_outage
+            ):  # Then the mirror has later steps, and does not learn that they are stale.
+                self.save(2, waits=True)
+                self.close_and_restart()
             self.serials = self.call("restore", step := milestones[choice % len(milestones)])
             assert self.serials[step] == self.committed[step]
             REMOTE.is_down = has_outage
             self.save(1, waits=waits)
+            if has_outage and choice % 2:
+                self.stop()
+                REMOTE.is_down = False
+                self.start()
 
     @rule()
     def switch_the_mirror(self):

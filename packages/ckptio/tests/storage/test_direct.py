@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio._base import linux, memory
+from ckptio._base import buffers, linux
 from ckptio._format.zip import batches
 from ckptio._storage import direct
 from testkit.archives import damage_record
@@ -82,8 +82,10 @@ def test_what_is_cached_is_not_read_from_the_disk(large, path, monkeypatch):
 
 
 def test_a_snapshot_is_written_without_a_second_copy(large, path, monkeypatch):
-    copy, copied = memory.copy, []
-    monkeypatch.setattr(memory, "copy", lambda to, data: (copied.append(len(data)), copy(to, data)))
+    copy, copied = buffers.copy, []
+    monkeypatch.setattr(
+        buffers, "copy", lambda to, data: (copied.append(len(data)), copy(to, data))
+    )
     save_in_background(large, path)
     assert sum(copied) < direct.BLOCK_BYTES + 1000
     assert path.read_bytes() == sequential_bytes(large)

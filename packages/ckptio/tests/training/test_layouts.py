@@ -18,7 +18,7 @@ def test_a_step_changes_only_at_its_commit(layout, path):
 
     def write(value):
         state = {"w": torch.tensor(value), "n": value}
-        _, (archive, *shards), plan, records = distributed.collect(state, layout)
+        _, (archive, *shards), plan, records, _ = distributed.collect(state, layout)
         manifest = step.write(shards, plan, distributed.ranks)
         return lambda: step.commit(archive, records, manifest)
 

@@ -109,6 +109,12 @@ class FsspecStore(Url, Store):
             filesystem.rm_file(path)  # `rm` would take `e[1].ckpt` for a glob pattern.
         self._drop_cached_copy()
 
+    def remove_if_empty(self) -> None:
+        filesystem, path = self._backend()
+        if not filesystem.async_impl and self._list() == {}:  # Object stores have no empty folders.
+            with contextlib.suppress(OSError), translating_errors(self, OSError):
+                filesystem.rmdir(path)
+
     def _list(self, subfolder: str = "") -> dict[str, Any] | None:
         """Return fsspec's description of each entry, or None if there is no such folder."""
         filesystem, path = self._backend()

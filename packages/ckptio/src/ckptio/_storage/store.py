@@ -114,7 +114,6 @@ class Store(File, Protocol):
 
     def remove_if_empty(self) -> None:
         """Remove this folder if it is empty. An object store has no empty folders."""
-        return
 
     def copy(self, target: "Store") -> None:
         """Copy this file to any store, whole or not at all."""
