@@ -43,7 +43,7 @@ class Forked:
 
     def __init__(self, *arguments):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "ckptio._cli", "numpy", "pytest"])
+        context.set_forkserver_preload(["torch._dynamo", probe.__name__, "numpy", "pytest"])
         self._process = context.Process(target=run_script, args=(*arguments, os.getcwd()))
         self._process.start()
         self.pid, self.wait = self._process.pid, self._process.join

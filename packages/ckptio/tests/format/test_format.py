@@ -130,8 +130,10 @@ def test_equal_state_gives_equal_bytes_in_a_path_and_in_an_open_file(state, path
     assert buffer.getvalue() == path.read_bytes()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no such setting")
 def test_torch_may_be_set_to_calculate_offsets(state, path):
-    config = pytest.importorskip("torch.utils.serialization.config")
+    from torch.utils.serialization import config
+
     ckptio.save(state, path)
     with config.patch({"load.calculate_storage_offsets": True}):
         assert_identical(torch.load(path, mmap=True), state)

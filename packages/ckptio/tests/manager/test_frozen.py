@@ -168,6 +168,7 @@ def test_no_step_is_committed_without_its_shared_file(folder, disk):
             os.remove(*shared(folder))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torchao needs a newer torch")
 def test_quantized_weights_are_frozen_too(folder):
     quantization = pytest.importorskip("torchao.quantization")
 

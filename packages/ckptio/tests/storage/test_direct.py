@@ -121,7 +121,7 @@ def test_a_refused_request_goes_through_the_page_cache(call, accepted, large, pa
 
 def test_other_file_systems_keep_the_sequential_path(large, path, monkeypatch):
     monkeypatch.delattr(os, "pwrite")
-    with open(os.memfd_create("tmpfs"), "rb") as file:
+    with open("/proc/self/status", "rb") as file:
         assert not linux.is_on_local_disk(file.fileno())
     monkeypatch.setattr(linux, "_LOCAL_DISKS", set())
     ckptio.save(large, path)
