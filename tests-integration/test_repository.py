@@ -109,6 +109,7 @@ def edit(path, old, new):
 
 
 @pytest.mark.usefixtures("clone")
+@pytest.mark.slow
 def test_the_api_check_names_breaks_and_allows_the_rest():
     check, source = (ROOT / "tools/compare_api.py", "HEAD", "ckptio"), "packages/ckptio/src/ckptio"
     edit(f"{source}/__init__.py", '__version__ = "', '__version__ = "1')

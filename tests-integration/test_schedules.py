@@ -53,6 +53,8 @@ CASES = {
 
 @orders
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+@pytest.mark.compat
 def test_schedules_resume_bit_for_bit_beside_exact_resume(case, order, fit, tmp_path):
     saving, options = CASES[case]
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "run", "{step:02}", save_top_k=-1, **saving)

@@ -46,6 +46,8 @@ def stopping_at_every_report(trial, run):
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_end", "train_batch_end"])
+@pytest.mark.slow
+@pytest.mark.compat
 def test_with_exact_resume_a_stopped_trial_ends_bit_identical(on, order, namespace, trial, device):
     lib = importlib.import_module(namespace)
     options = {"lib": lib, "stateful": on == "train_batch_end", "device": device}

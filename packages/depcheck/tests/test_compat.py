@@ -71,6 +71,7 @@ def test_paddle_cuda_asks_paddle(env):
 
 
 @pytest.mark.parametrize("cache_dir", [None, "cache"])
+@pytest.mark.slow
 def test_the_next_import_gets_the_new_state(env, tmp_path, cache_dir):
     for version in "1.0", "2.0":
         files = {"ray/__init__.py": "", "ray/sub.py": f"VERSION = {version!r}"}

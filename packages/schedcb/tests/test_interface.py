@@ -202,6 +202,7 @@ def test_attaching_and_detaching(rig):
     assert second.loop(second.attach(schedule), stop=2).column() == [0.1, 0.05]
 
 
+@pytest.mark.slow
 def test_the_core_imports_no_framework_and_each_extra_is_named():
     script = """
 import sys, schedcb

@@ -131,6 +131,7 @@ def test_a_write_that_is_cut_short_goes_on(monkeypatch):
     assert_identical(cacher.retrieve("a"), state)
 
 
+@pytest.mark.slow
 def test_a_large_store_works_while_the_interpreter_exits():
     script = """
 import atexit, statecache, torch
@@ -158,6 +159,7 @@ def test_without_linuxs_calls_space_is_reused(tmp_path, monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_sigkill_leaves_nothing(tmp_path):
     script = """
 import sys, time, statecache, torch

@@ -70,6 +70,7 @@ def test_a_child_that_ends_too_early_shows_its_output():
         run_python("-c", "1 / 0")
 
 
+@pytest.mark.slow
 def test_a_race_takes_turns_and_reports_medians(monkeypatch):
     order, clock = [], [0]
     costs = {"a": iter([50, 1, 50, 9, 50, 2]), "b": iter([50, 4] * 3)}
@@ -84,6 +85,7 @@ def test_a_race_takes_turns_and_reports_medians(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark")
+@pytest.mark.slow
 def test_extra_memory_counts_a_spike_but_not_the_result():
     assert 90e6 < extra_memory(lambda: len(b"x" * 100_000_000)) < 110e6
     assert extra_memory(lambda: b"x" * 100_000_000) < 10e6
@@ -97,6 +99,7 @@ def test_a_leaked_descriptor_shows_although_another_has_closed(tmp_path):
     assert not open_descriptors() - before
 
 
+@pytest.mark.slow
 def test_asking_for_a_gpu_that_is_not_there_fails(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(RuntimeError, match="sees no GPU"):

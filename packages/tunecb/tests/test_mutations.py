@@ -77,6 +77,8 @@ def rates(groups):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.slow
+@pytest.mark.compat
 def test_the_values_are_those_of_a_run_begun_with_the_new_config(name, change, trial):
     interval = "epoch" if change == "gamma" else "step"
     make = functools.partial(module_for, build=SCHEDULERS[name], interval=interval)

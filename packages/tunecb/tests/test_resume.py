@@ -57,6 +57,8 @@ def stop_at_every_report(trial, make_callbacks, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
+@pytest.mark.compat
 def test_no_epoch_repeats_or_is_skipped(on, options, trial):
     expected = fit(module=make_module(with_schedulers), **options)
     trainer, events = stop_at_every_report(trial, lambda: [Report(on=on)], **options)

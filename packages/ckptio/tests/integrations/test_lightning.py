@@ -45,6 +45,8 @@ def steps_in(folder):
 @both_namespaces
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("filename", [None, "same-name"])
+@pytest.mark.slow
+@pytest.mark.compat
 def test_the_folder_ends_as_with_lightnings_own_plugin(
     namespace, background, filename, fit, tmp_path, disk
 ):
@@ -125,6 +127,7 @@ def test_objects_in_hyperparameters_need_trust(value, plugins, fit, path, monkey
     assert validate()
 
 
+@pytest.mark.slow
 def test_without_lightning_the_extra_is_named_and_the_core_does_not_need_it():
     script = """
 import sys, ckptio
@@ -170,6 +173,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+@pytest.mark.compat
 def test_a_resume_from_each_checkpoint_equals_the_uninterrupted_run(case, fit, path):
     saving, options = CASES[case]
     callback = pl.callbacks.ModelCheckpoint(path.parent, "{step:02}", save_top_k=-1, **saving)

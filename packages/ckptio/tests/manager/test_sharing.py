@@ -144,6 +144,7 @@ def test_an_old_machine_stops_once_a_new_one_writes_to_its_mirror(folder, remote
 
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])
+@pytest.mark.slow
 def test_a_dead_owner_does_not_block_a_restart_that_goes_back(host, place, other):
     save(first := other(place, host), 1, 2, 3)
     first.kill()
@@ -210,6 +211,7 @@ def test_a_stop_signal_ends_the_following(folder):
 
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])
+@pytest.mark.slow
 def test_a_hold_lasts_as_long_as_its_follower(host, folder, other):
     follower = other(folder, host)
     with CheckpointManager(folder, keep_last=1) as trainer:

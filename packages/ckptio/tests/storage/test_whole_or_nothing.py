@@ -122,6 +122,7 @@ def test_each_system_call_may_fail(fault, old, system):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_sigkill_at_each_system_call(old):
     reset(old)
     for number in range(len(calls_of_a_save(old))):
@@ -154,6 +155,7 @@ def test_sigkill_in_the_middle_of_a_large_write(system, path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.slow
 def test_a_live_writers_file_is_left_alone_however_old(path):
     with Child("-c", SAVE_FOREVER, path, "portable") as child:
         child.freeze_when(lambda: child.is_writing_in(path.parent) and [*path.parent.glob(".*")])

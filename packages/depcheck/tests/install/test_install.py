@@ -18,6 +18,7 @@ def tree(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_new_package_imports_at_once_and_an_upgrade_asks_for_a_restart(either_env):
     hook = {"tool.py": "import hooked", "tool.pth": "tool-lib", "tool-lib/hooked.py": ""}
     either_env.offer("tool", "1.0", hook, requires=["part==1.0"])
@@ -65,6 +66,7 @@ def test_uninstall_touches_only_that_distribution(either_env):
     assert tree(env.site) == before
 
 
+@pytest.mark.slow
 def test_a_target_is_upgraded_and_emptied_without_harm_to_its_neighbours(either_env):
     env, script = either_env, {"entry_points.txt": "[console_scripts]\nrun-a = space.a:main\n"}
     env.offer("space-a", "1.0", {"space/a/__init__.py": "", "space/a/old.py": ""}, info=script)

@@ -50,6 +50,8 @@ def under_lightning(rig, make, folder):
 
 
 @pytest.mark.parametrize("driver", [plain_loop, under_poutyne, under_lightning])
+@pytest.mark.slow
+@pytest.mark.compat
 def test_every_scheduler_gives_bare_torchs_values(case, driver, rig, tmp_path):
     for interval in ["epoch"] if case.name == "ReduceLROnPlateau" else ["step", "epoch"]:
         oracle = rig()

@@ -57,6 +57,8 @@ WRAPPERS = {
 
 
 @pytest.mark.compat
+@pytest.mark.slow
+@pytest.mark.compat
 def test_any_wrappers_restore_into_any_others(run):
     for wrap, rewrap in itertools.permutations(WRAPPERS.values(), 2):
         run.save(saved := trained(wrap(original := make_model(0))))

@@ -89,6 +89,8 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+@pytest.mark.compat
 def test_it_warns_exactly_when_the_batches_would_differ(case, run):
     options, done, reason = CASES[case]
 
