@@ -97,6 +97,7 @@ def test_the_whole_zoo_is_shown_compared_and_carried_over(run, device):
 
 
 @pytest.mark.slow
+@pytest.mark.compat
 def test_mutated_pickles_end_in_a_status_and_no_traceback(run):
     rng = random.Random(0)
 

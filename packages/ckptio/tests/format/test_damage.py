@@ -39,6 +39,7 @@ def overwrite(path, magic, offset, layout, *values):
 
 @both_writers
 @pytest.mark.slow
+@pytest.mark.compat
 def test_a_flipped_bit_in_any_record_is_named(save, system, device, path):
     save([torch.ones(5, device=device), torch.ones(3_000_001, device=device)], path)
     rng = random.Random(0)
@@ -129,6 +130,7 @@ def assert_right_or_refused(data):
 
 @pytest.mark.parametrize("data", ARCHIVES, ids=["ours", "theirs", "deflated"])
 @pytest.mark.slow
+@pytest.mark.compat
 def test_every_single_changed_byte_loads_right_or_is_refused(data):
     for offset, byte in enumerate(data):
         for other in byte ^ 1, byte ^ 8, 0, 255:

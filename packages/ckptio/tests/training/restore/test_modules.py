@@ -56,7 +56,6 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.compat
 @pytest.mark.slow
 @pytest.mark.compat
 def test_any_wrappers_restore_into_any_others(run):
