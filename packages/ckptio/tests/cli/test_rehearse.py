@@ -17,6 +17,7 @@ import torch
 import ckptio
 from ckptio._cli import main
 from ckptio._cli.rehearse import fingerprints, probe, runs
+from testkit.bench import extra_memory
 from testkit.manual import ROOT, blocks_in
 from testkit.zoo import ZOO
 
@@ -314,6 +315,14 @@ def test_a_fingerprint_is_the_same_after_a_save_and_a_load(name, tmp_path):
     ckptio.save(state := {"entry": ZOO[name]("cpu")}, tmp_path / "file.pt", durable=False)
     loaded = torch.load(tmp_path / "file.pt", weights_only=False)
     assert fingerprints.of_state(loaded) == fingerprints.of_state(state) != {}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark")
+def test_a_fingerprint_takes_bounded_memory():
+    weights = torch.ones(10_000, 10_000)  # 400 MB
+    state = {"whole": weights, "transposed": weights.t(), "one row": weights.view(1, -1)}
+    assert extra_memory(lambda: fingerprints.of_state(state)) < 100e6
 
 
 @pytest.mark.parametrize(

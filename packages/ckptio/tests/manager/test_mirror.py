@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import sys
 import threading
 import time
 import warnings
@@ -15,6 +16,7 @@ import ckptio
 from ckptio import CheckpointManager
 from ckptio._storage.local import LocalStore
 from testkit.archives import damage_record
+from testkit.bench import peak_anonymous_memory
 
 during_an_outage = pytest.mark.filterwarnings("ignore:Steps are not reaching", "ignore:The mirror")
 
@@ -233,3 +235,15 @@ def test_a_late_score_reaches_the_mirror_with_its_step(folder, remote):
 def test_the_mirror_must_be_another_folder(folder):
     with pytest.raises(ValueError, match="another folder"):
         CheckpointManager(folder, mirror=f"{folder}/")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's count of memory")
+@pytest.mark.parametrize(
+    ("mirror", "bound"), [("remote", 64e6), ("s3", 512e6)], indirect=["mirror"]
+)
+def test_a_copy_takes_bounded_memory(folder, mirror, bound):
+    state = {"w": torch.ones(250_000_000)}  # 1 GB
+    with CheckpointManager(folder, mirror=mirror, background=False) as manager:
+        assert peak_anonymous_memory(lambda: (manager.save(1, state), manager.close())) < bound
+    assert steps_in(mirror) == [1]

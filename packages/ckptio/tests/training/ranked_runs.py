@@ -288,6 +288,64 @@ def long_run():
         manager.save(5, resumed)
 
 
+def one_shard_each(value, group=WORLD):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = DeviceMesh.from_group(group, "cpu")
+    return {"w": DTensor.from_local(torch.tensor([value]), mesh, [Shard(0)])}
+
+
+def two_writers():
+    """Ranks 0 and 1 are a run, and ranks 2 and 3 are its requeued job."""
+    group, _ = dist.new_subgroups(2)
+    is_requeued = RANK >= 2
+    refused = []
+
+    def save(step):
+        try:
+            manager.save(step, one_shard_each(step, group))
+            manager.wait()
+        except FileExistsError:
+            refused.append(step)
+
+    with ckptio.CheckpointManager(folder, process_group=group, keep_last=1) as manager:
+        if not is_requeued:
+            save(11)
+        dist.barrier()
+        if is_requeued:
+            assert manager.restore(one_shard_each(0, group)) == 11
+            save(12)
+        dist.barrier()
+        if not is_requeued:
+            save(13)
+        dist.barrier()
+        # A lock refuses the newcomer. With a lease it takes over, and the old job is refused.
+        loser, kept = (13, 12) if "://" in folder else (12, 13)
+        assert refused == ([loser] if is_requeued == (loser == 12) else [])
+        reader = ckptio.CheckpointManager(folder, process_group=group)
+        assert reader.restore(state := one_shard_each(0, group)) == kept
+        assert state["w"].to_local().item() == kept
+
+
+def s3_requests():
+    from aiobotocore.client import AioBaseClient
+
+    requests, call = [], AioBaseClient._make_api_call
+    AioBaseClient._make_api_call = lambda *args: requests.append(args[1]) or call(*args)
+    options = {"process_group": WORLD, "keep_every": 1, "keep_best": 1, "monitor": "loss"}
+    with ckptio.CheckpointManager(folder, **options) as manager:
+        costs = []
+        for step in range(1, 31):
+            requests.clear()
+            manager.save(step, one_shard_each(step), {"loss": -step})
+            assert manager.best_step() == step
+            costs.append(len(requests))
+        # The least of three, because a lease may be renewed during any save.
+        assert 0 < min(costs[-3:]) == min(costs[2:5]), costs
+        assert len(manager.steps()) == 30
+
+
 def reshard():
     with pytest.warns(UserWarning, match=f"for 2 ranks, and there are {SIZE}"):
         ckptio.distributed.restore(state := sharded_state(7), f"{folder}/step-000004")

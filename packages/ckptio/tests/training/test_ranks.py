@@ -94,6 +94,18 @@ def test_a_sharded_run_with_a_clock_a_mirror_frozen_weights_and_nan(s3, tmp_path
     assert_identical(whole["optimizer"]["state"][2]["exp_avg"], expected["2.exp_avg"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_of_two_sharded_writers_one_is_refused_and_a_whole_step_stays(store, request, tmp_path):
+    parent = request.getfixturevalue("s3").new_bucket() if store == "s3" else tmp_path
+    run_ranks(4, SCRIPT, "two_writers", f"{parent}/run")
+
+
+@pytest.mark.slow
+def test_a_sharded_saves_requests_do_not_grow_with_the_steps_kept(s3):
+    run_ranks(2, SCRIPT, "s3_requests", f"{s3.new_bucket()}/run")
+
+
 @needs_fsdp
 @pytest.mark.slow
 def test_a_rank_killed_in_a_save_leaves_the_old_checkpoint_and_hangs_nobody(tmp_path):
