@@ -133,6 +133,24 @@ def test_the_api_check_names_breaks_and_allows_the_rest():
 
 
 @pytest.mark.usefixtures("clone")
+@pytest.mark.slow
+def test_the_api_check_minds_only_the_bases_that_users_can_name():
+    check = ROOT / "tools/compare_api.py", "HEAD", "depcheck", "schedcb"
+    source = "packages/schedcb/src/schedcb"
+    for path in "_schedule.py", "_drivers/_poutyne.py":
+        edit(f"{source}/{path}", "PoutyneSchedule", "Renamed")
+    assert "No break since HEAD" in run_python(*check)
+
+    for path in Path("packages").glob("*/src/**/*.py"):
+        text = path.read_text("utf-8").replace("Error(ModuleNotFoundError)", "Error(ImportError)")
+        path.write_text(text.replace("(Schedule):", "(Schedule.__base__):"), "utf-8")
+    with pytest.raises(RuntimeError, match="These changes break") as failure:
+        run_python(*check)
+    assert "Error` no longer derives from `ModuleNotFoundError`" in str(failure.value)
+    assert "no longer derives from `schedcb.Schedule`" in str(failure.value)
+
+
+@pytest.mark.usefixtures("clone")
 def test_a_tag_builds_its_package_alone():
     from statecache import __version__ as version
 

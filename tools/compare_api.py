@@ -10,6 +10,13 @@ from pathlib import Path
 
 import griffe
 
+MISJUDGED_BY_GRIFFE = {
+    # It takes the expression that sets an attribute, as in `self.x = f(x)`, for its value.
+    griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE,
+    # It takes a private base that has moved for a removed one. `inheritance` compares the bases.
+    griffe.BreakageKind.CLASS_REMOVED_BASE,
+}
+
 
 def exists(git_object: str) -> bool:
     asking = ["git", "cat-file", "-e", "--end-of-options", git_object]
@@ -23,6 +30,33 @@ def published_at(revision: str) -> list[str]:
     ]
 
 
+def public_classes(module: griffe.Module) -> Iterator[tuple[str, griffe.Class]]:
+    for member in module.members.values():
+        if not member.is_public:
+            continue
+        target = member.final_target if isinstance(member, griffe.Alias) else member
+        if isinstance(target, griffe.Module):
+            yield from public_classes(target)
+        elif isinstance(target, griffe.Class):
+            yield member.path, target
+
+
+def inheritance(package: griffe.Module) -> set[tuple[str, str]]:
+    """Pair each public class with each of its ancestors that is public or another package's."""
+    classes, pairs = dict(public_classes(package)), set()
+    for path, cls in classes.items():
+        ancestors = cls.mro()
+        pairs |= {(path, name) for name, other in classes.items() if other in ancestors}
+        pairs |= {
+            (path, base.canonical_path)
+            for each in [cls, *ancestors]
+            for base in each.bases
+            if isinstance(base, griffe.ExprName | griffe.ExprAttribute | griffe.ExprSubscript)
+            and not base.canonical_path.startswith(f"{package.name}.")
+        }
+    return pairs
+
+
 def breaks(name: str, revision: str) -> Iterator[str]:
     source = Path("packages", name, "src")
     if not source.is_dir():
@@ -31,9 +65,10 @@ def breaks(name: str, revision: str) -> Iterator[str]:
     old = griffe.load_git(name, ref=revision, search_paths=[source], allow_inspection=False)
     new = griffe.load(name, search_paths=[source], allow_inspection=False)
     for change in griffe.find_breaking_changes(old, new):
-        # griffe takes the expression that sets an attribute, as in `self.x = f(x)`, for its value.
-        if change.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
+        if change.kind not in MISJUDGED_BY_GRIFFE:
             yield change.explain(griffe.ExplanationStyle.MARKDOWN)
+    for path, base in sorted(inheritance(old.package) - inheritance(new.package)):
+        yield f"- `{path}` no longer derives from `{base}`"
 
 
 def main(revision: str, *names: str) -> None:
