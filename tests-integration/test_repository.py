@@ -141,6 +141,7 @@ def test_the_api_check_minds_only_the_bases_that_users_can_name():
         edit(f"{source}/{path}", "PoutyneSchedule", "Renamed")
     assert "No break since HEAD" in run_python(*check)
 
+    edit(f"{source}/_drivers/_lightning_callback.py", "(compat.CallbackBase):", ":")
     for path in Path("packages").glob("*/src/**/*.py"):
         text = path.read_text("utf-8").replace("Error(ModuleNotFoundError)", "Error(ImportError)")
         path.write_text(text.replace("(Schedule):", "(Schedule.__base__):"), "utf-8")
@@ -148,6 +149,7 @@ def test_the_api_check_minds_only_the_bases_that_users_can_name():
         run_python(*check)
     assert "Error` no longer derives from `ModuleNotFoundError`" in str(failure.value)
     assert "no longer derives from `schedcb.Schedule`" in str(failure.value)
+    assert "ScheduleCallback` no longer derives from `*_BASES`" in str(failure.value)
 
 
 @pytest.mark.usefixtures("clone")

@@ -13,7 +13,7 @@ import griffe
 MISJUDGED_BY_GRIFFE = {
     # It takes the expression that sets an attribute, as in `self.x = f(x)`, for its value.
     griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE,
-    # It takes a private base that has moved for a removed one. `inheritance` compares the bases.
+    # It counts private bases too, which may move or go. `inheritance` compares the others.
     griffe.BreakageKind.CLASS_REMOVED_BASE,
 }
 
@@ -42,7 +42,10 @@ def public_classes(module: griffe.Module) -> Iterator[tuple[str, griffe.Class]]:
 
 
 def inheritance(package: griffe.Module) -> set[tuple[str, str]]:
-    """Pair each public class with each of its ancestors that is public or another package's."""
+    """Pair each public class with each of its ancestors that is public or another package's.
+
+    Bases that are computed at run time, as in `class C(*bases)`, go by their source text.
+    """
     classes, pairs = dict(public_classes(package)), set()
     for path, cls in classes.items():
         ancestors = cls.mro()
@@ -51,7 +54,7 @@ def inheritance(package: griffe.Module) -> set[tuple[str, str]]:
             (path, base.canonical_path)
             for each in [cls, *ancestors]
             for base in each.bases
-            if isinstance(base, griffe.ExprName | griffe.ExprAttribute | griffe.ExprSubscript)
+            if isinstance(base, griffe.Expr)
             and not base.canonical_path.startswith(f"{package.name}.")
         }
     return pairs
