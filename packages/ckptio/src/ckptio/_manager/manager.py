@@ -25,6 +25,7 @@ from ckptio._manager.writer import StepWriter
 from ckptio._old_names import upgraded_manager
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
+from ckptio._training import prepared_loader
 from ckptio._training.distributed_state import DistributedState
 from ckptio._training.frozen_index import FrozenIndex
 from ckptio._training.ranks import Ranks
@@ -212,6 +213,7 @@ class CheckpointManager:
         """
         if step is not None:
             step = require_count("step", step, least=0)
+        prepared_loader.record_orders(state.values() if isinstance(state, Mapping) else ())
         self._writer.queue.wait()
         try:
             found = restore_newest(

@@ -21,6 +21,7 @@ from ckptio._storage.streams import Stream
 from ckptio._training import live_state
 from ckptio._training.layout import FileLayout, Layout
 from ckptio._training.loader import ResumableLoader
+from ckptio._training.loader.prepared import prepared
 from ckptio._training.ranks import Ranks
 from ckptio._training.reading import PARAMETERS_RECORD, Saved, rank_record, read_step
 from ckptio._training.restore.optimizers import record_parameters
@@ -156,17 +157,16 @@ class DistributedState:
             return capture(entries)
         for name, value in entries.items():
             if isinstance(value, DataLoader):
-                raise TypeError(
-                    f"state[{name!r}] is a DataLoader, which has no state to save. Wrap it in "
-                    "ckptio.ResumableLoader, and iterate over that."
-                )
+                raise live_state.stateless_loader_error(name)
         return capture_loadable(entries)
 
     def _own_names(self, state: Mapping[str, Any]) -> list[str]:
         return [
             name
             for name, value in state.items()
-            if name in self.per_rank or isinstance(value, RNGState | ResumableLoader)
+            if name in self.per_rank
+            or isinstance(value, RNGState | ResumableLoader)
+            or prepared(value)
         ]
 
     def _layout_for(self, contents: dict[str, Any]) -> type[Layout]:

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from ckptio._base import torch_compat
 from ckptio._format.pickles.keys import children
-from ckptio._training import stateful_loader
+from ckptio._training import prepared_loader, stateful_loader
+from ckptio._training.loader.prepared import prepared
 from ckptio._training.rng import RNGState
 
 _LEAVES = {torch.Tensor, torch.nn.Parameter, int, float, str}  # Asking `Mapping` is slow.
@@ -43,11 +44,25 @@ def check_state(state: Mapping[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, torch.Generator):
             raise TypeError(f"state[{name!r}] is a generator. Pass it to RNGState(...) instead.")
+        if prepared(value) and not _is_stateful(value):
+            raise stateless_loader_error(name)
         if not _is_stateful(value) and any(map(_is_stateful, children(value).values())):
             raise TypeError(
                 f"state[{name!r}] holds objects with a state_dict, which would be replaced rather "
                 "than restored. Give each a name of its own in the state."
             )
+
+
+def is_loader(value: object) -> bool:
+    """Tell whether `value` is a DataLoader, perhaps in accelerate's or Fabric's wrapper."""
+    return isinstance(value, DataLoader) or prepared(value) is not None
+
+
+def stateless_loader_error(name: str) -> TypeError:
+    return TypeError(
+        f"state[{name!r}] is a DataLoader, which has no state to save. Wrap it in "
+        "ckptio.ResumableLoader, and iterate over that."
+    )
 
 
 def walk(value: Any) -> Iterator[Any]:
@@ -108,7 +123,7 @@ def storages_held(state: Mapping[str, Any]) -> set[object]:
     """Return the storages that a save of `state` would write."""
     found = set()
     for value in state.values():
-        if not isinstance(value, DataLoader):  # Asking for its state would start its workers.
+        if not is_loader(value):  # Asking for its state would start its workers.
             with contextlib.suppress(
                 Exception
             ):  # Some objects have no state before their first use.
@@ -117,6 +132,7 @@ def storages_held(state: Mapping[str, Any]) -> set[object]:
 
 
 def _is_stateful(value: object) -> bool:
+    value = loader.inner if (loader := prepared(value)) else value
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, type)
 
@@ -126,4 +142,6 @@ def _state_of(value: Any) -> Any:
         return value.detach()
     if not _is_stateful(value):
         return value
+    if loader := prepared(value):
+        return prepared_loader.state_of(loader)
     return stateful_loader.state_of(value) if isinstance(value, DataLoader) else value.state_dict()

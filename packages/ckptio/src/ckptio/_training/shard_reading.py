@@ -14,11 +14,11 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import empty as empty_dtensor
-from torch.utils.data import DataLoader
 
 from ckptio._format.pickles.keys import KeyPath, children
 from ckptio._io.load import load_source
 from ckptio._storage.source import Source
+from ckptio._training.live_state import is_loader
 from ckptio._training.restore.wrappers import unwrapped
 from ckptio._training.shard_index import Item
 from ckptio._training.skeleton import map_tensors, tensor_name
@@ -104,7 +104,7 @@ class _LiveTensors:
         owner = self._state[name]
         if name not in self._live:
             # A loader's state_dict would start its workers, and holds nothing that is sharded.
-            has_state = hasattr(owner, "state_dict") and not isinstance(owner, DataLoader)
+            has_state = hasattr(owner, "state_dict") and not is_loader(owner)
             self._live[name] = owner.state_dict() if has_state else owner
             if isinstance(owner, torch.optim.Optimizer):
                 self._parameters[name] = [

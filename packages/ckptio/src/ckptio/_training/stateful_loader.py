@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ckptio._base.crc import crc32
 from ckptio._format.pickles.pickling import capture
+from ckptio._training.loader import layout
 from ckptio._training.rng import RNGState, is_generator
 
 _ADVICE = "Use ckptio.ResumableLoader around a plain DataLoader."
@@ -21,7 +22,12 @@ _PROBED_SAMPLES = 16
 
 def state_of(loader: Any) -> Any:
     """Return the state. If it was just loaded, don't build the iterator: `set_epoch` may follow."""
-    return vars(loader).get("next_iter_state") or loader.state_dict()
+    return pending_state(loader) or loader.state_dict()
+
+
+def pending_state(loader: Any) -> Any:
+    """Return a state that was loaded, until an iterator has been built from it."""
+    return vars(loader).get("next_iter_state")
 
 
 def load(loader: Any, saved: Any, rngs: Sequence[RNGState]) -> None:
@@ -36,7 +42,7 @@ def load(loader: Any, saved: Any, rngs: Sequence[RNGState]) -> None:
 
     def build_once() -> Any:
         del loader._get_iterator
-        with _preserving(rngs):
+        with preserving(rngs):
             return loader._get_iterator()
 
     loader._get_iterator = build_once
@@ -47,18 +53,47 @@ def start_iterator(loader: Any) -> None:
     loader.state_dict()
 
 
-def inexact_reason(loader: Any, saved: Any, rngs: Sequence[RNGState]) -> str | None:
+def drop_unused_iterator(loader: Any) -> None:
+    """Forget an iterator that `state_dict` has built, unless a loop has taken it."""
+    if loader._initial_iter_for_state_dict:
+        loader.load_state_dict({})
+
+
+def has_finished(saved: Any) -> bool:
+    """Tell whether the loop over the saved epoch had ended."""
+    return bool(saved.get("_iterator_finished"))
+
+
+def unfinished(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved | {"_iterator_finished": False}
+
+
+def is_last(loader: Any, saved: Any) -> bool:
+    return _batches_done(saved) == layout.length(loader)
+
+
+def keeps_its_order(samplers: Sequence[Any]) -> bool:
+    """Tell whether nested samplers are all torchdata's, which keep a state in their iterators."""
+    return all(type(each).__module__.startswith("torchdata.") for each in samplers)
+
+
+def inexact_reason(
+    loader: Any,
+    saved: Any,
+    rngs: Sequence[RNGState],
+    *,
+    is_order_known: bool = False,
+    loads_ahead: bool = False,
+) -> str | None:
     """Say why the batches after a restore will differ from the saved run's, if that can be seen."""
     is_known = "next_iter_state" in vars(loader) and isinstance(saved, dict)
     if not is_known or isinstance(loader.dataset, IterableDataset):
         return None
-    done = saved.get("_num_yielded", 0) + saved.get("_steps_since_snapshot", 0)
-    done += saved.get("_snapshot", {}).get("_snapshot_step", 0)
-    is_mid_epoch = done > 0 and not saved.get("_iterator_finished") and done != _length(loader)
+    done = _batches_done(saved)
+    is_mid_epoch = done > 0 and not (has_finished(saved) or is_last(loader, saved))
     sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
     own = [each for each in getattr(sampler, "__dict__", {}).values() if is_generator(each)]
-    # torchdata's samplers keep their state in their iterators.
-    if hasattr(sampler, "state_dict") or type(sampler).__module__.startswith("torchdata."):
+    if is_order_known or hasattr(sampler, "state_dict") or keeps_its_order([sampler]):
         own = [each for each in own if each is loader.generator]  # The loader also draws from it.
     elif is_mid_epoch and _draws(lambda: next(iter(copy.copy(sampler))), RNGState(*own)):
         return f"its {type(sampler).__name__} has no state, and draws a new order. {_ADVICE}"
@@ -67,17 +102,18 @@ def inexact_reason(loader: Any, saved: Any, rngs: Sequence[RNGState]) -> str | N
     workers_have_drawn = is_mid_epoch or (done > 0 and loader.persistent_workers)
     if loader.num_workers and workers_have_drawn and _has_random_workers(loader):
         return f"its workers draw random numbers, and their generators can't be saved. {_ADVICE}"
+    if loads_ahead and is_mid_epoch and not loader.num_workers and _has_random_workers(loader):
+        return f"its samples are random, and accelerate had loaded a batch ahead. {_ADVICE}"
     return None
 
 
-def _length(loader: Any) -> int | None:
-    with contextlib.suppress(TypeError):
-        return len(loader)
-    return None
+def _batches_done(saved: Any) -> int:
+    done = saved.get("_num_yielded", 0) + saved.get("_steps_since_snapshot", 0)
+    return int(done + saved.get("_snapshot", {}).get("_snapshot_step", 0))
 
 
 @contextlib.contextmanager
-def _preserving(rngs: Sequence[RNGState]) -> Iterator[None]:
+def preserving(rngs: Sequence[RNGState]) -> Iterator[None]:
     states = [rng.state_dict() for rng in rngs]
     try:
         yield
@@ -92,7 +128,7 @@ def _checksum(rng: RNGState) -> list[int]:
 
 
 def _draws(action: Callable[[], object], rng: RNGState) -> bool:
-    with _preserving([rng]), contextlib.suppress(StopIteration):
+    with preserving([rng]), contextlib.suppress(StopIteration):
         before = _checksum(rng)
         action()
         return _checksum(rng) != before

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ckptio._format.pickles.trial import require_loadable
 from ckptio._training.loader import compat, layout
+from ckptio._training.loader.prepared import is_split_by_reading
 from ckptio._training.loader.progress import Progress, checksum
 from ckptio._training.loader.reachable import reachable
 from ckptio._training.loader.seeding import Generators, Seeded, derive
@@ -105,7 +106,8 @@ class _Stream(IterableDataset[tuple[Any, _Report]]):
         self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
         self._collate = Seeded(loader.collate_fn, loader.collate_fn)
         self._cursors = [Cursor(**each) for each in progress.streams]
-        self._seed = derive(progress.seed, progress.epoch, layout.rank_of(loader)[0])
+        rank = 0 if is_split_by_reading(self.dataset) else layout.rank_of(loader)[0]
+        self._seed = derive(progress.seed, progress.epoch, rank)
         self._has_state = all(
             hasattr(self.dataset, name) for name in ("state_dict", "load_state_dict")
         ) and not compat.has_unsaved_buffer(self.dataset)

@@ -52,7 +52,7 @@ def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
     sampler = distributed_sampler(loader)
     batch_size = getattr(loader.batch_sampler, "batch_size", None)
     return {
-        "dataset length": _length(loader.dataset),
+        "dataset length": length(loader.dataset),
         "batch size": batch_size if isinstance(batch_size, int) else None,
         "DistributedSampler": (
             None
@@ -73,8 +73,8 @@ def set_epoch(target: Any, epoch: int, *, skip: object = None) -> None:
                 set_epoch(each, epoch, skip=skip)
 
 
-def _length(dataset: Any) -> int | None:
+def length(value: Any) -> int | None:
     try:
-        return len(dataset) if isinstance(dataset, Sized) else None
+        return len(value) if isinstance(value, Sized) else None
     except (TypeError, NotImplementedError):  # How a wrapper says that it has no length.
         return None

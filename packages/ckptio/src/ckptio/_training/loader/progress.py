@@ -40,6 +40,9 @@ class Progress:
     streams: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     previous_stream: dict[str, Any] | None = None
 
+    def copy(self) -> "Progress":
+        return dataclasses.replace(self, streams=list(self.streams))
+
     def start(self, epoch: int) -> None:
         self.epoch, self.position, self.offset = epoch, 0, 0
         self.checksum, self.streams = None, []

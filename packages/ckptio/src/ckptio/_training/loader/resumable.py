@@ -1,7 +1,9 @@
 """`ResumableLoader`: keep the place in a DataLoader's epochs, save it and restore it."""
 
+import collections
 import copy
 import dataclasses
+import itertools
 import operator
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from ckptio._training.loader import compat, layout
 from ckptio._training.loader.iterable import IterableStyle, loadable
 from ckptio._training.loader.map_style import MapStyle
+from ckptio._training.loader.prepared import Prepared, prepared
 from ckptio._training.loader.progress import Progress, checksum
 from ckptio._training.loader.workers import handled_signals
 
@@ -31,7 +34,8 @@ class ResumableLoader:
     length of a whole epoch.
 
     Args:
-        loader: An ordinary `torch.utils.data.DataLoader`.
+        loader: An ordinary `torch.utils.data.DataLoader`, or what accelerate's `prepare` or
+            Fabric's `setup_dataloaders` has made of one.
         seed: By default `torch.initial_seed()`. A restored state brings its own.
 
     Examples:
@@ -49,14 +53,17 @@ class ResumableLoader:
     _handles_other_ranks = True
 
     def __init__(self, loader: DataLoader[Any], *, seed: int | None = None) -> None:
-        _check_loader(loader)
+        self._given = prepared(loader) or Prepared(loader)
+        _check_loader(loader := self._given.own_share())
         seed = None if seed is None else _integer("seed", seed)
         self._loader = loader
         self._settings = layout.settings_of(loader)
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self._epochs = IterableStyle(loader) if self._is_iterable else MapStyle(loader)
         own_seeds = self._epochs.own_generators().own_seeds(seed)
-        self._progress = Progress(torch.initial_seed() if seed is None else seed, own_seeds)
+        seeds = self._given.shared((torch.initial_seed() if seed is None else seed, own_seeds))
+        self._progress = Progress(*seeds)
+        self._before_fetch: Progress | None = None
         self._fixed_seeds = checksum(compat.fixed_generator_states(loader.dataset))
         self._batches: Iterator[Any] | None = None
         self._signals = handled_signals()
@@ -78,16 +85,28 @@ class ResumableLoader:
             self._batches = self._progress.previous_stream = None
             self._progress.start(epoch)
 
+    @property
+    def sampler(self) -> "_EpochSetter":
+        """An object whose `set_epoch` sets `epoch`. Lightning starts each epoch through it."""
+        return _EpochSetter(self)
+
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        length = layout.length(self._loader)
+        with self._given.looping():
+            for batch in self._rest_of_epoch():
+                yield self._given.deliver(batch, is_last=self._progress.position == length)
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
         self._current_loop = this_loop = object()
         if self._signals != (signals := handled_signals()):
             self._batches, self._signals = None, signals  # Running workers would die of them.
         while self._current_loop is this_loop:
             # After an error `_batches` stays None, and the next loop loads the same batch again.
             batches, self._batches = self._batches, None
+            self._before_fetch = self._progress.copy()
             batches = batches or self._epochs.rest_of_epoch(self._progress)
             try:
                 batch = next(batches)
@@ -103,11 +122,30 @@ class ResumableLoader:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        return self._state_at(self._progress)
+
+    def _state_one_batch_back(self) -> dict[str, Any]:
+        """Return the state for a loop that has fetched a batch ahead of the one that it is at."""
+        return self._state_at(self._before_fetch or self._progress)
+
+    def _skip_to(self, position: int) -> None:
+        """Go on to a batch of this epoch, when there is no saved state to take it from."""
+        if position < self._progress.position:
+            self._progress.start(self.epoch)
+            self._batches = None
+        if not self._is_iterable and position != self._progress.position:
+            self._progress.position, self._batches = position, None
+        skipped = itertools.islice(
+            self._rest_of_epoch(), max(0, position - self._progress.position)
+        )
+        collections.deque(skipped, maxlen=0)
+
+    def _state_at(self, progress: Progress) -> dict[str, Any]:
         rank, ranks = layout.rank_of(self._loader)
         state = {"version": _VERSION, "rank": rank, "ranks": ranks, "settings": self._settings}
         state["fixed_seeds"] = self._fixed_seeds
-        streams = [loadable(cursor) for cursor in self._progress.streams]
-        return copy.deepcopy(state | vars(self._progress) | {"streams": streams})
+        streams = [loadable(cursor) for cursor in progress.streams]
+        return copy.deepcopy(state | vars(progress) | {"streams": streams})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to the saved batch. A state that does not fit raises before anything is changed."""
@@ -124,7 +162,7 @@ class ResumableLoader:
                 "continue bit for bit. Pass a fixed seed= to shuffle and interleave_datasets.",
                 stacklevel=2,
             )
-        self._progress, self._batches = saved, None
+        self._progress, self._batches, self._before_fetch = saved, None, None
 
     def _on_other_ranks(self, saved: Progress, state: Mapping[str, Any], ranks: int) -> Progress:
         if self._is_reshardable(state):
@@ -187,11 +225,19 @@ class ResumableLoader:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"loader": self._loader, "state": self.state_dict()}
+        return {"loader": self._given.wrapper, "state": self.state_dict()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         ResumableLoader.__init__(self, pickled["loader"], seed=pickled["state"]["seed"])
         self.load_state_dict(pickled["state"])
+
+
+class _EpochSetter:
+    def __init__(self, loader: ResumableLoader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.epoch = epoch
 
 
 def _check_loader(loader: Any) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader
 
 from ckptio._base.errors import MismatchError, printable
 from ckptio._format.zip.mapped import MappedRecords
-from ckptio._training import live_state, stateful_loader
+from ckptio._training import live_state, prepared_loader, stateful_loader
 from ckptio._training.loader import ResumableLoader
+from ckptio._training.loader.prepared import prepared
 from ckptio._training.reading import Saved
 from ckptio._training.restore import optimizers
 from ckptio._training.restore.modules import plan_module
@@ -92,11 +92,12 @@ class Restoration:
             return plan_module(target, saved, self._redirect)
         if isinstance(target, torch.optim.Optimizer):
             return self._plan_optimizer(name)
-        if isinstance(target, DataLoader):
+        if live_state.is_loader(target):
             rngs = [each for each in self._state.values() if isinstance(each, RNGState)]
-            if reason := stateful_loader.inexact_reason(target, saved, rngs):
+            kind: Any = prepared_loader if (wrapped := prepared(target)) else stateful_loader
+            if reason := kind.inexact_reason(wrapped or target, saved, rngs):
                 self.warnings.append(f"state[{name!r}] won't resume exactly: {reason}")
-            return Plan(functools.partial(stateful_loader.load, target, saved, rngs))
+            return Plan(functools.partial(kind.load, wrapped or target, saved, rngs))
         if isinstance(target, RNGState | ResumableLoader):
             try:
                 target._check(saved if isinstance(saved, Mapping) else {})

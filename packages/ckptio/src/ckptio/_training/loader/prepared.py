@@ -1,0 +1,145 @@
+"""The wrappers that accelerate and Fabric put around a DataLoader, behind one interface.
+
+It has every private name of theirs that ckptio uses, and imports neither. They were checked against
+accelerate 1.10 to 1.16, and Lightning 2.6.
+"""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset
+
+T = TypeVar("T")
+
+
+class Prepared:
+    """A DataLoader as a loop iterates over it. This base class is for one with no wrapper.
+
+    Attributes:
+        inner: The DataLoader inside the wrapper.
+        loads_ahead: Whether the wrapper loads a batch before it hands out the one before.
+    """
+
+    loads_ahead = False
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = self.inner = wrapper
+
+    def own_share(self) -> Any:
+        """Return a DataLoader that gives this rank its batches without the wrapper's help."""
+        return self.inner
+
+    def shared(self, value: T) -> T:
+        """Return rank 0's value, if the wrapper relies on all ranks drawing one order."""
+        return value
+
+    def looping(self) -> contextlib.AbstractContextManager[None]:
+        """Do what the wrapper does before and after a loop over it."""
+        return contextlib.nullcontext()
+
+    def deliver(self, batch: Any, *, is_last: bool) -> Any:
+        """Do what the wrapper does to a batch, such as moving it to the device."""
+        return batch
+
+    def place(self, *, has_finished: bool) -> tuple[int, bool]:
+        """Return the wrapper's epoch, and whether a loop is in it. `has_finished` is `inner`'s."""
+        raise NotImplementedError
+
+    def go_to(self, epoch: int, *, is_used_up: bool) -> None:
+        """Make the next loop one over `epoch`. If that `is_used_up`, it will have no batches."""
+        raise NotImplementedError
+
+
+class _Fabric(Prepared):
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper, self.inner = wrapper, wrapper._dataloader
+
+    def deliver(self, batch: Any, *, is_last: bool) -> Any:
+        move = sys.modules[type(self.wrapper).__module__].move_data_to_device
+        return batch if self.wrapper.device is None else move(batch, self.wrapper.device)
+
+    def place(self, *, has_finished: bool) -> tuple[int, bool]:
+        loops = self.wrapper._num_iter_calls
+        return (loops, False) if has_finished or not loops else (loops - 1, True)
+
+    def go_to(self, epoch: int, *, is_used_up: bool) -> None:
+        self.wrapper._num_iter_calls = epoch
+
+
+class _Accelerate(Prepared):
+    loads_ahead = True
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper, self.inner = wrapper, wrapper.base_dataloader
+        self._is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
+        self._device = wrapper.state.device if self._is_dispatcher else wrapper.device
+
+    def own_share(self) -> Any:
+        if not self._is_dispatcher or (state := self.wrapper.state).num_processes == 1:
+            return self.inner
+        # A dispatcher reads on rank 0 and sends out the parts. Here each rank reads for itself.
+        loader, splits = copy.copy(self.inner), self.wrapper.split_batches
+        if not (isinstance(loader.dataset, IterableDataset) and loader.batch_size):
+            raise TypeError(
+                "ResumableLoader can stand in for accelerate's dispatch_batches only over an "
+                "iterable dataset with a batch size. Pass dispatch_batches=False."
+            )
+        vars(loader)["dataset"] = sys.modules["accelerate.data_loader"].IterableDatasetShard(
+            *(loader.dataset, loader.batch_size, loader.drop_last),
+            *(state.num_processes, state.process_index, splits),
+        )
+        vars(loader)["batch_size"] //= state.num_processes if splits else 1
+        return loader
+
+    def shared(self, value: T) -> T:
+        first: T = sys.modules["accelerate.utils"].broadcast_object_list([value])[0]
+        return first
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        self.wrapper.begin()
+        try:
+            yield
+        finally:
+            self.wrapper.end()
+
+    def deliver(self, batch: Any, *, is_last: bool) -> Any:
+        self.wrapper.end_of_dataloader = is_last  # `accumulate` then steps the optimizer.
+        if self._device is None:
+            return batch
+        send = sys.modules["accelerate.utils"].send_to_device
+        return send(batch, self._device, non_blocking=self.wrapper._non_blocking)
+
+    def place(self, *, has_finished: bool) -> tuple[int, bool]:
+        open_loaders = self.wrapper.gradient_state.dataloader_references
+        return self.wrapper.iteration, any(each is self.wrapper for each in open_loaders)
+
+    def go_to(self, epoch: int, *, is_used_up: bool) -> None:
+        self.wrapper.iteration = epoch + is_used_up  # It does not count an empty loop.
+
+
+def prepared(value: object) -> Prepared | None:
+    """Return the interface to `value` if it is one of those wrappers."""
+    kind = type(value)  # accelerate's pose as the DataLoader inside, through `__class__`.
+    if kind.__module__ == "accelerate.data_loader" and hasattr(value, "base_dataloader"):
+        return _Accelerate(value)
+    return _Fabric(value) if kind.__name__ == "_FabricDataLoader" else None
+
+
+def is_split_by_reading(dataset: object) -> bool:
+    """Tell whether every rank reads this whole stream, and keeps its own part of it."""
+    return type(dataset).__name__ == "IterableDatasetShard"
+
+
+def is_seeded_by_epoch(sampler: object) -> bool:
+    return type(sampler).__name__ == "SeedableRandomSampler"
+
+
+def place_of_sampler(nested: list[Any]) -> tuple[object, str]:
+    """Return the object and the attribute that hold the innermost of these nested samplers."""
+    if type(nested[-1]).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's.
+        return nested[-1].dataset, "_sampler"
+    return nested[-2] if len(nested) > 1 else None, "sampler"
