@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ckptio._manager import mirror
+from ckptio._manager import copying
 from ckptio._storage import leases
 from testkit.outage import Remote
 
@@ -17,7 +17,7 @@ def folder(path):
 @pytest.fixture
 def remote(tmp_path, monkeypatch):
     """A store that can go down. A mirror tries it again after milliseconds."""
-    monkeypatch.setattr(mirror, "FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(copying, "FIRST_RETRY_SECONDS", 0.01)
     return Remote(tmp_path / "remote", monkeypatch.setattr)
 
 

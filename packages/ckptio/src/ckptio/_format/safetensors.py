@@ -11,11 +11,13 @@ import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import damaged, printable
+from ckptio._base.memory import Blob, Capture, DeviceBytes, view_of
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.keys import KeyPath, prune
 from ckptio._format.pickles.scan import Claim
 from ckptio._format.pickles.storages import MapLocation
 from ckptio._storage.source import Source
+from ckptio._storage.store import Write
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -83,6 +85,47 @@ def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
         return bytes(library.save(tensors, {"format": "pt"}))
     except KeyError as error:
         raise ValueError(f"safetensors has no dtype for {error}. Use --keys.") from error
+
+
+def capture(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None) -> Capture | None:
+    """Return the file's header and its tensors' live memory, or None for unusual tensors.
+
+    The library's own writer holds the GIL, so it would stop training from a background thread.
+    """
+    codes = {getattr(torch, name, None): code for code, name in _DTYPES.items()}
+    if not all(_is_dense(each) and each.dtype in codes for each in tensors.values()):
+        return None
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    blobs, end = list[Blob](), 0
+    # The widest dtypes come first, so that every tensor is aligned.
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
+        tensor = tensors[name].detach().resolve_conj().contiguous()
+        start, end = end, end + tensor.nbytes
+        shape = list(tensor.shape)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
+        storage = (tensor.clone() if tensor.storage_offset() else tensor).untyped_storage()
+        blobs.append((view_of if tensor.is_cpu else DeviceBytes)(storage, tensor.nbytes))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return Capture(len(text).to_bytes(_LENGTH_BYTES, "little") + text, blobs)
+
+
+def size_of(captured: Capture) -> int:
+    return len(captured.pickled) + sum(blob.nbytes for blob in captured.blobs)
+
+
+def write_to(captured: Capture, write: Write) -> None:
+    write([captured.pickled])
+    for blob in captured.blobs:
+        if isinstance(blob, DeviceBytes):
+            write([view_of(blob.as_tensor().cpu().untyped_storage(), blob.nbytes)])
+        elif blob.nbytes:
+            write([blob])
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def _stand_in(key: str, dtype: str, shape: list[int], nbytes: int) -> inert.Call:

@@ -1,23 +1,17 @@
 """`Mirror`: copy a run's steps to a second folder, on a queue that training does not wait for."""
 
-import logging
-import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ckptio._base.errors import CorruptCheckpointError
-from ckptio._io.jobs import JobQueue
+from ckptio._manager.copying import BackgroundCopy
 from ckptio._manager.folder import Folder, Step
 from ckptio._manager.metadata import StepMetadata
 from ckptio._manager.owned import OwnedFolder
 from ckptio._manager.retention import Retention
 from ckptio._manager.run import Listing
 from ckptio._storage.network import ReplacedError
-
-_logger = logging.getLogger("ckptio")
-
-FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
 
 
 @dataclass(eq=False)
@@ -37,29 +31,25 @@ class _Offer(NamedTuple):
     start: _Start | None
 
 
-class Mirror:
+class Mirror(BackgroundCopy):
     """Brings the second folder up to the latest offer, and applies retention there.
 
     Offers replace each other, so a mirror that falls behind skips steps. No lock guards the step
     that is being copied: `offer` publishes before it reads the pin, and the job pins before it
     reads the offer again.
-
-    Attributes:
-        refusal: Set once the second folder has turned out to be another run's or another writer's.
     """
 
     def __init__(
         self, source: Folder, target: Folder, retention: Retention, warn: Callable[[str], None]
     ) -> None:
+        super().__init__(target, warn)
         self._source, self._target = source, OwnedFolder(target, retention)
-        self._retention, self._warn, self._queue = retention, warn, JobQueue()
-        self.refusal: FileExistsError | None = None
+        self._retention = retention
         self._start: _Start | None = None
         self._offer: _Offer | None = None
         self._copied: _Offer | None = None
         self._pinned: int | None = None
-        self._retry_seconds = 0.0  # It is 0 unless there is an outage.
-        self._is_queued = self._is_closing = self._only_reads = self._was_cut_off = False
+        self._only_reads = self._was_cut_off = False
         self._unreadable: set[Step] = set()
 
     def begin(self, step: int, position: int | None) -> None:
@@ -69,7 +59,7 @@ class Mirror:
     def offer(self, steps: dict[int, Step], metadata: dict[int, StepMetadata]) -> Container[int]:
         """Have these steps copied. Return those that the first folder may not delete yet."""
         self._offer = _Offer(dict(steps), dict(metadata), self._start) if metadata else None
-        self._schedule(0)
+        self._schedule()
         return () if (pinned := self._pinned) is None else {pinned}
 
     def catch_up(self, listing: Listing) -> None:
@@ -87,12 +77,8 @@ class Mirror:
 
     def close(self) -> None:
         """Copy what is missing now, and raise if that fails."""
-        self._is_closing = True
-        self._queue.wait()
         try:
-            if self.refusal:
-                raise self.refusal
-            self._sync()
+            self._sync_a_last_time()
         except FileExistsError:
             raise
         except Exception as error:
@@ -105,35 +91,9 @@ class Mirror:
             self._offer = None
             self._target.ownership.release()
 
-    def _schedule(self, delay: float) -> None:
-        if not (self._is_queued or self._is_closing):
-            self._is_queued, due = True, time.monotonic() + delay
-            file = self._target.folder.control  # No reader of a step waits for that name.
-            self._queue.submit(
-                lambda: self._attempt(due), file, delay_while=lambda: time.monotonic() < due
-            )
-
-    def _attempt(self, due: float) -> None:
-        self._is_queued, is_hurried = False, time.monotonic() < due
-        if self._is_closing or self.refusal:
-            return
-        try:
-            is_done, self._retry_seconds = self._sync(), 0
-        except FileExistsError as error:
-            if self._start:
-                self.refusal = error
-                _logger.error("The mirror has stopped: %s", error)
-            return
-        except Exception as error:
-            problem = f"Steps are not reaching the mirror {self._target.folder.store}: {error}"
-            if is_hurried:  # As at exit. Another retry would be hurried too, without end.
-                _logger.error("%s", problem)
-            elif not self._retry_seconds:
-                self._warn(f"{problem} Training goes on, and the copy will be tried again.")
-            doubled = max(2 * self._retry_seconds, FIRST_RETRY_SECONDS)
-            is_done, self._retry_seconds = False, min(doubled, _LONGEST_RETRY_SECONDS)
-        if not (is_done or is_hurried):
-            self._schedule(self._retry_seconds or _LONGEST_RETRY_SECONDS)
+    def _refuse(self, error: FileExistsError) -> None:
+        if self._start:
+            super()._refuse(error)
 
     def _sync(self) -> bool:
         """Copy until nothing is missing. Return False if another writer may be at work there."""

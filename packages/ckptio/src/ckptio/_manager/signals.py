@@ -11,9 +11,7 @@ class StopFlag:
     """Is set by any of the given signals, from now until `close`."""
 
     def __init__(self, numbers: int | Iterable[int]) -> None:
-        wanted = {
-            _catchable(n) for n in ([numbers] if isinstance(numbers, (int, str)) else numbers)
-        }
+        wanted = catchable(numbers)
         if wanted and threading.current_thread() is not threading.main_thread():
             raise ValueError("stop_signals needs the main thread, where Python handles signals.")
         self.is_set, self.is_listening = False, bool(wanted)
@@ -34,7 +32,12 @@ class StopFlag:
         self.is_set = True
 
 
-def _catchable(number: Any) -> int:
+def catchable(numbers: int | Iterable[int]) -> frozenset[int]:
+    """Return the signals of a `stop_signals` argument, or raise if one can't be caught."""
+    return frozenset(map(_checked, [numbers] if isinstance(numbers, (int, str)) else numbers))
+
+
+def _checked(number: Any) -> int:
     if number not in signal.valid_signals() or getattr(signal, "SIGKILL", None) == number:
         raise ValueError(
             f"stop_signals takes signals that can be caught, as signal.SIGTERM; got {number!r}."

@@ -71,6 +71,12 @@ def make_folders(folder: str, *, durable: bool) -> None:
         sync_folder(parent)
 
 
+def sync_file(path: str) -> None:
+    """Sync a file that other code has written. Windows needs it open for writing."""
+    with _opened(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY) as fd:
+        _sync(fd)
+
+
 def sync_folder(folder: str) -> None:
     """Make a folder's entries survive a power cut, where the system has a way to."""
     try:

@@ -104,7 +104,7 @@ class Store(File, Protocol):
         return None
 
     def rename(self, new: "Store") -> None:
-        """Rename this file or folder within its parent folder.
+        """Rename this file or folder within its store.
 
         If the store can't rename a folder at once, it moves the files in alphabetical order.
         """

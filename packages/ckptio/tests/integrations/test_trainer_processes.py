@@ -1,0 +1,29 @@
+"""A prepared Trainer in processes of its own: killed, and on two ranks."""
+
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("accelerate")
+
+from testkit.kill import run_python, run_ranks
+
+pytestmark = pytest.mark.slow
+RUNS = Path(__file__).with_name("trainer_runs.py")
+
+
+def test_without_transformers_the_extra_is_named():
+    with pytest.raises(RuntimeError, match="Install the `transformers` extra"):
+        run_python(
+            "-c", "import sys; sys.modules['transformers'] = None; import ckptio.transformers"
+        )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(ranks, tmp_path):
+    assert "bit-identical" in run_python(RUNS, "killed", tmp_path, ranks)
+
+
+@pytest.mark.compat
+def test_streams_signals_callbacks_and_nodes_on_two_ranks(tmp_path):
+    assert all("checked" in output for output in run_ranks(2, RUNS, "ranked", tmp_path))

@@ -1,0 +1,209 @@
+"""A prepared Trainer resumes bit for bit, or says why it can't."""
+
+import shutil
+import signal
+import warnings
+
+import pytest
+import torch
+
+pytest.importorskip("accelerate")
+pytest.importorskip("transformers")
+
+import transformers
+
+from ckptio.transformers import prepare_trainer
+from testkit.compare import assert_identical, differences
+from testkit.finetuning import Plain, Rows, Stream, make_model, make_trainer, on, outcome
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*fork", "error::UserWarning:ckptio"),
+    pytest.mark.slow,
+    pytest.mark.compat,
+]
+
+
+@pytest.fixture
+def train(tmp_path, device):
+    def train(resume=None, *, name="run", stock=False, signals=(), **options):
+        options |= {key: options[key]() for key in ("callbacks", "data") if key in options}
+        trainer = make_trainer(tmp_path / name, device, **options)
+        if not stock:
+            prepare_trainer(trainer, stop_signals=signals)
+        torch.rand(1 if resume else 0)  # What happens before a resume must not matter.
+        step = isinstance(resume, int) and resume is not True
+        trainer.train(str(tmp_path / "run" / f"checkpoint-{resume}") if step else resume)
+        return trainer
+
+    return train
+
+
+def lora():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(make_model(), config)
+
+
+def experts():
+    """A model whose weights `save_pretrained` stores under other names."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+
+
+def drawing():
+    def draw(state, control):
+        torch.rand(1)
+
+    events = "train_begin", "epoch_begin", "step_begin", "step_end", "epoch_end", "save"
+    return [on(**dict.fromkeys(events, draw))]
+
+
+def short_epochs():
+    def stop(state, control):
+        control.should_epoch_stop = state.global_step == 3
+
+    return [on(step_end=stop)]
+
+
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9},
+    "metric_for_best_model": "loss",
+}
+CASES = {
+    "random batches": ({}, [1, 6, 7, 8, 14]),
+    "workers": ({"dataloader_num_workers": 2}, [3, 7]),
+    "persistent workers": (
+        {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+        [3, 7, 9],
+    ),
+    "accumulation": ({"gradient_accumulation_steps": 3}, [1, 2, 3, 4]),
+    "evaluation after each epoch": ({"eval_strategy": "epoch", **PLATEAU}, [6, 7, 14]),
+    "evaluation by steps": ({"eval_strategy": "steps", "eval_on_start": True}, [2, 3, 7]),
+    "saves after each epoch": ({"eval_strategy": "epoch", "save_strategy": "epoch"}, [7, 14]),
+    "max_steps in mid-epoch": ({"max_steps": 9, "eval_strategy": "epoch"}, [8, 9]),
+    "callbacks that draw": ({"callbacks": drawing}, [3, 7]),
+    "callbacks that draw, by epoch": ({"callbacks": drawing, "save_strategy": "epoch"}, [7]),
+    "a callback that ends an epoch": ({"callbacks": short_epochs}, [3, 5]),
+    "grouped by length": ({"train_sampling_strategy": "group_by_length"}, [3, 9]),
+    "stream": ({"data": Stream, "max_steps": 16}, [3, 7, 9]),
+    "stream, workers": ({"data": Stream, "max_steps": 16, "dataloader_num_workers": 1}, [3, 9]),
+    "peft": ({"model": lora}, [3]),
+    "renamed weights": ({"model": experts}, [3]),
+    "plain module": ({"model": Plain}, [3]),
+    "bfloat16": ({"model": lambda: make_model().bfloat16(), "optim": "adafactor"}, [3]),
+    "Seq2SeqTrainer": ({"kind": transformers.Seq2SeqTrainer}, [3]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resume_equals_the_uninterrupted_run(case, train):
+    options, steps = CASES[case]
+    expected = outcome(train(**options))
+    options = options | ({} if "save_strategy" in options else {"save_steps": 99})
+    for step in steps:
+        assert differences(outcome(train(step, name="again", **options)), expected) == [], step
+
+
+def test_the_skipped_batches_are_not_loaded(train):
+    first, second = Rows(), Rows()
+    train(data=lambda: first)
+    train(10, name="again", data=lambda: second)
+    assert second.loaded == first.loaded[13 + 6 :]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"}]
+)
+def test_with_fixed_batches_it_trains_as_the_stock_trainer_and_resumes_its_folders(options, train):
+    options = options | {"is_random": False, "logging_steps": 1}
+    expected = outcome(train(stock=True, **options))
+    for resume in None, 2, expected["step"] // 2:
+        assert_identical(outcome(train(resume, name="ours", **options, save_steps=99)), expected)
+
+
+def test_the_stock_trainer_resumes_its_folders(train):
+    expected = outcome(train(is_random=False))["weights"]
+    assert_identical(outcome(train(3, name="b", stock=True, is_random=False))["weights"], expected)
+
+
+def test_the_stock_trainer_is_not_exact_and_its_folders_get_a_warning(train):
+    expected = outcome(train(stock=True))["weights"]
+    assert differences(outcome(train(3, name="b", stock=True))["weights"], expected)
+    with pytest.warns(UserWarning, match="saved without prepare_trainer, and the batches are"):
+        assert train(3, name="c").state.global_step == 14
+
+
+def stopping_at(step, stop):
+    return lambda: [on(step_end=lambda state, control: state.global_step == step and stop(control))]
+
+
+@pytest.mark.parametrize("step", [3, 7])
+@pytest.mark.parametrize("strategy", ["epoch", "best", "no"])
+def test_a_stop_signal_saves_and_the_same_command_goes_on(step, strategy, train):
+    options = {"save_strategy": strategy, "eval_strategy": "epoch", **PLATEAU}
+    options |= {"save_total_limit": 1, "signals": signal.SIGUSR1}
+    send = stopping_at(step, lambda control: signal.raise_signal(signal.SIGUSR1))
+    assert train(True, callbacks=send, **options).state.global_step == step
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    expected = outcome(train(True, name="straight", **options))
+    assert_identical(outcome(train(True, **options)), expected)
+
+
+def test_a_run_that_a_callback_stopped_goes_on_as_if_it_had_not(train):
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch"}
+    stop = stopping_at(3, lambda control: setattr(control, "should_training_stop", True))
+    train(callbacks=stop, **options)
+    expected = outcome(train(name="straight", **options))["weights"]
+    assert_identical(outcome(train(True, **options))["weights"], expected)
+
+
+def test_early_stopping_keeps_its_count_and_its_verdict(train, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    options["callbacks"] = lambda: [transformers.EarlyStoppingCallback(3, 10.0)]
+    expected = outcome(train(**options))
+    assert expected["step"] == 4
+    assert_identical(outcome(train(True, **options)), expected)
+    shutil.rmtree(tmp_path / "run" / "checkpoint-4")
+    assert_identical(outcome(train(True, **options)), expected)
+
+
+class OwnLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(
+            self.train_dataset, 2, collate_fn=self.data_collator, num_workers=1, in_order=False
+        )
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        ({"save_only_model": True}, {}, "saved with save_only_model"),
+        ({}, {"per_device_train_batch_size": 3}, "batch size was 2 and is now 3"),
+        ({}, {"data": lambda: Rows(count=15)}, "dataset length was 13 and is now 15"),
+        ({"kind": OwnLoader}, {"kind": OwnLoader}, "loader can't be resumed.*in_order"),
+    ],
+)
+def test_where_it_cannot_be_exact_it_says_why(first, second, reason, train):
+    train(max_steps=3, **first)
+    warnings.filterwarnings("ignore", "The sampler's order")
+    with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
+        assert train(True, max_steps=9, **second).state.global_step == 9
+
+
+def test_ignore_data_skip_starts_the_epoch_again(train):
+    first, second = Rows(), Rows()
+    train(data=lambda: first)
+    train(10, name="again", data=lambda: second, ignore_data_skip=True)
+    assert second.loaded == first.loaded[13 : 13 + 8]
+
+
+def test_a_weight_that_the_folder_lacks_gets_a_warning(train):
+    def larger():
+        (model := Plain()).extra = torch.nn.Buffer(torch.ones(1))
+        return model
+
+    train(model=Plain, max_steps=1)
+    with pytest.warns(UserWarning, match=r"no weights for \['extra'\]"):
+        train(True, model=larger, max_steps=2)

@@ -1,0 +1,164 @@
+"""The fine-tunes that test_trainer_processes.py kills, and runs on two ranks."""
+
+import contextlib
+import functools
+import glob
+import importlib
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from ckptio._cli import main
+from ckptio.transformers import prepare_trainer
+from testkit.compare import assert_identical
+from testkit.finetuning import Plain, Rows, Stream, make_model, make_trainer, on, outcome
+from testkit.kill import join_ranks, leave_ranks
+
+warnings.filterwarnings("error", category=UserWarning, module="ckptio")
+KILLS = 6
+
+
+def join():
+    rank, count, _ = sys.argv[-1].split(",", 2)
+    os.environ |= {"RANK": rank, "WORLD_SIZE": count}
+    join_ranks()
+
+
+def fine_tune(folder, group, steps):
+    """The one command for the first run and for each restart."""
+    if group:
+        sys.argv.append(group)
+        join()
+    options = {"dataloader_num_workers": 1, "gradient_accumulation_steps": 2, "max_steps": 30}
+    options |= {"data": Rows(is_random=True, count=30), "save_total_limit": 2}
+    count = on(step_end=lambda state, control: setattr(steps, "value", steps.value + 1))
+    trainer = make_trainer(folder, model=lambda: make_model(64), callbacks=[count], **options)
+    prepare_trainer(trainer).train(resume_from_checkpoint=True)
+    torch.save(outcome(trainer), f"{folder}-{trainer.args.process_index}.pt")
+    Path(f"{folder}.modules").write_text(" ".join(sys.modules))
+    if group:
+        leave_ranks()
+
+
+def attempt(folder, ranks, should_kill=lambda steps: False):
+    """Fork the ranks, and SIGKILL them when `should_kill` says. Forking saves the imports."""
+    context, store = multiprocessing.get_context("fork"), f"{folder}-{time.time_ns()}"
+    steps = [context.Value("i", 0, lock=False) for _ in range(ranks)]
+    groups = [f"{rank},{ranks},{store}" if ranks > 1 else None for rank in range(ranks)]
+    children = [
+        context.Process(target=fine_tune, args=(folder, group, count))
+        for group, count in zip(groups, steps, strict=True)
+    ]
+    for child in children:
+        child.start()
+    while any(child.is_alive() for child in children) and not should_kill(steps[0].value):
+        assert not any(child.exitcode for child in children)
+        time.sleep(0.0005)
+    for child in children:
+        child.kill()
+    for child in children:
+        child.join()
+    return children[0].exitcode
+
+
+def killed(root, ranks):
+    ranks, rng, folder, inside = int(ranks), random.Random(0), Path(root, "run"), 0
+    assert attempt(Path(root, "straight"), ranks) == 0
+    for name in Path(root, "straight.modules").read_text().split():
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)  # Or each attempt would.
+    for number in range(KILLS):
+        delay = None if number % 2 else rng.uniform(0, 0.02)
+        moment = functools.partial(is_time, folder, rng.randint(1, 3), delay)
+        assert attempt(folder, ranks, moment) == -signal.SIGKILL
+        inside += (folder / "_staging").exists()
+        assert all(main(["verify", str(each)]) == 0 for each in folder.glob("checkpoint-*"))
+    assert inside >= 2
+    assert attempt(folder, ranks) == 0
+    for rank in range(ranks):
+        assert_identical(
+            torch.load(f"{folder}-{rank}.pt"), torch.load(f"{root}/straight-{rank}.pt")
+        )
+    listings = [
+        sorted(path.relative_to(each) for path in each.rglob("*"))
+        for each in (folder, Path(root, "straight"))
+    ]
+    assert listings[0] == listings[1]
+    assert sorted(os.listdir(folder)) == ["checkpoint-29", "checkpoint-30"]
+    print("bit-identical")
+
+
+def is_time(folder, least, delay, steps):
+    """After `least` steps, wait for `delay`, or else for a save that is half written."""
+    if steps < least:
+        return False
+    if delay is None:
+        return bool(glob.glob("_staging/*/model.safetensors", root_dir=folder))
+    time.sleep(delay)
+    return True
+
+
+def ranked(root):
+    rank = dist.get_rank()
+
+    def train(name, *, signals=(), **options):
+        trainer = make_trainer(Path(root, name), **{"max_steps": 8} | options)
+        prepare_trainer(trainer, stop_signals=signals).train(resume_from_checkpoint=True)
+        return trainer
+
+    def signal_rank_one(state, control):
+        if rank == 1 and state.global_step == 1:
+            signal.raise_signal(signal.SIGUSR1)
+
+    # One rank's signal stops both, and the ranks divide a stream between them.
+    expected = outcome(train("stream", data=Stream()))
+    stop = on(step_end=signal_rank_one)
+    stopped = train("stopped", data=Stream(), callbacks=[stop], signals=signal.SIGUSR1)
+    assert stopped.state.global_step == 1
+    assert_identical(outcome(train("stopped", data=Stream())), expected)
+
+    # A callback that only rank 1 has sees the folder that rank 0 writes.
+    def check(state, control):
+        assert main(["verify", f"{root}/best/checkpoint-{state.global_step}"]) == 0
+
+    best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = train("best", callbacks=[on(save=check)] if rank else [], max_steps=3, **best)
+    assert os.path.isdir(trainer.state.best_model_checkpoint)
+
+    # Each rank is a node with a disk of its own, and one lacks the newest checkpoint.
+    options = {"save_on_each_node": True, "max_steps": 3, "model": Plain}
+    with mock.patch.dict(trainer.args.distributed_state._shared_state, local_process_index=0):
+        with mock.patch.dict(os.environ, LOCAL_RANK="0"):
+            expected = outcome(train(f"node-{rank}", **options))
+            if rank:
+                shutil.rmtree(Path(root, "node-1", "checkpoint-3"))
+            resumed = train(f"node-{rank}", **options)
+        assert_identical(outcome(resumed), expected)
+        assert Path(root, f"node-{rank}", "checkpoint-3", "ckptio.json").exists()
+
+    trainer = make_trainer(Path(root, "sharded"))
+    fully_shard(trainer.model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    try:
+        prepare_trainer(trainer)
+    except NotImplementedError as error:
+        print("checked", error)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "killed":
+        killed(*sys.argv[2:])
+    else:
+        join()
+        ranked(sys.argv[2])
+        leave_ranks()
