@@ -155,6 +155,14 @@ CASES = {
     "validation mid-epoch": (AT_VALIDATION, {"loader": STATEFUL, "val_check_interval": 2}),
     "last batch": ({"every_n_train_steps": 4}, {}),
     "each step": (EACH_STEP, {"loader": STATEFUL}),
+    "each step, resumable": (EACH_STEP, {"loader": {"resumable": "noisy", "workers": 2}}),
+    "each step, resumable stream": (EACH_STEP, {"loader": {"resumable": "stream", "workers": 1}}),
+    "epoch end, resumable": ({}, {"loader": {"resumable": "noisy"}, "limit_train_batches": 3}),
+    "epoch end, resumable stream": ({}, {"loader": {"resumable": "stream"}}),
+    "validation, resumable stream": (
+        AT_VALIDATION,
+        {"loader": {"resumable": "stream"}, "val_check_interval": 2},
+    ),
     "each step, own generator": (EACH_STEP, {"loader": STATEFUL | {"generator": True}}),
     "each step, no validation": (
         EACH_STEP,
@@ -229,7 +237,7 @@ def test_lightning_alone_is_not_exact(fit, path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({}, "has no state_dict. Use torchdata"),
+        ({}, "has no state_dict. Wrap it in ckptio.ResumableLoader"),
         ({"loader": STATEFUL | {"sampler": torch.utils.data.RandomSampler}}, "draws a new order"),
         ({"loader": STATEFUL | {"workers": 1}}, "random state of loader workers"),
         ({"loader": STATEFUL, "model": {"monitor": "mean_loss"}}, "average of mean_loss"),

@@ -4,13 +4,13 @@ It has dropout, shuffling, AdamW, a scheduler on each step, and a plateau schedu
 moves at each of its steps. `lib` is `lightning.pytorch` or `pytorch_lightning`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 
 class _Regression:
@@ -60,6 +60,25 @@ def make_model(
     return model
 
 
+class _Noisy(Dataset[torch.Tensor]):
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.data[index] + torch.rand(4)
+
+
+class _Stream(IterableDataset[torch.Tensor]):
+    def __init__(self, data: torch.Tensor) -> None:
+        self.samples = _Noisy(data)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (self.samples[index] for index in torch.randperm(len(self.samples)).tolist())
+
+
 def make_loader(
     *,
     shuffle: bool = True,
@@ -67,8 +86,12 @@ def make_loader(
     generator: bool = False,
     workers: int = 0,
     sampler: Any = None,
+    resumable: str = "",
 ) -> Any:
-    """Build a loader of four batches, the last one short. `sampler` is called with the data."""
+    """Build a loader of four batches, the last one short. `sampler` is called with the data.
+
+    `resumable` is "noisy" or "stream", for a `ResumableLoader` over random samples.
+    """
     kind: Any = DataLoader
     if stateful:
         import pytest  # Here, because child processes that need no torchdata import this module.
@@ -77,6 +100,12 @@ def make_loader(
     own = torch.Generator().manual_seed(torch.initial_seed()) if generator else None
     data = torch.arange(56.0).view(14, 4).sin()
     order = {"shuffle": shuffle} if sampler is None else {"sampler": sampler(data)}
+    if resumable:
+        import ckptio
+
+        order = {} if resumable == "stream" else order
+        noisy = _Stream(data) if resumable == "stream" else _Noisy(data)
+        return ckptio.ResumableLoader(DataLoader(noisy, 4, **order, num_workers=workers))
     return kind(data, batch_size=4, **order, generator=own, num_workers=workers)
 
 

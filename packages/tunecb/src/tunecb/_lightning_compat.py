@@ -4,8 +4,10 @@ A callback has no public way to choose the checkpoint that `fit` loads, to run a
 `on_train_epoch_end`, or to correct where the loops resume. Checked against Lightning 2.6.
 """
 
+import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -30,6 +32,27 @@ else:
 
 
 __all__ = ["CallbackBase"]
+
+# Below the Trainer.
+_PRIVATE_NAMES = (
+    *("_checkpoint_connector.resume_start", "_logger_connector.on_epoch_end"),
+    *(f"fit_loop.{name}" for name in ("run", "reset", "on_advance_start", "on_advance_end")),
+    *(f"fit_loop.{name}" for name in ("epoch_progress", "on_iteration_done", "_restarting")),
+    *("fit_loop._data_fetcher", "fit_loop.epoch_loop.batch_progress"),
+    *("fit_loop.epoch_loop._results", "fit_loop.epoch_loop._num_ready_batches_reached"),
+    *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop.update_lr_schedulers"),
+)
+
+
+def require_private_names(trainer: Any) -> None:
+    for name in _PRIVATE_NAMES:
+        *path, last = name.split(".")
+        if last not in dir(functools.reduce(lambda x, part: getattr(x, part, None), path, trainer)):
+            version = sys.modules[type(trainer.fit_loop).__module__.partition(".")[0]].__version__
+            raise RuntimeError(
+                f"tunecb needs Trainer.{name}, which Lightning {version} lacks. Upgrade tunecb, or "
+                "use Lightning 2.6."
+            )
 
 
 def load_by_default(trainer: Any, fetch: Callable[[], AbstractContextManager[str | None]]) -> None:
@@ -92,8 +115,12 @@ def resume_loops(
         original()
         fit.epoch_progress.load_state_dict(epochs)
         on_data_ready()
-        # ckptio's ExactResume does the same and more. It replaces this patch in `on_train_start`.
-        _patch_once(fit, "on_advance_start", lambda begin: _enter_first_epoch(fit, epochs, begin))
+        # ckptio's ExactResume does the same and more, and only one of the two may.
+        others = (getattr(each, "_resumes_loops", None) for each in trainer.callbacks)
+        if not any(resumes(trainer) for resumes in others if resumes):
+            _patch_once(
+                fit, "on_advance_start", lambda begin: _enter_first_epoch(fit, epochs, begin)
+            )
 
     _patch_once(fit, "run", run)
     _patch_once(fit, "reset", reset)
@@ -102,9 +129,9 @@ def resume_loops(
 def remove_patches(trainer: Any) -> None:
     """Remove the one-shot patches that were never called."""
     for owner in trainer._checkpoint_connector, trainer._logger_connector, trainer.fit_loop:
-        for name, value in list(vars(owner).items()):
+        for value in list(vars(owner).values()):
             if isinstance(value, _OneShotPatch):
-                delattr(owner, name)
+                value.remove()
 
 
 def _enter_first_epoch(fit: Any, epochs: dict[str, Any], begin: Callable[[], None]) -> None:
@@ -153,15 +180,29 @@ def _is_after_last_batch(fit: Any) -> bool:
 
 
 class _OneShotPatch:
-    """Replaces a method for one call. `replacement` gets the original as its first argument."""
+    """Replaces a method for one call. `replacement` gets the original as its first argument.
+
+    It keeps any patch that was there before it, and any that comes on top of it.
+    """
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., None]) -> None:
         self._owner, self._name, self._replacement = owner, name, replacement
-        self._method = getattr(owner, name)
+        self._below, self._method = vars(owner).get(name), getattr(owner, name)
+        self._is_spent = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        vars(self._owner).pop(self._name, None)
-        self._replacement(self._method, *args, **kwargs)
+        if self._is_spent:
+            self._method(*args, **kwargs)
+        else:
+            self.remove()
+            self._replacement(self._method, *args, **kwargs)
+
+    def remove(self) -> None:
+        self._is_spent = True
+        if vars(self._owner).get(self._name) is self:
+            delattr(self._owner, self._name)
+            if self._below is not None:
+                setattr(self._owner, self._name, self._below)
 
 
 def _patch_once(owner: object, name: str, replacement: Callable[..., None]) -> None:

@@ -37,6 +37,7 @@ class Resumer(_lightning_compat.CallbackBase):
         self._saved: dict[str, Any] | None = None  # tunecb's state from the loaded checkpoint.
         self._foreign: list[tuple[Any, str]] = []  # The param-group keys that other callbacks set.
         self._is_own_choice = False  # Whether tunecb chose the checkpoint, rather than the user.
+        _lightning_compat.require_private_names(trainer)
         run.begin_fit()
         if filenames:
             fetch = functools.partial(self._fetch, run, filenames)

@@ -1,14 +1,18 @@
 """A Lightning callback that makes a resumed `fit` equal the uninterrupted one."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from ckptio._integrations import lightning_compat
+from ckptio._integrations import lightning_compat, lightning_flags
 from ckptio._integrations.lightning_compat import ELSEWHERE, MID_EPOCH, Loops, wrapped_sampler
 from ckptio._training import ddp
+from ckptio._training.loader import ResumableLoader
+from ckptio._training.restore.optimizers import keeping_saved_dtypes
 from ckptio._training.rng import RNGState
 
 _VERSION = 1
@@ -17,14 +21,20 @@ _VERSION = 1
 class ExactResume(lightning_compat.CallbackBase):
     """Makes `fit(ckpt_path=...)` go on bit for bit, or warns with the reason why it can't.
 
-    To each checkpoint it adds every rank's random state, training loaders and `callback_metrics`.
-    On resuming, it runs what Lightning would skip: a due validation, the end of the epoch, and
-    plateau steps. A checkpoint from the middle of an epoch needs a stateful loader.
+    To each checkpoint it adds every rank's random state, training loaders and `callback_metrics`,
+    and the `requires_grad` flags and modes that the fit has changed. On resuming, it runs what
+    Lightning would skip: a due validation, the end of the epoch, and plateau steps. A checkpoint
+    from the middle of an epoch needs a `ResumableLoader`, or another loader with a state.
 
     Args:
         generators: Further generators to restore, as for `RNGState`. A training loader's own and
             its sampler's are found without help.
     """
+
+    # These belong to one call of `fit`. Pickles from 0.1.0 lack them.
+    _first_flags: lightning_flags.Flags | None = None
+    _saved_dtypes: dict[str, torch.dtype | None] | None = None
+    _optimizer_hooks: contextlib.ExitStack | None = None
 
     def __init__(self, *generators: object) -> None:
         super().__init__()
@@ -41,6 +51,20 @@ class ExactResume(lightning_compat.CallbackBase):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._saved = None  # Left over if an earlier `fit` loaded it and had nothing to train.
+        if stage == "fit":
+            lightning_compat.require_private_names(trainer)
+            self._first_flags = self._saved_dtypes = None
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        saved, parameters = self._saved_dtypes, pl_module.named_parameters()
+        # If the parameters have a new dtype, their optimizer's state needs torch's cast to it.
+        if saved and all(saved.get(name, each.dtype) == each.dtype for name, each in parameters):
+            self._optimizer_hooks = hooks = contextlib.ExitStack()
+            optimizers = {str(n): each for n, each in enumerate(trainer.optimizers)}
+            hooks.enter_context(keeping_saved_dtypes(optimizers))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._remove_optimizer_hooks()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         state = self._final or self._collect(trainer, pl_module)
@@ -54,17 +78,35 @@ class ExactResume(lightning_compat.CallbackBase):
             _warn("the checkpoint was saved without this callback")
         elif self._saved["version"] > _VERSION:
             raise ValueError("A later ckptio wrote the checkpoint's ExactResume state. Upgrade.")
+        elif len(ranks := self._saved["ranks"]) == trainer.world_size > 1:
+            lightning_compat.give_own_loader_states(
+                checkpoint, ranks[trainer.global_rank]["loaders"]
+            )
+        weights = checkpoint.get("state_dict", {}).items()
+        self._saved_dtypes = {name: getattr(each, "dtype", None) for name, each in weights}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         saved, self._saved, self._final = self._saved, None, None
+        self._remove_optimizer_hooks()
+        loops = Loops(trainer)
+        # Whatever has set a flag until now does so in every run, so it is the user's choice.
+        self._first_flags = lightning_flags.read(pl_module, loops.training_modes)
+        if lightning_compat.shards_loaders(trainer) and any(map(_is_unsharded, loops.loaders)):
+            warnings.warn(
+                "Lightning can't divide a ResumableLoader between the ranks, so each gets all the "
+                "samples. Give the DataLoader inside it a DistributedSampler, or pass "
+                "use_distributed_sampler=False.",
+                stacklevel=2,
+            )
         if saved is None:
             return
+        lightning_flags.write(pl_module, saved.get("flags", {}))
         if len(saved["ranks"]) != trainer.world_size:
             _warn(
                 f"it was saved by {len(saved['ranks'])} ranks, and there are {trainer.world_size}"
             )
             return
-        loops, own = Loops(trainer), saved["ranks"][trainer.global_rank]
+        own = saved["ranks"][trainer.global_rank]
         for reason in own["doubts"]:
             _warn(reason)
 
@@ -98,6 +140,18 @@ class ExactResume(lightning_compat.CallbackBase):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         Loops(trainer).release()
+        self._remove_optimizer_hooks()
+
+    def _resumes_loops(self, trainer: Any) -> bool:
+        """Tell whether it will set the loops' position. tunecb asks, and then leaves that to it."""
+        saved = self._saved
+        if saved is None or len(saved["ranks"]) != trainer.world_size:
+            return False
+        return bool(saved["position"]["stage"] != ELSEWHERE)
+
+    def _remove_optimizer_hooks(self) -> None:
+        if hooks := vars(self).pop("_optimizer_hooks", None):
+            hooks.close()
 
     def _collect(self, trainer: Any, module: Any) -> dict[str, Any]:
         loops = Loops(trainer)
@@ -106,21 +160,30 @@ class ExactResume(lightning_compat.CallbackBase):
         # Gathering each rank's gradients would take a copy of the model per rank.
         parameters = module.named_parameters() if is_mid_step and trainer.world_size == 1 else ()
         metrics = trainer.callback_metrics.items()
+        now = lightning_flags.read(module, loops.training_modes)
+        flags = lightning_flags.changed(self._first_flags or now, now)
+        is_ahead = position["stage"] in MID_EPOCH and loops.has_fetched_ahead
         own = {
-            "loaders": [_state_of(loader) for loader in loops.loaders],
+            "loaders": [_state_of(loader, is_ahead=is_ahead) for loader in loops.loaders],
             "loader_rng": [each.get_state() for each in _generators_of(loops.loaders)],
             "rng": RNGState(*self._generators).state_dict(),
             "metrics": {k: v.detach().cpu() for k, v in metrics if isinstance(v, torch.Tensor)},
             "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
-            "doubts": list(_inexact_reasons(trainer, module, loops, position["stage"])),
+            "doubts": list(_inexact_reasons(trainer, module, loops, position["stage"], flags)),
         }
         ranks = [own] * trainer.world_size
         if trainer.world_size > 1 and torch.distributed.is_initialized():
             torch.distributed.all_gather_object(ranks, own)
-        return {"version": _VERSION, "position": position, "ranks": ranks}
+        return {"version": _VERSION, "position": position, "ranks": ranks, "flags": flags}
 
 
-def _state_of(loader: Any) -> Any:
+def _is_unsharded(loader: object) -> bool:
+    return isinstance(loader, ResumableLoader) and loader._is_same_on_all_ranks()
+
+
+def _state_of(loader: Any, *, is_ahead: bool) -> Any:
+    if is_ahead and isinstance(loader, ResumableLoader):
+        return loader._state_one_batch_back()
     return loader.state_dict() if hasattr(loader, "state_dict") else None
 
 
@@ -152,7 +215,9 @@ def _forgets_its_order(sampler: Any) -> bool:
     return hasattr(sampler, "generator") and not is_stateful
 
 
-def _inexact_reasons(trainer: Any, module: Any, loops: Loops, stage: str) -> Iterator[str]:
+def _inexact_reasons(
+    trainer: Any, module: Any, loops: Loops, stage: str, flags: lightning_flags.Flags
+) -> Iterator[str]:
     """Yield each reason why a resume from this moment may differ from the uninterrupted run."""
     if stage == ELSEWHERE:
         yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
@@ -160,6 +225,15 @@ def _inexact_reasons(trainer: Any, module: Any, loops: Loops, stage: str) -> Ite
         yield "the random state of persistent workers can't be saved"
     if ddp.has_first_step_order(trainer.strategy.model):
         yield f"{ddp.REASON}. Use DDPStrategy(find_unused_parameters=True)"
+    if (
+        trainer.world_size > 1
+        and isinstance(trainer.strategy.model, DistributedDataParallel)
+        and any(flags["requires_grad"].values())
+    ):
+        yield (
+            "DDP does not average the gradients of parameters that were frozen when it began, so "
+            "each rank has its own values, and only rank 0's are saved"
+        )
     for hook in lightning_compat.hooks_lost_to_a_resume(module, stage):
         yield f"the module's {hook} ran after the checkpoint was taken, and is not run again"
     if stage not in MID_EPOCH:
@@ -168,14 +242,16 @@ def _inexact_reasons(trainer: Any, module: Any, loops: Loops, stage: str) -> Ite
         if not all(hasattr(loader, "state_dict") for loader in loops.loaders):
             yield (
                 "the checkpoint is from the middle of an epoch, and the training loader has no "
-                "state_dict. Use torchdata's StatefulDataLoader, or save at the ends of epochs"
+                "state_dict. Wrap it in ckptio.ResumableLoader, or save at the ends of epochs"
             )
         elif any(_forgets_its_order(s) for loader in loops.loaders for s in _samplers_of(loader)):
             yield (
                 "in the middle of an epoch, the loader's sampler draws a new order. Use a stateful "
                 "one, or under DDP give the loader a DistributedSampler yourself"
             )
-        elif trainer.num_training_batches == float("inf"):
+        elif loops.has_fetched_ahead and not all(
+            isinstance(each, ResumableLoader) for each in loops.loaders
+        ):
             yield "the loader has no length, so Lightning had fetched a batch ahead, which is lost"
         elif any(getattr(loader, "num_workers", 0) for loader in loops.loaders):
             yield "in the middle of an epoch, the random state of loader workers can't be saved"

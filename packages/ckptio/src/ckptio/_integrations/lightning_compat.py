@@ -5,10 +5,13 @@ exactly there: its own restart skips a due validation, epoch-end hooks and plate
 the loader before a callback can restore the random state. Checked against Lightning 2.6.
 """
 
+import functools
 import importlib
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
@@ -46,17 +49,79 @@ EPOCH_END, BETWEEN_EPOCHS, ELSEWHERE = "epoch_end", "between_epochs", "elsewhere
 MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 
 
-def calling_model_checkpoint() -> tuple[Any, list[Any]]:
-    """Return the ModelCheckpoint that is saving, and every one that its Trainer has.
+# Below the Trainer's `fit_loop`.
+_PRIVATE_NAMES = (
+    *("_combined_loader", "_can_stop_early", "_last_train_dl_reload_epoch", "_data_fetcher"),
+    *("epoch_progress", "on_advance_start", "on_iteration_done", "update_restart_stage"),
+    *("epoch_loop._num_ready_batches_reached", "epoch_loop._should_accumulate"),
+    *("epoch_loop._results", "epoch_loop._batches_that_stepped", "epoch_loop.batch_progress"),
+    *("epoch_loop.reset", "epoch_loop.on_run_start", "epoch_loop.on_advance_end"),
+    *("epoch_loop.update_lr_schedulers", "epoch_loop.val_loop._module_mode"),
+)
 
-    Lightning does not tell a plugin who calls it, so this searches the call stack.
+
+def require_private_names(trainer: Any) -> None:
+    for name in _PRIVATE_NAMES:
+        *path, last = name.split(".")
+        owner = functools.reduce(lambda x, part: getattr(x, part, None), path, trainer.fit_loop)
+        if last not in dir(owner):
+            version = sys.modules[type(trainer.fit_loop).__module__.partition(".")[0]].__version__
+            raise RuntimeError(
+                f"ExactResume needs fit_loop.{name}, which Lightning {version} lacks. Upgrade "
+                "ckptio, or use Lightning 2.6."
+            )
+
+
+def around_saves(context: Callable[[Any, str], AbstractContextManager[None]]) -> None:
+    """Run each `Trainer.save_checkpoint` inside `context(trainer, path)`, from now on.
+
+    Lightning gives a plugin no way to reach its Trainer, so this wraps that public method, once.
     """
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def save_checkpoint(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            with context(self, str(filepath)):
+                original(self, filepath, *args, **kwargs)
+
+        vars(save_checkpoint)["_ckptio"] = True  # A later `functools.wraps` keeps it.
+        return save_checkpoint
+
+    for cls in (namespace.Trainer for namespace in _NAMESPACES):
+        if not hasattr(cls.save_checkpoint, "_ckptio"):
+            cls.save_checkpoint = wrap(cls.save_checkpoint)
+
+
+def model_checkpoints(trainer: Any) -> list[Any]:
     classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
-    for names in _locals_of_calls("_save_checkpoint"):
-        caller, trainer = names.get("self"), names.get("trainer")
-        if isinstance(caller, classes) and trainer is not None:
-            return caller, [each for each in trainer.callbacks if isinstance(each, classes)]
-    return None, []
+    return [each for each in trainer.callbacks if isinstance(each, classes)]
+
+
+def reads_after_saving(callback: Any, trainer: Any) -> bool:
+    """Tell whether a logger, or a ModelCheckpoint's subclass, may read the file it has saved."""
+    own = [each.callbacks.ModelCheckpoint._save_checkpoint for each in _NAMESPACES]
+    classes = [
+        cls for each in _NAMESPACES for cls in (each.loggers.Logger, each.loggers.TensorBoardLogger)
+    ]
+    idle = [None, *(cls.after_save_checkpoint for cls in classes)]
+    return type(callback)._save_checkpoint not in own or any(
+        getattr(type(logger), "after_save_checkpoint", None) not in idle
+        and getattr(logger, "_log_model", True)
+        for logger in trainer.loggers
+    )
+
+
+def give_own_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
+    """Replace rank 0's loader states, which Lightning would load on every rank."""
+    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    if "combined_loader" in saved:
+        saved["combined_loader"] = [state for state in states if state is not None]
+
+
+def shards_loaders(trainer: Any) -> bool:
+    """Tell whether Lightning gives each rank its part of a DataLoader."""
+    connector = trainer._accelerator_connector
+    return trainer.world_size > 1 and bool(connector.use_distributed_sampler)
 
 
 def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
@@ -93,6 +158,19 @@ class Loops:
     def loaders(self) -> list[Any]:
         combined = self._fit._combined_loader
         return [] if combined is None else list(combined.flattened)
+
+    @property
+    def has_fetched_ahead(self) -> bool:
+        """Whether Lightning has asked for the next batch already, as for a loader of no length."""
+        return self._fit._data_fetcher is not None and self._fit._data_fetcher.length is None
+
+    @property
+    def training_modes(self) -> dict[str, bool]:
+        """Each submodule's mode, by name, as it is outside a validation."""
+        modes = {
+            name: each.training for name, each in self._trainer.lightning_module.named_modules()
+        }
+        return modes | (self._epoch.val_loop._module_mode.mode if self._trainer.validating else {})
 
     @property
     def has_batches_left(self) -> bool:
@@ -156,8 +234,8 @@ class Loops:
             self._fit.restarting = True
             self._fit.update_restart_stage()  # So that on_train_epoch_start does not run twice.
             begin_epoch()
-            _intercept_once(self._epoch, "reset", lambda reset: None)
-            _intercept_once(self._epoch, "on_run_start", finish_batch)
+            _Patch(self._epoch, "reset", lambda reset: None)
+            _Patch(self._epoch, "on_run_start", finish_batch)
 
         def finish_batch(on_run_start: Callable[[Any], None], fetcher: Any) -> None:
             self._load_loaders(loader_states, for_new_epoch=False)
@@ -173,13 +251,15 @@ class Loops:
                 self._epoch._batches_that_stepped += not self.is_accumulating
 
         resume = reenter_epoch if stage in MID_EPOCH else start_next_epoch
-        _intercept_once(self._fit, "on_advance_start", resume)
+        if type(vars(self._fit).get("on_advance_start")).__module__.startswith("tunecb."):
+            del self._fit.on_advance_start  # tunecb 0.1.0 does not ask whether we do this work.
+        _Patch(self._fit, "on_advance_start", resume)
 
     def release(self) -> None:
         """Remove the patches of `continue_at`, in case the loops never reached them."""
-        vars(self._fit).pop("on_advance_start", None)
-        for name in "reset", "on_run_start":
-            vars(self._epoch).pop(name, None)
+        for value in [*vars(self._fit).values(), *vars(self._epoch).values()]:
+            if isinstance(value, _Patch):
+                value.remove()
 
     def _stage(self) -> str:
         epochs, batches = self._fit.epoch_progress.total, self._epoch.batch_progress.total
@@ -221,11 +301,28 @@ def _locals_of_calls(function_name: str) -> Iterator[dict[str, Any]]:
             yield frame.f_locals
 
 
-def _intercept_once(loop: Any, name: str, replacement: Callable[..., None]) -> None:
-    """Send the next call of a method to `replacement`, with the method as its first argument."""
+class _Patch:
+    """Sends the next call of a method to `replacement`, with the method as its first argument.
 
-    def once(*args: Any) -> None:
-        delattr(loop, name)
-        replacement(getattr(loop, name), *args)
+    It keeps any patch that was there before it, and any that comes on top of it.
+    """
 
-    setattr(loop, name, once)
+    def __init__(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
+        self._loop, self._name, self._replacement = loop, name, replacement
+        self._below, self._method = vars(loop).get(name), getattr(loop, name)
+        self._is_spent = False
+        setattr(loop, name, self)
+
+    def __call__(self, *args: Any) -> None:
+        if self._is_spent:
+            self._method(*args)
+        else:
+            self.remove()
+            self._replacement(self._method, *args)
+
+    def remove(self) -> None:
+        self._is_spent = True
+        if vars(self._loop).get(self._name) is self:
+            delattr(self._loop, self._name)
+            if self._below is not None:
+                setattr(self._loop, self._name, self._below)

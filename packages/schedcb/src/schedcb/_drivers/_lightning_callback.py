@@ -91,6 +91,7 @@ class LightningCallback(compat.CallbackBase):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._is_evaluating = stage != "fit"
         if stage == "fit":
+            compat.require_private_names(trainer)
             self._reset_fit_state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

@@ -4,8 +4,10 @@ Lightning has no public way to tell that a validation is due, to run a validatio
 resume, or to read a training metric's average before the epoch ends. Checked against Lightning 2.6.
 """
 
+import functools
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 _BASES = tuple(
@@ -28,6 +30,25 @@ else:
 
 
 __all__ = ["CallbackBase"]
+
+# Below the Trainer.
+_PRIVATE_NAMES = (
+    *("_logger_connector._first_loop_iter", "fit_loop._data_fetcher", "fit_loop.epoch_progress"),
+    *("fit_loop.epoch_loop._num_ready_batches_reached", "fit_loop.epoch_loop.batch_progress"),
+    *("fit_loop.epoch_loop._should_check_val_fx", "fit_loop.epoch_loop._results"),
+    *("fit_loop.epoch_loop.val_loop._results", "fit_loop.epoch_loop.val_loop.run"),
+)
+
+
+def require_private_names(trainer: Any) -> None:
+    for name in _PRIVATE_NAMES:
+        *path, last = name.split(".")
+        if last not in dir(functools.reduce(lambda x, part: getattr(x, part, None), path, trainer)):
+            version = sys.modules[type(trainer.fit_loop).__module__.partition(".")[0]].__version__
+            raise RuntimeError(
+                f"ScheduleCallback needs Trainer.{name}, which Lightning {version} lacks. Upgrade "
+                "schedcb, or use Lightning 2.6."
+            )
 
 
 def is_epoch_complete(trainer: Any) -> bool:

@@ -10,7 +10,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from ckptio._training.loader import compat, layout
 from ckptio._training.loader.iterable import IterableStyle, loadable
@@ -127,6 +134,11 @@ class ResumableLoader:
     def _state_one_batch_back(self) -> dict[str, Any]:
         """Return the state for a loop that has fetched a batch ahead of the one that it is at."""
         return self._state_at(self._before_fetch or self._progress)
+
+    def _is_same_on_all_ranks(self) -> bool:
+        """Tell whether the sampler is one of torch's that knows nothing of ranks."""
+        *_, sampler = layout.samplers(self._loader)
+        return type(sampler) in (RandomSampler, SequentialSampler, WeightedRandomSampler)
 
     def _skip_to(self, position: int) -> None:
         """Go on to a batch of this epoch, when there is no saved state to take it from."""
