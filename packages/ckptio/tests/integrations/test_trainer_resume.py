@@ -176,6 +176,17 @@ class OwnLoader(transformers.Trainer):
         )
 
 
+class OwnLoop(transformers.Trainer):
+    _run_epoch = transformers.Trainer._run_epoch
+
+
+def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer_and_is_told(train):
+    options = {"kind": OwnLoop, "is_random": False, "eval_strategy": "epoch", "logging_steps": 1}
+    expected = outcome(train(**options))
+    with pytest.warns(UserWarning, match="training loop of its own"):
+        assert_identical(outcome(train(9, name="again", **options)), expected)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "reason"),
     [

@@ -1,6 +1,7 @@
 """Copy captures into reusable host memory, so that training can go on while they are written."""
 
 import contextlib
+import mmap
 import os
 import threading
 import weakref
@@ -126,6 +127,12 @@ class BufferPool:
             return Snapshot(self, captures, postponed)
         finally:
             self.is_copying = False
+
+    def reserve(self, size: int, *, pinned: bool) -> None:
+        """Back the first snapshot's memory now, as fresh pages cost several copies' time."""
+        buffer = self.take(size, pinned=pinned)
+        buffer.tensor[:: mmap.PAGESIZE].zero_()
+        self.give_back(buffer)
 
     def give_back(self, buffer: Buffer) -> None:
         self._idle.append(buffer)

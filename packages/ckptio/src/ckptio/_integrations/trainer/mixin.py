@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 from typing import Any
 from unittest import mock
@@ -59,6 +60,8 @@ class _Inner(Trainer):  # type: ignore[misc]
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         compat.require_supported(self)
+        if trial is not None:
+            self._hp_search_setup(trial)  # A trial's folder may be named after its values.
         training = Training(self, self._ckptio_options, self._get_output_dir(trial))
         load_rng = super()._load_rng_state
         with contextlib.ExitStack() as stack:
@@ -92,11 +95,12 @@ class _Inner(Trainer):  # type: ignore[misc]
         return self._ckptio.position.start(*start, batches) if self._ckptio else start
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._ckptio and self._ckptio.position.is_resuming:
+        if self._ckptio and self._ckptio.checkpoint and kwargs.get("skip_scheduler"):
             return {}  # The first run has done `eval_on_start`.
         return super()._evaluate(*args, **kwargs)
 
-    def _run_epoch(self, **kwargs: Any) -> None:
+    def _run_epoch(self, *args: Any, **named: Any) -> None:
+        kwargs = inspect.signature(super()._run_epoch).bind(*args, **named).arguments
         if not self._ckptio:
             super()._run_epoch(**kwargs)
             return
@@ -146,7 +150,7 @@ class _Events(TrainerCallback):  # type: ignore[misc]
         self._training, self._load_stock_rng = training, load_stock_rng
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if self._training.position.is_resuming:
+        if self._training.checkpoint:
             self._training.position.resume_training(self._load_stock_rng)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:

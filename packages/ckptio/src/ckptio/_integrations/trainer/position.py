@@ -25,16 +25,13 @@ class Position:
 
     A checkpoint from an epoch's last step resumes inside that epoch, with no batches left. So the
     Trainer runs the epoch's end, which it would otherwise skip.
-
-    Attributes:
-        is_resuming: Whether the first epoch of a resume has yet to begin.
     """
 
     def __init__(self, trainer: Any, ranks: Ranks, folder: str | None) -> None:
         self._trainer, self._ranks, self._folder = trainer, ranks, folder
         self._saved: dict[str, Any] | None = None
         self._load_stock_rng: Callable[[], None] = lambda: None
-        self.is_resuming = folder is not None
+        self._is_resuming = folder is not None
         self._given: Any = None
         self._loader: ResumableLoader | None = None
         self._no_loader_reason = "the Trainer's class has a training loop of its own"
@@ -64,6 +61,8 @@ class Position:
         if saved and (changed := self._changed_settings(saved)):
             _warn(changed)
             self._saved = None
+        elif saved and saved["epoch"] is None:
+            pass  # The Trainer's class has its own loop, so its own arithmetic holds.
         elif saved and args.ignore_data_skip:
             epoch, batches = saved["epoch"] + saved["is_over"], 0
         elif saved:
@@ -92,7 +91,7 @@ class Position:
 
     def begin_epoch(self, epoch: int, given: Any, length: int) -> Any:
         """Return the loader for the Trainer's epoch, or None if the run has ended already."""
-        is_first, self.is_resuming, self._epoch_length = self.is_resuming, False, length
+        is_first, self._is_resuming, self._epoch_length = self._is_resuming, False, length
         if given is not self._given:
             self._given, self._loader = given, self._wrap(given)
         if not is_first:
@@ -142,7 +141,7 @@ class Position:
 
         return {
             "version": _VERSION,
-            "epoch": self._epoch,
+            "epoch": None if self._given is None else self._epoch,
             "batches": self._batches,
             "is_over": self._is_over,
             "has_ended": self._has_ended,

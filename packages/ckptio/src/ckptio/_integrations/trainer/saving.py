@@ -19,6 +19,7 @@ from ckptio._io import snapshot
 from ckptio._io.jobs import JobQueue
 from ckptio._io.manifest import Sealer, versions_in
 from ckptio._io.save import ArchiveWriter, queue_snapshot
+from ckptio._training.live_state import tensors_in
 from ckptio._training.ranks import Ranks
 
 
@@ -46,6 +47,17 @@ class Saver:
     def on_writers(self, work: Callable[[], object]) -> None:
         """Run `work` on each rank that has a folder to write. If one raises, all ranks raise."""
         self._ranks.each(work if self._is_writer else lambda: None)
+
+    def reserve(self) -> None:
+        """Get the snapshot's memory in the background. Call it once the optimizer has a state."""
+        if not (self._background and self._is_writer):
+            return
+        model = self._trainer.model
+        weights = [] if hasattr(model, "peft_config") else list(model.parameters())
+        tensors = [*weights, *tensors_in(list(self._trainer.optimizer.state.values()))]
+        size, pinned = sum(each.nbytes for each in tensors), any(each.is_cuda for each in tensors)
+        pool = snapshot.pools.setdefault(self._queue, snapshot.BufferPool())
+        self._queue.submit(lambda: pool.reserve(size, pinned=pinned), self._folder.staging)
 
     def begin(self) -> None:
         """Wait for the previous save. Call it before a subclass's code can write anything."""

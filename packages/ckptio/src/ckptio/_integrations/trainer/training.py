@@ -57,7 +57,7 @@ class Training:
         self._ranks = Ranks(dist.group.WORLD if trainer.args.world_size > 1 else None)
         self._poll, self._warnings = Poll(self._ranks), list[str]()
         self.saver = Saver(trainer, self._folder, self._ranks, background=options.background)
-        self.is_interrupted = self._is_in_step = False
+        self.is_interrupted = self._is_in_step = self._has_stepped = False
         self._saved_step: int | None = None
         self._rng_at_save: dict[str, Any] | None = None
 
@@ -80,7 +80,11 @@ class Training:
             self._ranks.in_background.each(self._close)  # The mirror may take any time.
 
     def end_step(self) -> None:
-        self._is_in_step = True
+        if not (
+            self._has_stepped or self._has_reader() or self._trainer.args.save_strategy == "no"
+        ):
+            self.saver.reserve()
+        self._is_in_step = self._has_stepped = True
         flags = self._stop.is_listening and self._poll.any(lambda: (self._stop.is_set, False))
         if flags and flags[0] and not self._trainer.control.should_training_stop:
             self.is_interrupted = self._trainer.control.should_training_stop = True
@@ -108,10 +112,8 @@ class Training:
             self.position.note_stop()
 
     def save(self, write: Callable[[], None], *, is_extended: bool) -> None:
-        args, callbacks = self._trainer.args, self._trainer.callback_handler.callbacks
-        is_pushed = args.push_to_hub and args.hub_strategy != "end"
-        has_reader = is_extended or is_pushed or any(map(compat.reads_folder_on_save, callbacks))
-        is_read, state = self._ranks.any(has_reader), self.position.collect()
+        is_read = self._ranks.any(is_extended or self._has_reader())
+        state = self.position.collect()
         self._saved_step, self._rng_at_save = (
             self._trainer.state.global_step,
             RNGState().state_dict(),
@@ -120,6 +122,12 @@ class Training:
 
     def path(self, step: int) -> str:
         return self._folder.checkpoint(step).address
+
+    def _has_reader(self) -> bool:
+        """Tell whether a callback or a push to the Hub needs each folder as soon as it is saved."""
+        args, callbacks = self._trainer.args, self._trainer.callback_handler.callbacks
+        is_pushed = args.push_to_hub and args.hub_strategy != "end"
+        return is_pushed or any(map(compat.reads_folder_on_save, callbacks))
 
     def _close(self) -> None:
         self.saver.close()
