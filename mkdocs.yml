@@ -16,6 +16,8 @@ nav:
       - restoring.md
       - rehearse.md
       - lightning.md
+      - transformers.md
+      - accelerate.md
       - stores.md
       - distributed.md
       - command.md

@@ -17,7 +17,8 @@ from testkit.manual import PAGES, ROOT, blocks_in, code_blocks
 
 # What a page needs if it has this word, and a stock GPU image may lack.
 OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchdata")}
-OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib"}
+OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib", "transformers": "accelerate"}
+OPTIONAL |= {"accelerate": "accelerate"}
 
 
 def pages_with(language):
