@@ -30,6 +30,7 @@ PORTABLE_TESTS = [
     "packages/schedcb",
     *(f"tests-integration/test_stored_{name}.py" for name in ("ckptio", "schedcb")),
 ]
+SERVERS = ROOT / ".nox" / "_servers"
 ON_THE_CPU = "--device=cpu"
 NO_GPU = (
     "tests-cuda needs an NVIDIA GPU, and found none. `-s tests` runs the suites on the CPU, and "
@@ -111,6 +112,14 @@ def install(
     session.install(torch, "--no-compile", *options, *group(group_name), *editables)
 
 
+def server_settings() -> dict[str, str]:
+    """Return the environment variables that point to what `servers` has installed."""
+    settings = {"PATH": os.pathsep.join([str(SERVERS / "bin"), os.environ["PATH"]])}
+    if (library := SERVERS / "lib" / "libfuse3.so").exists():
+        settings["FUSE_LIBRARY_PATH"] = str(library)
+    return settings
+
+
 def pytest(session: nox.Session, *options: str) -> None:
     """Run pytest with the arguments after `--`, in which a package's name selects its tests."""
     folders = {package.name: f"packages/{package.name}" for package in PACKAGES}
@@ -120,11 +129,23 @@ def pytest(session: nox.Session, *options: str) -> None:
         for before, word in zip(["", *words], words, strict=False)
     ]
     # Idle threads spin, and would take the cores from the other workers and the tests' children.
-    session.run("python", "-m", "pytest", *options, *arguments, env={"OMP_NUM_THREADS": "1"})
+    env = {"OMP_NUM_THREADS": "1", **server_settings()}
+    session.run("python", "-m", "pytest", *options, *arguments, env=env)
 
 
 IN_PARALLEL = "--numprocesses=auto", "--maxprocesses=4", "--dist=loadgroup"
 WITHOUT_REPOSITORY = [f"--ignore={path}" for path in REPOSITORY_TESTS]
+
+
+@nox.session(default=False, venv_backend="none")
+def servers(session: nox.Session) -> None:
+    """Install MinIO, Azurite and libfuse for the tests of stores and mounts, with micromamba."""
+    if (SERVERS / "bin" / "azurite-blob").exists():
+        return
+    programs = ["minio-server", "nodejs=22", *(["libfuse3"] if sys.platform == "linux" else [])]
+    session.run("micromamba", "create", "-yq", "-p", SERVERS, "-c", "conda-forge", *programs)
+    npm = "npm", "install", "--global", "--silent", f"--prefix={SERVERS}"
+    session.run(*npm, "azurite@3.37.0", env=server_settings())
 
 
 @nox.session
@@ -236,7 +257,7 @@ def bench(session: nox.Session) -> None:
     for script in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py")):
         path = script.relative_to(ROOT).as_posix()
         if any(word in path for word in session.posargs or [""]):
-            session.run("python", path)
+            session.run("python", path, env=server_settings())
 
 
 @nox.session(default=False)

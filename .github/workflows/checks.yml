@@ -37,8 +37,8 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: tools
-          create-args: --channel conda-forge python=3.11 minio-server
-      - run: python noxfile.py -s "$SESSION"
+          create-args: --channel conda-forge python=3.11
+      - run: python noxfile.py -s servers "$SESSION"
         shell: bash -el {0}
         env:
           SESSION: ${{ matrix.session }}

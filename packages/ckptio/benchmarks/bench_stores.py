@@ -17,7 +17,8 @@ import ckptio
 from testkit.bench import Report, extra_memory, race
 from testkit.kill import Child
 from testkit.proxy import Proxy
-from testkit.s3 import MISSING_SERVER, S3Server
+from testkit.s3 import S3Server
+from testkit.server import MISSING_SERVER
 from testkit.workloads import gpt2_weights, with_adamw_state
 
 DELAY, RATE = 0.02, 10e6
@@ -89,6 +90,6 @@ def main(server):
 
 if __name__ == "__main__":
     if not S3Server.is_installed():
-        sys.exit(f"This benchmark {MISSING_SERVER}.")
+        sys.exit(f"This benchmark needs `minio` on the PATH, {MISSING_SERVER}.")
     with tempfile.TemporaryDirectory() as folder, S3Server(Path(folder, "s3")) as server:
         main(server)

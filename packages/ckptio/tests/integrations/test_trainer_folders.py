@@ -284,10 +284,10 @@ def test_a_second_train_and_model_init_work(make, folder):
     assert names(folder) == ["3", "4"]
 
 
-@pytest.mark.parametrize("place", ["folder", "memory", "s3"])
+@pytest.mark.parametrize("place", ["folder", "memory", "s3", "az", "gs"])
 def test_a_new_machine_resumes_from_the_mirror(place, make, folder, tmp_path, request):
     mirror = {"folder": str(tmp_path / "mirror"), "memory": f"memory://{tmp_path.name}"}.get(place)
-    mirror = mirror or f"{request.getfixturevalue('s3').new_bucket()}/run"
+    mirror = mirror or f"{request.getfixturevalue(place).new_bucket()}/run"
     options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     options |= {"metric_for_best_model": "loss", "greater_is_better": True, "save_total_limit": 2}
     (straight := make(into=tmp_path / "straight", **options)).train()

@@ -48,10 +48,10 @@ def leave_uncopied(manager):
         manager.close()
 
 
-@pytest.fixture(params=["remote", "memory", "s3"])
+@pytest.fixture(params=["remote", "memory", "s3", "az", "gs"])
 def mirror(request, tmp_path):
-    if request.param == "s3":
-        return f"{request.getfixturevalue('s3').new_bucket()}/run"
+    if request.param not in ("remote", "memory"):
+        return f"{request.getfixturevalue(request.param).new_bucket()}/run"
     return request.getfixturevalue("remote") if request.param == "remote" else f"memory:/{tmp_path}"
 
 
@@ -144,9 +144,11 @@ def test_an_unreachable_mirror_never_starts_a_run_from_scratch(folder, remote):
         restored(manager)
 
 
-def test_a_missing_bucket_is_no_empty_mirror(folder, s3):
+@pytest.mark.parametrize("scheme", ["s3", "az", "gs"])
+def test_a_missing_bucket_is_no_empty_mirror(folder, scheme, request):
+    request.getfixturevalue(scheme)
     with pytest.raises(FileNotFoundError, match="does not start from scratch"):
-        CheckpointManager(folder, mirror="s3://no-such-bucket/run").restore({})
+        CheckpointManager(folder, mirror=f"{scheme}://no-such-bucket/run").restore({})
 
 
 def test_a_damaged_step_is_taken_from_the_mirror(folder, remote):

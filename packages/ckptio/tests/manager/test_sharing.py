@@ -67,10 +67,10 @@ def other(short_leases):
         yield start
 
 
-@pytest.fixture(params=["a lock", "a lease", "a lease on S3"])
+@pytest.fixture(params=["a lock", "a lease", "s3", "az", "gs"])
 def place(request, folder):
-    if request.param == "a lease on S3":
-        return f"{request.getfixturevalue('s3').new_bucket()}/run"
+    if request.param not in ("a lock", "a lease"):
+        return f"{request.getfixturevalue(request.param).new_bucket()}/run"
     return folder if request.param == "a lock" else request.getfixturevalue("remote")
 
 

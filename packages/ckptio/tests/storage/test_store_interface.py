@@ -9,7 +9,7 @@ import pytest
 from ckptio._storage.locate import locate
 from ckptio._storage.network import ReplacedError
 
-KINDS = ["local", "memory", "s3", "simplecache::s3"]
+KINDS = ["local", "memory", "s3", "simplecache::s3", "az", "gs"]
 
 
 def new_folder(kind, request):
@@ -17,7 +17,8 @@ def new_folder(kind, request):
         return locate(request.getfixturevalue("tmp_path") / str(uuid.uuid4()))
     if kind == "memory":
         return locate(f"memory://{uuid.uuid4()}/run")
-    return locate(f"{kind.removesuffix('s3')}{request.getfixturevalue('s3').new_bucket()}/run")
+    bucket = request.getfixturevalue(kind[-2:]).new_bucket()
+    return locate(f"{kind[:-2]}{bucket}/run")
 
 
 @pytest.fixture(params=KINDS)

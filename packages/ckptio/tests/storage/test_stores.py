@@ -1,4 +1,4 @@
-"""Object stores keep the promises of a disk. S3 is a real server."""
+"""Object stores keep the promises of a disk. S3 is a real server, the others emulators."""
 
 import functools
 import io
@@ -34,11 +34,13 @@ def bucket(s3):
     return s3.new_bucket()
 
 
-@pytest.fixture(params=["s3", "memory", "simplecache::s3", "simplecache::memory"])
+@pytest.fixture(params=["s3", "az", "gs", "memory", "simplecache::s3", "simplecache::memory"])
 def store(request):
     """The URL of an empty folder."""
     cache, _, protocol = request.param.rpartition("::")
-    root = request.getfixturevalue("bucket") if protocol == "s3" else f"memory://{uuid.uuid4()}"
+    root = f"memory://{uuid.uuid4()}"
+    if protocol != "memory":
+        root = request.getfixturevalue(protocol).new_bucket()
     return f"{cache}::{root}/run" if cache else f"{root}/run"
 
 
@@ -68,11 +70,6 @@ def plain_load(url):
 def names_in(url):
     filesystem, path = behind(url)
     return sorted(name.rpartition("/")[2] for name in filesystem.ls(path, detail=False))
-
-
-def open_uploads(s3, bucket):
-    reply = s3.client().call_s3("list_multipart_uploads", Bucket=bucket.removeprefix("s3://"))
-    return reply.get("Uploads", [])
 
 
 def test_small_and_large_files_replace_each_other(store, device):
@@ -113,7 +110,7 @@ def test_an_interrupted_save_keeps_the_old_checkpoint(fault, store, monkeypatch,
     assert_identical(plain_load(url), OLD)
     assert names_in(store) == ["a.pt"]
     if "s3" in store.partition("://")[0]:
-        assert open_uploads(*map(request.getfixturevalue, ["s3", "bucket"])) == []
+        assert request.getfixturevalue("s3").open_uploads(store) == []
 
 
 def test_a_file_system_that_commits_parts_gets_them_under_another_name(monkeypatch):
@@ -174,12 +171,15 @@ def test_a_wrong_secret_raises_and_is_not_shown(bucket, caplog):
     assert_identical(plain_load(url), OLD)
 
 
-def test_a_missing_bucket_is_not_taken_for_a_new_run(bucket):
-    assert ckptio.CheckpointManager(f"{bucket}/new").restore({}) is None
-    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
-        ckptio.CheckpointManager("s3://no-such-bucket/run").restore({})
-    with pytest.raises(FileNotFoundError, match="bucket does not exist"):
-        ckptio.save(1, "s3://no-such-bucket/a.pt")
+@pytest.mark.parametrize("scheme", ["s3", "az", "gs"])
+def test_a_missing_bucket_is_not_taken_for_a_new_run(scheme, request):
+    bucket = request.getfixturevalue(scheme).new_bucket()
+    for folder in bucket, f"{bucket}/new":
+        assert ckptio.CheckpointManager(folder).restore({}) is None
+    with pytest.raises(FileNotFoundError, match="no-such-bucket"):
+        ckptio.CheckpointManager(f"{scheme}://no-such-bucket/run").restore({})
+    with pytest.raises(FileNotFoundError, match="no-such-bucket"):
+        ckptio.save(1, f"{scheme}://no-such-bucket/a.pt")
     with pytest.raises(FileNotFoundError, match=r"missing\.pt"):
         ckptio.load(f"{bucket}/missing.pt")
 
@@ -212,7 +212,7 @@ def test_a_lasting_fault_raises_and_is_not_called_damage(bucket, proxy):
     assert_identical(plain_load(url), large())
 
 
-@pytest.mark.parametrize("store", ["s3", "memory"], indirect=True)
+@pytest.mark.parametrize("store", ["s3", "az", "gs", "memory"], indirect=True)
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_file_replaced_during_a_load_is_never_mixed(verify, store, monkeypatch):
     monkeypatch.setattr("ckptio._storage.ranged.CONNECTIONS", 1)
@@ -287,7 +287,7 @@ def test_the_manager_keeps_falls_back_and_sets_aside(store, path):
     filesystem, newest = behind(manager.path(4))
     path.write_bytes(filesystem.cat_file(newest))
     damage_record(path)
-    filesystem.pipe_file(newest, path.read_bytes())
+    filesystem.put_file(str(path), newest)
     with ckptio.CheckpointManager(store, **options) as manager:
         with pytest.warns(UserWarning, match="Skipping step 4"):
             assert manager.restore(state := {"w": torch.tensor(0)}) == state["w"] == 3

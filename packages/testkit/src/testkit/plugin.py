@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from testkit.s3 import MISSING_SERVER, S3Server
+from testkit.azure import AzureServer
+from testkit.gcs import GcsServer
+from testkit.s3 import S3Server
+from testkit.server import MISSING_SERVER, StoreServer
 from testkit.web import WebServer
 
 _IMPORT_SKIP = "could not import"  # How the reason of `pytest.importorskip` starts.
@@ -89,12 +92,31 @@ def web(tmp_path: Path) -> Iterator[WebServer]:
 
 
 @pytest.fixture(scope="session")
-def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[S3Server]:
+def s3(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StoreServer]:
     """A real S3 server on loopback."""
-    pytest.importorskip("s3fs")
-    if not S3Server.is_installed():
-        pytest.skip(MISSING_SERVER)
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+    yield from _serving(S3Server, tmp_path_factory, "s3fs")
+
+
+@pytest.fixture(scope="session")
+def az(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StoreServer]:
+    """Azure's emulator on loopback."""
+    yield from _serving(AzureServer, tmp_path_factory, "adlfs")
+
+
+@pytest.fixture(scope="session")
+def gs(tmp_path_factory: pytest.TempPathFactory) -> Iterator[StoreServer]:
+    """An emulator of GCS on loopback."""
+    yield from _serving(GcsServer, tmp_path_factory, "gcsfs", "gcp_storage_emulator")
+
+
+def _serving(
+    kind: type[StoreServer], folders: pytest.TempPathFactory, *modules: str
+) -> Iterator[StoreServer]:
+    for module in modules:
+        pytest.importorskip(module)
+    if not kind.is_installed():
+        pytest.skip(f"needs `{kind.program}` on the PATH, {MISSING_SERVER}")
+    with kind(folders.mktemp(kind.scheme)) as server:
         yield server
 
 

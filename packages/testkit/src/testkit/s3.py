@@ -3,32 +3,34 @@
 import contextlib
 import http.client
 import os
-import shutil
-import socket
-import subprocess
-import time
-import uuid
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-MISSING_SERVER = "needs `minio` on the PATH, such as conda-forge's minio-server"
+from testkit.server import StoreServer
 
 _KEY, _SECRET = "testkit", "testkit-secret"
 
 
-class S3Server:
-    """Runs MinIO while its `with` block lasts, and points this process's S3 clients at it.
+class S3Server(StoreServer):
+    """MinIO, with one login that may do everything."""
 
-    Attributes:
-        port: Where it listens on 127.0.0.1.
-    """
+    program, scheme = "minio", "s3"
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
-        settings = {
+    def client(self) -> Any:
+        """Return an s3fs file system that caches nothing, to look with."""
+        import s3fs
+
+        return s3fs.S3FileSystem(use_listings_cache=False)
+
+    def open_uploads(self, url: str) -> list[Any]:
+        """Return the multipart uploads in a URL's bucket that are neither complete nor aborted."""
+        reply = self.client().call_s3("list_multipart_uploads", Bucket=url.split("/")[2])
+        return list(reply.get("Uploads", []))
+
+    def _settings(self) -> dict[str, str]:
+        return {
+            **dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off"),
+            "MINIO_ROOT_USER": _KEY,
+            "MINIO_ROOT_PASSWORD": _SECRET,
             "AWS_ACCESS_KEY_ID": _KEY,
             "AWS_SECRET_ACCESS_KEY": _SECRET,
             "AWS_SESSION_TOKEN": "",
@@ -39,55 +41,17 @@ class S3Server:
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1,localhost",
         }
-        self._environment = mock.patch.dict(os.environ, settings)
 
-    @staticmethod
-    def is_installed() -> bool:
-        return shutil.which("minio") is not None
+    def _arguments(self) -> list[str]:
+        return ["server", "--quiet", "--address", f"127.0.0.1:{self.port}", str(self._folder)]
 
-    def __enter__(self) -> "S3Server":
-        quiet = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
-        login = {"MINIO_ROOT_USER": _KEY, "MINIO_ROOT_PASSWORD": _SECRET}
-        self._process = subprocess.Popen(
-            ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self._folder],
-            env=os.environ | quiet | login,
-            stdout=subprocess.DEVNULL,
-        )
-        self._environment.start()
-        try:
-            self._wait_until_ready()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def _create(self, bucket: str) -> None:
+        self.client().call_s3("create_bucket", Bucket=bucket)
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._environment.stop()
-        self._process.kill()
-        self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def client(self) -> Any:
-        """Return an s3fs file system that caches nothing, to look with."""
-        import s3fs
-
-        return s3fs.S3FileSystem(use_listings_cache=False)
-
-    def new_bucket(self) -> str:
-        """Create an empty bucket, and return its URL."""
-        name = uuid.uuid4().hex
-        self.client().call_s3("create_bucket", Bucket=name)
-        return f"s3://{name}"
-
-    def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + 60
-        while self._process.poll() is None and time.monotonic() < deadline:
-            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)
-            with contextlib.suppress(OSError), contextlib.closing(connection):
-                connection.request("GET", "/minio/health/cluster")
-                if connection.getresponse().status == 200:
-                    return
-            time.sleep(0.05)
-        raise RuntimeError("MinIO did not start.")
+    def _is_ready(self) -> bool:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)
+        with contextlib.suppress(OSError), contextlib.closing(connection):
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+        return False

@@ -12,6 +12,7 @@ _MADV_POPULATE_WRITE = 23
 _MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 # ext4, XFS, F2FS, Btrfs, and the overlay on one of them that containers run in.
 _LOCAL_DISKS = {0xEF53, 0x58465342, 0xF2F52010, 0x9123683E, 0x794C7630}
+_FUSE = 0x65735546
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # The calls below pass file offsets as 64-bit values, which a 32-bit libc would misread.
@@ -30,8 +31,20 @@ if libc:
 
 def is_on_local_disk(fd: int) -> bool:
     """Tell a file on a disk of this machine from one on NFS, FUSE, tmpfs and the like."""
+    return _file_system_of(fd) in _LOCAL_DISKS
+
+
+def is_on_fuse(file: int | str) -> bool:
+    return _file_system_of(file) == _FUSE
+
+
+def _file_system_of(file: int | str) -> int | None:
+    if not libc:
+        return None
     statfs = (ctypes.c_long * 32)()
-    return bool(libc and libc.fstatfs(fd, statfs) == 0 and statfs[0] in _LOCAL_DISKS)
+    if isinstance(file, int):
+        return None if libc.fstatfs(file, statfs) else statfs[0]
+    return None if libc.statfs(os.fsencode(file), statfs) else statfs[0]
 
 
 def reserve(fd: int, size: int) -> None:

@@ -5,18 +5,23 @@ import errno
 import os
 import stat
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 
 from ckptio._base import linux
-from ckptio._storage import direct, tempfiles
-from ckptio._storage.store import Piece, Produce
+from ckptio._storage import direct, mounts, tempfiles
+from ckptio._storage.output import Output
+from ckptio._storage.store import Produce
 
 if sys.platform == "darwin":
     import fcntl
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
-_IOV_MAX = 1024
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EBUSY, errno.EXDEV, errno.EPERM)
+_IN_PLACE = (
+    "or write in place, where a kill destroys it, by passing an open file in place of the path"
+)
 _open_descriptors: set[int] = set()
 
 
@@ -26,24 +31,43 @@ class _UnnamedFilesUnsupportedError(Exception):
 
 def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> None:
     """Put the `size` bytes that `produce` writes at `path`; 0 stands for an unknown size."""
+
+    def write(fd: int, is_stream: bool) -> None:
+        if not is_stream:
+            linux.reserve(fd, size)
+        if durable and not is_stream and _starts_direct_io(fd, size):
+            _write_directly(fd, produce)
+        else:
+            produce(Output(fd, early_writeback=durable and not is_stream).write)
+
+    replace_with(path, write, durable=durable)
+
+
+def replace_with(path: str, write: Callable[[int, bool], None], *, durable: bool) -> None:
+    """Put at `path` what `write` writes to a descriptor. It is told if that is only a stream."""
     try:
         old = _inspect(path)
         if old is not None and not stat.S_ISREG(old.st_mode):
-            _write_through(path, produce)
+            with _opened(path, _WRITE) as fd:  # A rename would destroy a pipe or /dev/null.
+                write(fd, True)
             return
         target = os.path.realpath(path)
         folder = os.path.dirname(target)
         make_folders(folder, durable=durable)
+        if old is not None and mounts.is_bound_file(target):
+            problem = (
+                f"A file that is mounted by itself can't be replaced. Mount its folder, {_IN_PLACE}"
+            )
+            raise OSError(f"{path} was not saved. {problem}.")
+        if mounts.is_mountpoint_for_s3(folder):
+            _upload(target, write, is_replacing=old is not None and old.st_size > 0)
+            return
         tempfiles.sweep(folder)
 
         def fill(fd: int) -> None:
             if old is not None:
                 _inherit_access(fd, old)
-            linux.reserve(fd, size)
-            if durable and _starts_direct_io(fd, size):
-                _write_directly(fd, produce)
-            else:
-                produce(_Output(fd, early_writeback=durable).write)
+            write(fd, False)
             if durable:
                 _sync(fd)
 
@@ -100,10 +124,43 @@ def _inspect(path: str) -> os.stat_result | None:
     return old
 
 
-def _write_through(path: str, produce: Produce) -> None:
-    """Write into a pipe or a device such as /dev/null, which a rename would destroy."""
-    with _opened(path, _WRITE) as fd:
-        produce(_Output(fd, early_writeback=False).write)
+def _upload(target: str, write: Callable[[int, bool], None], *, is_replacing: bool) -> None:
+    """Write the final name. Mountpoint has no rename, but shows a file only once it is closed."""
+    if is_replacing:
+        warnings.warn(
+            "Replacing a file on Mountpoint for S3, which completes an upload even if the writer "
+            "is killed. That would destroy the old checkpoint. Save to the s3:// URL, or give each "
+            "checkpoint a new name.",
+            stacklevel=1,
+        )
+    with contextlib.ExitStack() as stack:
+        try:
+            fd = stack.enter_context(_opened(target, _WRITE | os.O_CREAT | os.O_TRUNC))
+        except PermissionError as error:
+            hint = "Mountpoint replaces a file only with --allow-overwrite, and if nobody reads it."
+            raise PermissionError(f"{target} was not saved: {error.strerror}. {hint}") from error
+        try:
+            write(fd, True)
+        except BaseException:
+            with contextlib.suppress(OSError):  # A write out of order is how to abort the upload.
+                os.pwrite(fd, b"\0", os.lseek(fd, 0, os.SEEK_CUR) + 1)
+            with contextlib.suppress(OSError):
+                stack.close()
+            raise
+        os.fsync(fd)  # Closing alone does not wait for an empty file.
+
+
+def _rename(temporary: str, target: str) -> None:
+    try:
+        os.replace(temporary, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        raise type(error)(
+            f"{target} was not saved, because its file system refuses the rename that keeps a "
+            f"checkpoint whole ({error.strerror}). Save to a disk or to the store's own URL, "
+            f"{_IN_PLACE}."
+        ) from error
 
 
 def _starts_direct_io(fd: int, size: int) -> bool:
@@ -141,7 +198,7 @@ def _replace_by_unnamed_file(target: str, fill: Callable[[int], None]) -> None:
         with _or_unsupported():
             # The kernel ignores src_dir_fd here, but it makes Python call linkat, which follows.
             os.link(f"/proc/self/fd/{fd}", temporary, src_dir_fd=fd, follow_symlinks=True)
-        os.replace(temporary, target)
+        _rename(temporary, target)
 
 
 def _replace_by_named_file(target: str, fill: Callable[[int], None]) -> None:
@@ -156,7 +213,7 @@ def _replace_by_named_file(target: str, fill: Callable[[int], None]) -> None:
                     if not os.path.exists(temporary):
                         continue  # Another save's sweep came between the open and the lock.
                 fill(fd)
-            os.replace(temporary, target)
+            _rename(temporary, target)
             return
 
 
@@ -218,7 +275,8 @@ def _inherit_access(fd: int, old: os.stat_result) -> None:
         with contextlib.suppress(OSError):
             os.fchown(fd, old.st_uid, -1)
     if new.st_mode != old.st_mode:
-        os.fchmod(fd, stat.S_IMODE(old.st_mode))
+        with contextlib.suppress(OSError):  # Mounts of SMB, FAT and buckets have fixed modes.
+            os.fchmod(fd, stat.S_IMODE(old.st_mode))
 
 
 def _sync(fd: int) -> None:
@@ -227,43 +285,3 @@ def _sync(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
     os.fsync(fd)
-
-
-class _Output:
-    """Writes batches to a file descriptor, however few bytes each call accepts."""
-
-    def __init__(self, fd: int, *, early_writeback: bool) -> None:
-        self._fd = fd
-        self._early_writeback = early_writeback
-        self._offset = 0
-
-    def write(self, pieces: list[Piece]) -> None:
-        start = self._offset
-        for first in range(0, len(pieces), _IOV_MAX):
-            group = pieces[first : first + _IOV_MAX]
-            end = self._offset + sum(map(len, group))
-            while self._offset < end:
-                written = self._write_some(group)
-                self._offset += written
-                if self._offset < end:
-                    group = _after(group, written)
-        if self._early_writeback and self._offset > start:
-            linux.start_writeback(self._fd, start, self._offset - start)
-
-    def _write_some(self, group: list[Piece]) -> int:
-        if hasattr(os, "writev"):
-            written = os.writev(self._fd, group)
-        else:
-            written = os.write(self._fd, b"".join(group))
-        if written == 0:
-            raise OSError(errno.EIO, "The file system accepted no bytes")
-        return written
-
-
-def _after(pieces: list[Piece], written: int) -> list[Piece]:
-    """Return what is left of `pieces` after a short write."""
-    done = 0
-    while written >= len(pieces[done]):
-        written -= len(pieces[done])
-        done += 1
-    return [memoryview(pieces[done])[written:], *pieces[done + 1 :]]

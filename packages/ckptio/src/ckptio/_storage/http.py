@@ -11,17 +11,12 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import fsspec
-import fsspec.asyn
-
-from ckptio._storage.network import ReplacedError, Url, translating_errors
+from ckptio._storage import stalls
+from ckptio._storage.network import STATUS_ERRORS, ReplacedError, Url, translating_errors
 
 _READ_BYTES = 1 << 20
-_IDLE_SECONDS = 60
 _ERRORS: dict[int, type[OSError]] = {
-    401: PermissionError,
-    403: PermissionError,
-    404: FileNotFoundError,
+    **STATUS_ERRORS,
     410: FileNotFoundError,
     **dict.fromkeys([408, 429, 500, 502, 503, 504], ConnectionError),  # Transient, so retried.
 }
@@ -36,8 +31,8 @@ class Reply:
         version: The header that tells this version of the file from others, or nothing.
     """
 
-    def __init__(self, url: Url, loop: Any, response: Any) -> None:
-        self._url, self._loop, self._response = url, loop, response
+    def __init__(self, url: Url, loop: Any, response: Any, patience: float) -> None:
+        self._url, self._loop, self._response, self._patience = url, loop, response, patience
         self.status: int = response.status
         headers = response.headers
         length = headers.get("Content-Length", "") if "Content-Encoding" not in headers else ""
@@ -52,9 +47,10 @@ class Reply:
         )
 
     def body(self) -> Iterator[bytes]:
+        watchdog = stalls.Watchdog(self._loop, self._patience)
         while True:
             with translating_errors(self._url):
-                data = fsspec.asyn.sync(self._loop, self._response.content.read, _READ_BYTES)
+                data = watchdog.run(lambda: self._response.content.read(_READ_BYTES))
             if not data:
                 return
             yield data
@@ -79,19 +75,20 @@ class Client:
         with translating_errors(url):
             self._address = yarl.URL(_quoted(url.address), encoded=True)
         # aiohttp's default gives a whole download five minutes.
-        timeout = aiohttp.ClientTimeout(sock_connect=_IDLE_SECONDS, sock_read=_IDLE_SECONDS)
-        self._defaults = {} if "timeout" in options["client_kwargs"] else {"timeout": timeout}
+        has_timeout = "timeout" in options or "timeout" in options["client_kwargs"]
+        self._defaults = {} if has_timeout else {"timeout": aiohttp.ClientTimeout()}
+        self._patience = stalls.STALL_SECONDS * (stalls.SLOW_FACTOR if has_timeout else 1)
 
     @contextlib.contextmanager
     def get(self, headers: Mapping[str, str]) -> Iterator[Reply]:
         loop = self._filesystem.loop
         with translating_errors(self._url):
-            response = fsspec.asyn.sync(loop, self._send, headers)
+            response = stalls.Watchdog(loop, self._patience).run(lambda: self._send(headers))
         try:
             if (status := response.status) >= 400 and status != 416:
                 kind = _ERRORS.get(status, OSError)
                 raise kind(f"{self._url}: the server answered with status {status}.")
-            yield Reply(self._url, loop, response)
+            yield Reply(self._url, loop, response, self._patience)
         finally:
             loop.call_soon_threadsafe(response.release)
 

@@ -8,7 +8,8 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckptio._storage import atomic, direct, locks, tempfiles
+from ckptio._storage import atomic, direct, locks, mounts, tempfiles
+from ckptio._storage.network import ReplacedError
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source, open_file
 from ckptio._storage.store import NO_CACHE, Download, Produce, Stat, Store, counting
@@ -44,12 +45,17 @@ class LocalStore(Store):
         if os.path.isdir(path := self.address):
             problem = "Found a folder; name a checkpoint file in it"
             raise IsADirectoryError(errno.EISDIR, problem, path)
-        with (
-            open(path, "rb") as file,
-            open_file(file, path, path) as source,
-            direct.open_reader(file.fileno(), source.size) as source.bypass,
-        ):
-            yield source
+        try:
+            with (
+                open(path, "rb") as file,
+                open_file(file, path, path) as source,
+                direct.open_reader(file.fileno(), source.size) as source.bypass,
+            ):
+                yield source
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # Another host has replaced the file, or deleted it.
+                raise ReplacedError(path) from error
+            raise
 
     def put(
         self, size: int, produce: Produce, progress: Progress = SILENT, *, durable: bool = True
@@ -80,8 +86,19 @@ class LocalStore(Store):
         return locks.lock_of(self.address)
 
     def rename(self, new: Store) -> None:
-        os.rename(self.address, new.address)
-        atomic.sync_folder(os.path.dirname(new.address))
+        if self.can_rename():
+            os.rename(self.address, new.address)
+            atomic.sync_folder(os.path.dirname(new.address))
+        elif self.kind() == "directory":
+            for name in sorted(self.list_names()):
+                self.child(name).rename(new.child(name))
+            self.remove_if_empty()
+        else:
+            self.copy(new)
+            self.remove()
+
+    def can_rename(self) -> bool:
+        return not mounts.is_mountpoint_for_s3(self.address)
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):

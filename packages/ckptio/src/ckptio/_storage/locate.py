@@ -10,11 +10,13 @@ from typing import Any, Literal
 import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
+from ckptio._storage.azure import AzureStore
 from ckptio._storage.downloads import HttpStore
+from ckptio._storage.gcs import GcsStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.network import is_http
 from ckptio._storage.remote import FsspecStore
-from ckptio._storage.s3 import S3Store, is_s3
+from ckptio._storage.s3 import S3Store
 from ckptio._storage.store import File, PathLike, Store
 from ckptio._storage.streams import Stream
 
@@ -23,6 +25,7 @@ from ckptio._storage.streams import Stream
 _URL = re.compile(r"((?:[a-z][\w+.-]+::)*[a-z][\w+.-]+)://", re.IGNORECASE)
 _COLLAPSED_URL = re.compile(r"([a-z][\w+.-]+):[/\\]")
 _LOCAL_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?(?:/(?=[a-z]:))?", re.IGNORECASE)
+_STORES = {"S3FileSystem": S3Store, "GCSFileSystem": GcsStore, "AzureBlobFileSystem": AzureStore}
 
 
 def locate(
@@ -88,6 +91,7 @@ def _store_class(url: str, protocols: list[str]) -> type[FsspecStore]:
     # FsspecStore reports an unknown protocol or a missing package when it is first used.
     with contextlib.suppress(ValueError, ImportError):
         *wrappers, backend = map(fsspec.get_filesystem_class, protocols)
-        if is_s3(backend) and all(issubclass(each, CachingFileSystem) for each in wrappers):
-            return S3Store
+        names = [base.__name__ for base in backend.__mro__ if base.__name__ in _STORES]
+        if names and all(issubclass(each, CachingFileSystem) for each in wrappers):
+            return _STORES[names[0]]
     return FsspecStore

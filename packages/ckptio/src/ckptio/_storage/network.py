@@ -18,6 +18,7 @@ _QUERY_OR_LOGIN = re.compile(r"\?[^\s'\"]+|(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?[\w-]+=.*")
 _LOGIN = re.compile(r"(?<=://)[^/]*@")
 _PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, FileExistsError)
+STATUS_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,15 +38,21 @@ def is_http(url: str) -> bool:
 
 
 class ReplacedError(OSError):
-    """A remote file changed between two requests, so what was read of it may be of two versions."""
+    """A remote file changed while it was read, so its old version is gone, or mixed with the new."""
 
     def __str__(self) -> str:
         return printable(f"{self.args[0]} was replaced while it was read. Try again.")
 
 
-def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -> _T:
-    """Call `attempt` again while it raises `on`, up to `ATTEMPTS` times in all."""
-    for number in range(ATTEMPTS - 1):
+class StalledError(TimeoutError):
+    """A server has stopped answering. Waiting that out again would break the bound on a stall."""
+
+
+def retrying(
+    attempt: Callable[[], _T], on: type[Exception] = ConnectionError, attempts: int = ATTEMPTS
+) -> _T:
+    """Call `attempt` again while it raises `on`, up to `attempts` times in all."""
+    for number in range(attempts - 1):
         with contextlib.suppress(on):
             return attempt()
         time.sleep(_FIRST_PAUSE_SECONDS * 2**number)
@@ -60,16 +67,23 @@ def translating_errors(url: Url, fallback: type[OSError] = ConnectionError) -> I
     except (ReplacedError, ImportError, MemoryError):
         raise
     except Exception as error:
-        kind: type[Exception] = next(
-            (k for k in _PERMANENT_ERRORS if isinstance(error, k)), fallback
-        )
-        if isinstance(error, (TypeError, ValueError)) and not isinstance(error, OSError):
-            kind = ValueError
+        kind = _kind_of(error) or fallback
         reason = _QUERY_OR_LOGIN.sub("", f"{type(error).__name__}: {error}")
         for secret in _secrets(url.options):
             reason = reason.replace(secret, "***")
         # Not chained, as the cause may hold the whole URL.
         raise kind(printable(f"{url}: {reason}")) from None
+
+
+def _kind_of(error: Exception) -> type[Exception] | None:
+    if kind := next((k for k in (*_PERMANENT_ERRORS, StalledError) if isinstance(error, k)), None):
+        return kind
+    # Azure's errors have a `status_code`, and gcsfs's a `code` or only a text.
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    if isinstance(status, int) or str(error).startswith("Forbidden"):
+        return STATUS_ERRORS.get(status or 403)
+    is_misuse = isinstance(error, (TypeError, ValueError)) and not isinstance(error, OSError)
+    return ValueError if is_misuse else None
 
 
 def _secrets(options: Mapping[str, object]) -> Iterator[str]:

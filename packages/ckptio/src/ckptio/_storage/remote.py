@@ -1,4 +1,4 @@
-"""The store for any fsspec URL. The stores for S3 and HTTP build on it."""
+"""The store for any fsspec URL. The stores for S3, GCS, Azure and HTTP build on it."""
 
 import contextlib
 import datetime
@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,10 @@ import fsspec.asyn
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ckptio._base.errors import CorruptCheckpointError
 from ckptio._base.threads import ThreadPool
+from ckptio._storage import stalls
 from ckptio._storage.local import LocalStore
-from ckptio._storage.network import ReplacedError, Url, translating_errors
+from ckptio._storage.network import ReplacedError, StalledError, Url, translating_errors
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.source import FileSource, Source
@@ -26,7 +26,7 @@ from ckptio._storage.store import NO_CACHE, Download, Produce, Stat, Store
 from ckptio._storage.streams import write_pieces
 
 # The fields of `info()` by which the file systems tell one version of a file from the next.
-_VERSION_FIELDS = ("size", "etag", "generation", "mtime", "created", "updated", "last_modified")
+_VERSION_FIELDS = ("size", "etag", "generation", "blob_id", "xet_hash")
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
 if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
@@ -51,8 +51,8 @@ class FsspecStore(Url, Store):
 
     def kind(self) -> str | None:
         filesystem, path = self._backend()
-        with contextlib.suppress(FileNotFoundError), translating_errors(self, OSError):
-            return str(filesystem.info(path)["type"])
+        with contextlib.suppress(FileNotFoundError):
+            return str(self._fresh_info(filesystem, path)["type"])
         return None
 
     @contextlib.contextmanager
@@ -60,10 +60,10 @@ class FsspecStore(Url, Store):
         filesystem, path = self._resolve()
         before = self._version(filesystem, path)
         try:
-            with self._open_ranges(filesystem, path, before["size"]) as source:
+            with self._open_ranges(filesystem, path, before.size if before else None) as source:
                 yield source
-        except CorruptCheckpointError:
-            if self._version(filesystem, path) == before:
+        except Exception as error:  # Bytes of two versions can cause any error.
+            if isinstance(error, StalledError) or self._version(filesystem, path) == before:
                 raise
             raise ReplacedError(str(self)) from None
         if self._version(filesystem, path) != before:
@@ -81,8 +81,8 @@ class FsspecStore(Url, Store):
     def list_files(self, prefix: str) -> dict[str, Stat]:
         filesystem, path = self._backend()
         if (entries := self._list()) is None and filesystem.async_impl:  # An object store.
-            with translating_errors(self, OSError):
-                filesystem.info(path.partition("/")[0])  # This raises if the bucket is missing.
+            with contextlib.suppress(PermissionError):  # The rights may cover only the folder.
+                self._require_bucket(filesystem, path)
         files = {}
         for name, info in sorted((entries or {}).items()):
             if name.startswith(prefix) and info["type"] != "directory":
@@ -94,26 +94,58 @@ class FsspecStore(Url, Store):
 
     def rename(self, new: Store) -> None:
         filesystem, path = self._backend()
-        filesystem.invalidate_cache(path)
         if self.kind() == "directory":
             for name in sorted(self.list_names()):
                 self.child(name).rename(new.child(name))
             return
-        with translating_errors(self, OSError):
-            _move(filesystem, path, replace(self, address=new.address)._backend()[1])
+        target = replace(self, address=new.address)
+        self._move(filesystem, path, target._backend()[1])
         self._drop_cached_copy()
+        target._drop_cached_copy()
 
     def remove(self) -> None:
         filesystem, path = self._backend()
-        with contextlib.suppress(FileNotFoundError), translating_errors(self, OSError):
-            filesystem.rm_file(path)  # `rm` would take `e[1].ckpt` for a glob pattern.
+        with contextlib.suppress(FileNotFoundError):
+            self._call(filesystem, "rm_file", path)  # `rm` would take `e[1].ckpt` for a pattern.
         self._drop_cached_copy()
 
     def remove_if_empty(self) -> None:
         filesystem, path = self._backend()
         if not filesystem.async_impl and self._list() == {}:  # Object stores have no empty folders.
-            with contextlib.suppress(OSError), translating_errors(self, OSError):
-                filesystem.rmdir(path)
+            with contextlib.suppress(OSError):
+                self._call(filesystem, "rmdir", path)
+
+    def _require_bucket(self, filesystem: Any, path: str) -> None:
+        """Raise `FileNotFoundError` if the bucket is missing, so that it is not taken for empty."""
+        self._call(filesystem, "info", path.partition("/")[0])
+
+    def _upload_options(self, filesystem: Any, path: str) -> tuple[bool, dict[str, Any]]:
+        """Tell whether an upload appears only once it is complete, and give its arguments."""
+        return filesystem.async_impl, {}
+
+    def _move(self, filesystem: Any, old: str, new: str) -> None:
+        if filesystem.async_impl and hasattr(filesystem, "_mv_file"):
+            self._call(filesystem, "mv_file", old, new)
+        elif not filesystem.async_impl and _has_own(filesystem, "mv"):  # It has a real rename.
+            self._call(filesystem, "mv", old, new)
+        else:  # The inherited `mv` also copies and removes, but it expands glob patterns.
+            self._call(filesystem, "cp_file", old, new)
+            self._call(filesystem, "rm_file", old)
+
+    def _call(self, filesystem: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        with translating_errors(self, OSError):
+            return _request(self._watchdog(filesystem), filesystem, method, *args, **kwargs)
+
+    def _run(self, filesystem: Any, request: Callable[[], Awaitable[Any]]) -> Any:
+        with translating_errors(self, OSError):
+            return self._watchdog(filesystem).run(request)
+
+    def _watchdog(self, filesystem: Any) -> stalls.Watchdog:
+        async def probe() -> None:
+            filesystem.invalidate_cache()
+            await filesystem._info(filesystem._strip_protocol(self.address.rpartition("::")[2]))
+
+        return stalls.Watchdog(getattr(filesystem, "loop", None), stalls.STALL_SECONDS, probe)
 
     def _list(self, subfolder: str = "") -> dict[str, Any] | None:
         """Return fsspec's description of each entry, or None if there is no such folder."""
@@ -121,10 +153,10 @@ class FsspecStore(Url, Store):
         path = f"{path.rstrip('/')}/{subfolder}" if subfolder else path
         with translating_errors(self, OSError):
             filesystem.invalidate_cache(path)  # A cached listing hides other writers' files.
-            try:
-                listed = filesystem.ls(path, detail=True)
-            except FileNotFoundError:
-                return None
+        try:
+            listed = self._call(filesystem, "ls", path, detail=True)
+        except FileNotFoundError:
+            return None
         by_path = {info["name"].rstrip("/"): info for info in listed}
         return {each.rpartition("/")[2]: info for each, info in by_path.items() if each != path}
 
@@ -158,30 +190,60 @@ class FsspecStore(Url, Store):
         with tempfile.TemporaryDirectory(prefix="ckptio-") as folder:
             with open(spool := os.path.join(folder, "upload"), "wb") as file:
                 produce(functools.partial(write_pieces, file))
+            self._put_whole(filesystem, spool, path, progress)
+
+    def _put_whole(self, filesystem: Any, spool: str, path: str, progress: Progress) -> None:
+        is_atomic, options = self._upload_options(filesystem, path)
+
+        def upload(target: str) -> None:
+            callback = _ProgressCallback(progress, watchdog := self._watchdog(filesystem))
             with translating_errors(self, OSError):
-                _put_whole(filesystem, spool, path, progress)
+                _request(
+                    watchdog, filesystem, "put_file", spool, target, callback=callback, **options
+                )
+
+        if is_atomic:
+            upload(path)
+            return
+        folder = path.rpartition("/")[0]
+        temporary = f"{folder}/.ckptio-{os.urandom(8).hex()}.tmp"
+        try:
+            if folder and not filesystem.async_impl:
+                self._call(filesystem, "makedirs", folder, exist_ok=True)
+            upload(temporary)
+            self._move(filesystem, temporary, path)
+        except StalledError:
+            raise
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._call(filesystem, "rm_file", temporary)
+            raise
 
     def _drop_cached_copy(self) -> None:
         filesystem, path = self._resolve()
+        filesystem.invalidate_cache(path)
         if isinstance(filesystem, CachingFileSystem):
             filesystem.pop_from_cache(path)
             # simplecache keeps no metadata, so that call does not remove its copy.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(os.path.join(filesystem.storage[-1], filesystem.hash_name(path)))
 
-    def _version(self, filesystem: Any, path: str) -> dict[str, Any]:
+    def _version(self, filesystem: Any, path: str) -> Stat | None:
         if isinstance(filesystem, CachingFileSystem):
-            return {"size": None}  # The user asked for the cached copy, even if it is outdated.
+            return None  # The user asked for the cached copy, even if it is outdated.
         info = self._info(filesystem, path)
-        return {name: info.get(name) for name in _VERSION_FIELDS}
+        return None if info.get("size") is None else _described(info)
 
     def _info(self, filesystem: Any, path: str) -> Any:
-        with translating_errors(self, OSError):
-            filesystem.invalidate_cache(path.rpartition("/")[0])
-            info = filesystem.info(path)
-            if info["type"] == "directory":
-                raise IsADirectoryError("it is a folder; name a checkpoint file inside it")
+        if (info := self._fresh_info(filesystem, path))["type"] == "directory":
+            raise IsADirectoryError(f"{self} is a folder; name a checkpoint file inside it.")
         return info
+
+    def _fresh_info(self, filesystem: Any, path: str) -> Any:
+        with translating_errors(self, OSError):
+            filesystem.invalidate_cache(path)
+            filesystem.invalidate_cache(path.rpartition("/")[0])
+        return self._call(filesystem, "info", path)
 
     @contextlib.contextmanager
     def _open_ranges(self, filesystem: Any, path: str, size: int | None) -> Iterator[Source]:
@@ -196,7 +258,10 @@ class FsspecStore(Url, Store):
 
         def fetch(start: int, end: int) -> Any:
             with lock, translating_errors(self):
-                return filesystem.cat_file(path, start=start, end=end)
+                if filesystem.async_impl or _has_own(filesystem, "cat_file"):
+                    watchdog = self._watchdog(filesystem)
+                    return _request(watchdog, filesystem, "cat_file", path, start=start, end=end)
+                return _read_exactly(filesystem, path, start, end)
 
         with ThreadPool(CONNECTIONS if filesystem.async_impl else 1) as pool:
             yield RangedSource(str(self), size, fetch, pool)
@@ -206,41 +271,41 @@ def _described(info: dict[str, Any]) -> Stat:
     when = next(filter(None, map(info.get, _TIME_FIELDS)), None)
     if isinstance(when, datetime.datetime):
         when = when.timestamp()
-    version = " ".join(str(info.get(name)) for name in ("size", "etag", "generation"))
+    # Azure quotes an ETag in some replies.
+    version = " ".join(str(info.get(name)).strip('"') for name in _VERSION_FIELDS)
     modified = when if isinstance(when, int | float) else None
     return Stat(info.get("size") or 0, modified, f"{version} {when}")
 
 
-def _put_whole(filesystem: Any, spool: str, path: str, progress: Progress) -> None:
-    if filesystem.async_impl:  # An object store, where an upload appears only once it is complete.
-        filesystem.put_file(spool, path, callback=_ProgressCallback(progress))
-        return
-    folder = path.rpartition("/")[0]
-    temporary = f"{folder}/.ckptio-{os.urandom(8).hex()}.tmp"
-    try:
-        if folder:
-            filesystem.makedirs(folder, exist_ok=True)
-        filesystem.put_file(spool, temporary, callback=_ProgressCallback(progress))
-        _move(filesystem, temporary, path)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            filesystem.rm_file(temporary)
-        raise
+def _request(
+    watchdog: stalls.Watchdog, filesystem: Any, method: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a method of a file system. Only an asynchronous one can be cancelled when it stalls."""
+    if filesystem.async_impl:
+        return watchdog.run(lambda: getattr(filesystem, f"_{method}")(*args, **kwargs))
+    return getattr(filesystem, method)(*args, **kwargs)
 
 
-def _move(filesystem: Any, old: str, new: str) -> None:
-    if type(filesystem).mv is not fsspec.AbstractFileSystem.mv:  # It has a real rename.
-        filesystem.mv(old, new)
-    else:  # The inherited `mv` also copies and removes, but it expands glob patterns.
-        filesystem.cp_file(old, new)
-        filesystem.rm_file(old)
+def _has_own(filesystem: Any, method: str) -> bool:
+    return getattr(type(filesystem), method, None) is not getattr(fsspec.AbstractFileSystem, method)
+
+
+def _read_exactly(filesystem: Any, path: str, start: int, end: int) -> Any:
+    """Read a range without the read-ahead of fsspec's files, which would be fetched twice."""
+    with filesystem.open(path, "rb") as file:
+        if isinstance(file, fsspec.spec.AbstractBufferedFile):
+            file.cache = fsspec.caching.BaseCache(file.blocksize, file._fetch_range, file.size)
+        file.seek(start)
+        return file.read(end - start)
 
 
 class _ProgressCallback(fsspec.Callback):  # type: ignore[misc]
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, watchdog: stalls.Watchdog) -> None:
         super().__init__()
-        self._progress, self._counted = progress, 0
+        self._progress, self._watchdog, self._counted = progress, watchdog, 0
 
     def call(self, *args: object, **kwargs: object) -> None:
-        self._progress.advance(self.value - self._counted)
-        self._counted = self.value
+        if (count := (self.value or 0) - self._counted) > 0:
+            self._watchdog.feed()
+            self._progress.advance(count)
+            self._counted += count

@@ -1,14 +1,23 @@
 """The store for S3: parallel uploads that appear whole, and reads of one version."""
 
+import asyncio
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-import fsspec.asyn
+from fsspec.implementations.cached import CachingFileSystem
 
 from ckptio._base.threads import Task, ThreadPool
-from ckptio._storage.network import ReplacedError, Url, translating_errors
+from ckptio._storage import stalls
+from ckptio._storage.network import (
+    ReplacedError,
+    StalledError,
+    Url,
+    retrying,
+    translating_errors,
+)
 from ckptio._storage.progress import Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.remote import FsspecStore
@@ -19,6 +28,8 @@ _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
 # The client copies each body once more, so the memory used is over twice this.
 _IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
+_NO_TIMEOUT = 86_400
+_ATTEMPTS_IN_A_STALL = 3  # Often only one connection hangs, so a new one is tried.
 
 
 class S3Store(FsspecStore):
@@ -26,28 +37,49 @@ class S3Store(FsspecStore):
 
     @contextlib.contextmanager
     def open(self, download: Download = NO_CACHE) -> Iterator[Source]:
-        filesystem, path = self._resolve()
-        is_cached = not is_s3(type(filesystem))
-        with super().open() if is_cached else _S3Object(self, filesystem, path).open() as source:
+        is_cached = isinstance(self._resolve()[0], CachingFileSystem)
+        with super().open() if is_cached else self._object().open() as source:
             yield source
 
     def stat(self) -> Stat:
-        return _S3Object(self, *self._backend()).stat()
+        return self._object().stat()
+
+    def kind(self) -> str | None:
+        return self._object().kind()
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._object().delete()
+        self._drop_cached_copy()
 
     def list_names(self) -> list[str]:
-        entries = _S3Object(self, *self._backend()).list_below("", Delimiter="/")
+        entries = self._object().list_below("", Delimiter="/")
         return [name.rstrip("/") for name, _ in entries]
 
     def list_files(self, prefix: str) -> dict[str, Stat]:
-        entries = _S3Object(self, *self._backend()).list_below(prefix)
+        entries = self._object().list_below(prefix)
         return {name: _described(entry, entry["Size"]) for name, entry in entries}
 
     def _upload(self, size: int, produce: Produce, progress: Progress) -> None:
-        _S3Object(self, *self._backend()).upload(size, produce, progress)
+        self._object().upload(size, produce, progress)
 
+    def _object(self) -> "_S3Object":
+        timeout = super()._backend()[0].config_kwargs.get("read_timeout")
+        patience = timeout * _ATTEMPTS_IN_A_STALL if timeout else stalls.STALL_SECONDS
+        return _S3Object(self, *self._backend(), patience)
 
-def is_s3(filesystem_class: type) -> bool:
-    return any(base.__name__ == "S3FileSystem" for base in filesystem_class.__mro__)
+    def _backend(self) -> tuple[Any, str]:
+        """Return a twin of the user's file system, with settings for many parallel requests."""
+        given, path = super()._backend()
+        pool = {"max_pool_connections": CONNECTIONS}  # The default is only 10.
+        # A watchdog takes their place. botocore would start another upload after each timeout.
+        timeouts = dict.fromkeys(["connect_timeout", "read_timeout"], _NO_TIMEOUT)
+        options = given.storage_options | {
+            "config_kwargs": pool | given.config_kwargs | timeouts,
+            # Up to 2026.7, s3fs leaves `requester_pays` to the caller of each request.
+            "s3_additional_kwargs": given.req_kw | given.s3_additional_kwargs,
+        }
+        return type(given)(*given.storage_args, **options), path
 
 
 def part_size(size: int) -> int:
@@ -58,13 +90,8 @@ def part_size(size: int) -> int:
 class _S3Object:
     """One key in a bucket. No call here goes through s3fs's cache of listings, or globs."""
 
-    def __init__(self, url: Url, filesystem: Any, path: str) -> None:
-        self._url, self._path = url, path
-        self._users_filesystem = self._filesystem = filesystem
-        if "max_pool_connections" not in filesystem.config_kwargs:  # The default is only 10.
-            config = {**filesystem.config_kwargs, "max_pool_connections": CONNECTIONS}
-            options = {**filesystem.storage_options, "config_kwargs": config}
-            self._filesystem = type(filesystem)(**options)
+    def __init__(self, url: Url, filesystem: Any, path: str, patience: float) -> None:
+        self._url, self._filesystem, self._patience = url, filesystem, patience
         self._bucket, self._key, version = filesystem.split_path(path)
         self._version = {"VersionId": version} if version else {}
 
@@ -72,7 +99,19 @@ class _S3Object:
         head = self._call("head_object", Key=self._key, **self._version)
         return _described(head, head["ContentLength"])
 
-    def list_below(self, prefix: str, **options: str) -> Iterator[tuple[str, Any]]:
+    def kind(self) -> str | None:
+        with contextlib.suppress(FileNotFoundError):
+            if self._key and self.stat():
+                return "file"
+        with contextlib.suppress(FileNotFoundError):
+            if next(self.list_below("", MaxKeys=2), None) or not self._key:
+                return "directory"
+        return None
+
+    def delete(self) -> None:
+        self._call("delete_object", Key=self._key, **self._version)
+
+    def list_below(self, prefix: str, **options: object) -> Iterator[tuple[str, Any]]:
         """List the key as a folder. s3fs's own `ls` can't tell a missing bucket from a new run."""
         folder = f"{self._key.rstrip('/')}/" if self._key else ""
         while True:
@@ -96,66 +135,113 @@ class _S3Object:
             yield RangedSource(str(self._url), head["ContentLength"], fetch, pool)
 
     def upload(self, size: int, produce: Produce, progress: Progress) -> None:
-        try:
-            if size <= _SMALLEST_PART:
-                body = bytearray()
-                produce(lambda pieces: body.extend(b"".join(pieces)))
-                self._call("put_object", Key=self._key, Body=bytes(body))
-                progress.advance(size)
-            else:
-                self._upload_in_parts(size, produce, progress)
-        finally:
-            self._users_filesystem.invalidate_cache(self._path)
+        if size > _SMALLEST_PART:
+            self._upload_in_parts(size, produce, progress)
+            return
+        body = bytearray()
+        produce(lambda pieces: body.extend(b"".join(pieces)))
+        self._call("put_object", bytes(body), Key=self._key)
+        progress.advance(size)
 
     def _upload_in_parts(self, size: int, produce: Produce, progress: Progress) -> None:
-        upload_id = self._call("create_multipart_upload", Key=self._key)["UploadId"]
-        upload = {"Key": self._key, "UploadId": upload_id}
+        # The request outlives a stall, so that an upload which starts late is still aborted.
+        start = self._request("create_multipart_upload", Key=self._key)
+        started = asyncio.run_coroutine_threadsafe(start, self._filesystem.loop)
+        algorithm = self._filesystem.s3_additional_kwargs.get("ChecksumAlgorithm", "")
+        listed = "ETag", f"Checksum{algorithm.upper()}"
 
         def send(number: int, body: bytes) -> dict[str, Any]:
-            reply = self._call("upload_part", PartNumber=number, Body=body, **upload)
+            reply = self._call("upload_part", body, PartNumber=number, **upload)
             progress.advance(len(body))
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+            return {"PartNumber": number} | {name: reply[name] for name in listed if name in reply}
+
+        async def abort() -> None:
+            with contextlib.suppress(Exception):
+                upload_id = (await asyncio.wrap_future(started))["UploadId"]
+                await self._request("abort_multipart_upload", Key=self._key, UploadId=upload_id)
 
         try:
+            reply = self._once(lambda: asyncio.shield(asyncio.wrap_future(started)))
+            upload = {"Key": self._key, "UploadId": reply["UploadId"]}
             with ThreadPool(CONNECTIONS) as pool:
                 parts = _Parts(part_size(size), send, pool)
                 produce(parts.write)
-                listing = {"Parts": parts.finish()}
-            self._call("complete_multipart_upload", MultipartUpload=listing, **upload)
+                listing = {"MultipartUpload": {"Parts": parts.finish()}}
+            self._once(lambda: self._request("complete_multipart_upload", **listing, **upload))
         except BaseException:
-            with contextlib.suppress(OSError):
-                self._call("abort_multipart_upload", **upload)
+            with contextlib.suppress(StalledError):  # It goes on while this process lives.
+                watchdog = stalls.Watchdog(self._filesystem.loop, self._patience / 12)
+                watchdog.run(lambda: asyncio.shield(abort()))
             raise
 
-    def _call(self, method: str, **arguments: Any) -> Any:
-        """Make one request, which botocore and s3fs retry a bounded number of times."""
+    def _call(self, method: str, body: bytes | None = None, **arguments: Any) -> Any:
+        """Make a request that may be repeated. botocore and s3fs retry its errors."""
+
+        def request(feed: Callable[[], None]) -> Awaitable[Any]:
+            sent = {} if body is None else {"Body": _WatchedBody(body, feed)}
+            return self._request(method, **arguments, **sent)
+
         with translating_errors(self._url, OSError):
-            return self._filesystem.call_s3(method, Bucket=self._bucket, **arguments)
+            return self._watched(request)
 
     def _read(self, wanted: dict[str, str]) -> bytes:
+        async def request(feed: Callable[[], None]) -> bytes:
+            with translating_errors(self._url, OSError):
+                try:
+                    reply = await self._request("get_object", Key=self._key, **wanted)
+                except OSError as error:
+                    code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+                    if code in ("PreconditionFailed", "InvalidRange"):
+                        raise ReplacedError(str(self._url)) from None
+                    raise
+            # botocore does not retry a truncated body.
+            with translating_errors(self._url), contextlib.closing(reply["Body"]) as body:
+                chunks = []
+                while chunk := await body.read(reply["ContentLength"] or 1):
+                    chunks.append(chunk)
+                    feed()
+                return b"".join(chunks)
+
+        try:
+            data: bytes = self._watched(request)
+        except StalledError as error:
+            raise StalledError(f"{self._url}: {error}") from None
+        return data
+
+    def _watched(self, request: Callable[[Callable[[], None]], Awaitable[Any]]) -> Any:
+        watchdog = stalls.Watchdog(self._filesystem.loop, self._patience / _ATTEMPTS_IN_A_STALL)
+        return retrying(
+            lambda: watchdog.run(lambda: request(watchdog.feed)), StalledError, _ATTEMPTS_IN_A_STALL
+        )
+
+    def _once(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        """Wait for a request that must not be repeated, and that may take a server minutes."""
+        watchdog = stalls.Watchdog(
+            self._filesystem.loop,
+            self._patience,
+            lambda: self._request("head_object", Key=self._key),
+        )
         with translating_errors(self._url, OSError):
-            try:
-                arguments = {"Bucket": self._bucket, "Key": self._key, **wanted}
-                body = self._filesystem.call_s3("get_object", **arguments)["Body"]
-            except OSError as error:
-                code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-                if code in ("PreconditionFailed", "InvalidRange"):
-                    raise ReplacedError(str(self._url)) from None
-                raise
-        with translating_errors(self._url):  # botocore does not retry a truncated body.
-            data: bytes = fsspec.asyn.sync(self._filesystem.loop, _drain, body)
-            return data
+            return watchdog.run(request)
+
+    async def _request(self, method: str, **arguments: Any) -> Any:
+        return await self._filesystem._call_s3(method, Bucket=self._bucket, **arguments)
 
 
 def _described(entry: dict[str, Any], size: int) -> Stat:
     return Stat(size, entry["LastModified"].timestamp(), entry["ETag"].strip('"'))
 
 
-async def _drain(body: Any) -> Any:
-    try:
-        return await body.read()
-    finally:
-        body.close()
+class _WatchedBody(io.BytesIO):
+    """A request's body. The client reads on only when the socket has taken what came before."""
+
+    def __init__(self, data: bytes, feed: Callable[[], None]) -> None:
+        super().__init__(data)
+        self._feed = feed
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._feed()
+        return super().read(size)
 
 
 class _Parts:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Protocol
 
+from ckptio._base import linux
 from ckptio._base.errors import damaged
 
 _COPY_BYTES = 8 << 20
@@ -30,7 +31,7 @@ class Source(abc.ABC):
     Attributes:
         name: What messages call the file.
         size: The number of bytes.
-        is_parallel: Whether several threads may read at once.
+        is_parallel: Whether several threads should read at once.
         fd: The descriptor of a local file that is the whole source, if there is one.
         bypass: Direct I/O, if the file takes it.
     """
@@ -89,10 +90,12 @@ class FileSource(Source):
         is_plain = type(getattr(file, "raw", file)) is io.FileIO
         self._fd = file.fileno() if is_plain else -1
         self.fd = self._fd if is_plain and self._start == 0 else None
-        self.is_parallel = is_plain and hasattr(os, "preadv")
+        self._has_pread = is_plain and hasattr(os, "preadv")
+        # A FUSE mount fetches ahead of a reader that goes in order, and starts over at each jump.
+        self.is_parallel = self._has_pread and not linux.is_on_fuse(self._fd)
 
     def read(self, offset: int, size: int) -> bytes:
-        if self.is_parallel:
+        if self._has_pread:
             data = os.pread(self._fd, size, self._start + offset)
             if len(data) == size:
                 return data
@@ -116,7 +119,7 @@ class FileSource(Source):
         yield self._file
 
     def _read_some(self, view: memoryview, position: int) -> int:
-        if self.is_parallel:
+        if self._has_pread:
             return os.preadv(self._fd, [view], position)
         self._file.seek(position)
         data = self._file.read(min(len(view), _COPY_BYTES))

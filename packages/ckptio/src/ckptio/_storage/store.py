@@ -109,6 +109,10 @@ class Store(File, Protocol):
         If the store can't rename a folder at once, it moves the files in alphabetical order.
         """
 
+    def can_rename(self) -> bool:
+        """Tell whether `rename` moves even a folder in one step."""
+        return False
+
     def remove(self) -> None:
         """Remove this file, link or local folder, if it exists."""
 

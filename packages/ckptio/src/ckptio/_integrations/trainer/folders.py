@@ -11,7 +11,6 @@ from ckptio._io.manifest import Manifest
 from ckptio._io.verify import verify_file
 from ckptio._manager.folder import Folder
 from ckptio._manager.ownership import Ownership
-from ckptio._storage.local import LocalStore
 from ckptio._storage.store import Store
 
 TRAINER_STATE = "trainer_state.json"
@@ -57,7 +56,7 @@ class OutputFolder:
     def __init__(self, store: Store) -> None:
         self.store, self.staging = store, store.child(_STAGING)
         self._ownership = Ownership(Folder(store))
-        self._is_local = isinstance(store, LocalStore)
+        self._can_rename = store.can_rename()
 
     def checkpoint(self, step: int) -> Store:
         return self.store.child(f"checkpoint-{step}")
@@ -66,7 +65,7 @@ class OutputFolder:
         return self.staging.child(f"checkpoint-{step}")
 
     def steps(self) -> list[int]:
-        if self._is_local:
+        if self._can_rename:
             return self._numbers("")
         files = (name.partition("/") for name in self.store.list_files("checkpoint-"))
         committed = (step_of(folder) for folder, _, name in files if name == manifest.NAME)
@@ -90,7 +89,7 @@ class OutputFolder:
         self._ownership.release()
 
     def clear_staging(self) -> None:
-        if self._is_local:
+        if self._can_rename:
             self.staging.remove()
 
     def publish(self, step: int) -> None:
@@ -107,14 +106,14 @@ class OutputFolder:
             raise FileNotFoundError(f"{source} is gone.")
         self._ownership.require()
         final = self.checkpoint(step)
-        target = self.staging.child("copy") if self._is_local else final
+        target = self.staging.child("copy") if self._can_rename else final
         self._delete(target)
         for name in found.files:
             source.child(name).copy(target.child(name))
-        if self._is_local:
+        if self._can_rename:
             found.verify(target)
         found.write(target)
-        if self._is_local:
+        if self._can_rename:
             self._delete(final)
             target.rename(final)
         self._delete(self._stale(step))
@@ -153,7 +152,7 @@ class OutputFolder:
         return sorted(step for step in found if step is not None)
 
     def _delete(self, folder: Store) -> None:
-        if not self._is_local:
+        if not self._can_rename:
             folder.child(manifest.NAME).remove()
             _remove_tree(folder)
         elif folder.kind():

@@ -48,6 +48,11 @@ class Training:
     def __init__(self, trainer: Any, options: Options, output_dir: str) -> None:
         self._trainer, self._options, self._is_writer = trainer, options, trainer.args.should_save
         self._folder = OutputFolder(LocalStore(os.path.abspath(output_dir)))
+        if not self._folder.store.can_rename():
+            raise OSError(
+                f"{output_dir} is on a mount that can't rename, so a checkpoint could not appear "
+                "whole there. Put output_dir on a disk, and pass this folder as mirror=."
+            )
         self._mirror = None
         if options.mirror:  # A trial of a hyperparameter search has a subfolder.
             trial = os.path.relpath(output_dir, trainer.args.output_dir)

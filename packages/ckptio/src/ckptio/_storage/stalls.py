@@ -1,0 +1,67 @@
+"""Give up on a server that has stopped answering, however long a healthy transfer takes.
+
+The clients' own timeouts don't do that. They don't cover a blocked send, and their layers of
+retries multiply them.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import fsspec.asyn
+
+from ckptio._storage.network import StalledError
+
+STALL_SECONDS = 60.0
+# How many times as long a request may show no progress while the server answers others.
+SLOW_FACTOR = 10
+_TICKS = 60
+_STALLED = object()
+
+
+class Watchdog:
+    """Runs one request on fsspec's event loop, and cancels it when it stalls.
+
+    Args:
+        loop: That loop.
+        seconds: How long the request may go without a call of `feed`.
+        probe: For a request that can't report each byte, a small request that shows whether the
+            server is only slow. Any outcome counts as an answer.
+    """
+
+    def __init__(
+        self, loop: Any, seconds: float, probe: Callable[[], Awaitable[object]] | None = None
+    ) -> None:
+        self._loop, self._seconds, self._probe = loop, seconds, probe
+        self.feed()
+
+    def feed(self) -> None:
+        # Ticks and not a clock, so that the time of a suspended process does not count.
+        self._ticks_idle = self._ticks_silent = 0
+
+    def run(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        """Return the request's result, or raise `StalledError`."""
+        self.feed()
+        # Raised out here, because `sync` would replace a TimeoutError by one with no message.
+        if (result := fsspec.asyn.sync(self._loop, self._watch, request)) is _STALLED:
+            raise StalledError("the server has stopped answering. Try again when it is back.")
+        return result
+
+    async def _watch(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        task, probing = asyncio.ensure_future(request()), None
+        try:
+            while self._ticks_silent < _TICKS and self._ticks_idle < _TICKS * SLOW_FACTOR:
+                if (await asyncio.wait([task], timeout=self._seconds / _TICKS))[0]:
+                    return task.result()
+                self._ticks_idle += 1
+                self._ticks_silent += 1
+                if self._probe and not probing and self._ticks_silent >= _TICKS // 4:
+                    probing = asyncio.gather(self._probe(), return_exceptions=True)
+                elif probing and probing.done():
+                    self._ticks_silent, probing = 0, None
+            return _STALLED
+        finally:
+            task.cancel()
+            if probing:
+                probing.cancel()
+                probing.add_done_callback(lambda done: done.cancelled() or done.exception())
