@@ -261,6 +261,15 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def fuzz(session: nox.Session) -> None:
+    """Fuzz ckptio's parsers with atheris, five minutes each. After `--` come libFuzzer's flags."""
+    install(session, "fuzz")
+    for target in "zip", "pickle", "legacy", "safetensors":
+        flags = "-max_total_time=300", *session.posargs
+        session.run("python", "tools/fuzz.py", target, session.cache_dir / "corpus", *flags)
+
+
+@nox.session(default=False)
 def demo(session: nox.Session) -> None:
     """Kill a training run and a trial of a sweep, and show that they end with the same bits."""
     install(session, "demo")

@@ -213,3 +213,28 @@ def test_the_commands_take_s3_urls(run, s3):
 
 def test_it_runs_as_a_module():
     assert f"ckptio {ckptio.__version__}" in run_python("-m", "ckptio", "--version")
+
+
+@pytest.mark.parametrize(
+    ("code", "size", "dtype", "shown"),
+    [
+        ("F8_E4M3FNUZ", 8, "float8_e4m3fnuz", "[2, 4]"),
+        ("F8_E5M2FNUZ", 8, "float8_e5m2fnuz", "[2, 4]"),
+        ("F8_E8M0", 8, "float8_e8m0fnu", "[2, 4]"),
+        ("F4", 4, "float4_e2m1fn_x2", "[2, 2]"),
+        ("F6_E2M3", 6, "", ""),
+    ],
+)
+def test_inspect_shows_every_dtype_of_safetensors(code, size, dtype, shown, path, capsys):
+    header = json.dumps({"w": {"dtype": code, "shape": [2, 4], "data_offsets": [0, size]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(size)))
+    assert main(["inspect", str(path)]) == 0
+    is_known, copy = hasattr(torch, dtype), path.with_name("copy.pt")
+    assert (f"{dtype} {shown}" if is_known else code) in capsys.readouterr().out
+    assert main(["diff", str(path), str(path)]) == 0
+    if is_known:
+        assert main(["convert", str(path), str(copy)]) == 0
+        assert torch.load(copy)["w"].view(torch.uint8).flatten().tolist() == list(range(size))
+    else:
+        assert main(["convert", str(path), str(copy)]) == 2
+        assert "this torch lacks" in capsys.readouterr().err

@@ -92,3 +92,18 @@ def test_a_sharded_save_takes_no_gpu_memory_for_views(path):
     torch.cuda.reset_peak_memory_stats()
     ckptio.distributed.save({"rows": list(base)}, path)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def test_a_refusal_to_pin_fails_neither_the_save_nor_the_next_kernel(path, monkeypatch):
+    runtime, tensor = torch.cuda.cudart(), torch.ones(1000, device="cuda")
+    register = runtime.cudaHostRegister
+    monkeypatch.setattr(
+        runtime, "cudaHostRegister", lambda at, size, flags: register(at, size, 255)
+    )
+    ckptio.release_buffers()
+    with pytest.warns(UserWarning, match="refused to pin"):
+        future = ckptio.save_async(tensor, path)
+    assert (tensor + 1).sum() == 2000
+    future.result()
+    ckptio.release_buffers()
+    assert_identical(torch.load(path), tensor)

@@ -110,6 +110,17 @@ def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[
         validate()
 
 
+def skips_data() -> bool:
+    """Tell whether this thread is inside `torch.serialization.skip_data`."""
+    return bool(_torch.serialization._serialization_tls.skip_data)
+
+
+def loads_no_data() -> bool:
+    """Tell whether `torch.load` would leave the tensors' bytes unread, as for fake tensors."""
+    is_fake = _torch._C._get_dispatch_mode(_torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_fake or skips_data()
+
+
 def shard_place(file: str, offset: int, length: int) -> object:
     """Describe an item's location, as torch's own reader of sharded folders expects it."""
     module = importlib.import_module("torch.distributed.checkpoint.filesystem")
@@ -134,6 +145,11 @@ def customizes_loading(module: torch.nn.Module) -> bool:
     return is_overridden or bool(
         module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
     )
+
+
+def is_extra_state(key: object) -> bool:
+    """Tell whether a state dict's entry goes to `set_extra_state`, just as it was loaded."""
+    return str(key).endswith(_torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX)
 
 
 def is_initialized_optimizer(value: object) -> bool:

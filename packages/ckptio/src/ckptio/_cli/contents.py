@@ -52,11 +52,12 @@ def contents_of(source: Source) -> Iterator[Contents]:
             pickled, frozen = read_pickle(reader), FrozenIndex.read(reader)
             read = functools.partial(_read_record, reader, swapped=is_swapped(reader))
         else:
-            describe = legacy.measure if kind is Format.LEGACY else safetensors.as_pickle
+            describe = legacy.read_pickle if kind is Format.LEGACY else safetensors.as_pickle
             pickled, starts = describe(source)
             read = functools.partial(_read_range, source, starts)
-        tree = stand_ins(source.name, pickled)
-        yield Contents(source.name, tree, inert.protocol_of(pickled), read, frozen)
+        tree, protocol = stand_ins(source.name, pickled), inert.protocol_of(pickled)
+        del pickled  # It may be large.
+        yield Contents(source.name, tree, protocol, read, frozen)
 
 
 def _read_record(reader: Reader, ref: StorageRef, *, swapped: bool) -> torch.UntypedStorage:

@@ -34,7 +34,7 @@ def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
             blobs.append(memory.view_of(contents.read(ref), ref.claim.nbytes))
         return tag, storage_class, numbers[ref.identity], location, numel
 
-    tree = prune(contents.tree, keys or [()], contents.name)
+    tree = _chosen(contents, keys)
     pickled = inert.put_together(tree, contents.protocol, renumber)
     ArchiveWriter(target, progress=None)(Capture(pickled, blobs))
 
@@ -44,7 +44,7 @@ def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> li
 
     A single chosen dict becomes the top level, so that the file is a state dict for a model.
     """
-    tree = prune(contents.tree, keys or [()], contents.name)
+    tree = _chosen(contents, keys)
     skipped = len(keys[0]) if len(keys) == 1 else 0
     tensors: dict[str, torch.Tensor] = {}
     left_out = []
@@ -62,6 +62,16 @@ def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> li
         progress.begin(len(data))
         target.put(len(data), lambda write: write([data]), progress)
     return left_out
+
+
+def _chosen(contents: Contents, keys: list[KeyPath]) -> Any:
+    tree = prune(contents.tree, keys or [()], contents.name)
+    for key, value in children(tree).items():
+        if isinstance(value, inert.Call) and repr(value.function) == safetensors.NO_DTYPE:
+            raise ValueError(
+                f"{key} is of type {value.args[0]}, which this torch lacks. Use --keys."
+            )
+    return tree
 
 
 def parse_key(text: str, tree: Any) -> KeyPath:

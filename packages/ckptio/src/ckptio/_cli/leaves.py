@@ -90,6 +90,8 @@ def as_dense(value: Any) -> Dense | None:
         if function not in _DENSE:
             return None
         storage, offset, shape, stride = args[:4]
+        if not isinstance(storage, StorageRef):
+            return None
         dtype = getattr(torch, args[6].name) if function.endswith("v3") else storage.claim.dtype
         flags = tuple(args[-1]) if type(args[-1]) is dict else ()
         geometry = tuple(map(int, shape)), int(offset), tuple(map(int, stride))

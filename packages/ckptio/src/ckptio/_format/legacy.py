@@ -6,31 +6,36 @@ each storage as an 8-byte count and its bytes. It has no checksums.
 
 import pickle
 import tarfile
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from ckptio._base.errors import damaged
+from ckptio._format.pickles.blame import raise_if_malformed
 from ckptio._format.pickles.inert import take_apart
-from ckptio._format.pickles.scan import scan
+from ckptio._format.pickles.scan import Scan, scan
 from ckptio._format.pickles.storages import MapLocation
 from ckptio._format.pickles.unpickling import refusal
 from ckptio._storage.source import Source
+from ckptio._storage.streams import reading
 
 _PICKLES = 5
 _COUNT_BYTES = 8
-_LINE_BYTES = 1 << 20
-_READ_AHEAD_BYTES = 512
+_FIRST_BYTES, _CHUNK_BYTES = 512, 8 << 20
+
+
+class Measures(NamedTuple):
+    """Where a file's object is pickled, where each storage starts, and what that pickle names."""
+
+    pickled: range
+    starts: dict[str, int]
+    found: Scan
 
 
 def load(source: Source, map_location: MapLocation, *, weights_only: bool) -> Any:
-    measure(source)
-    try:
-        return _torch_load(source, map_location, weights_only=weights_only)
-    except pickle.UnpicklingError as error:
-        if weights_only:
-            raise refusal(source.name, error) from None
-        raise
+    found = measure(source).found
+    return load_by_torch(source, map_location, weights_only=weights_only, found=found)
 
 
 def load_tar(source: Source, map_location: MapLocation, *, weights_only: bool) -> Any:
@@ -38,24 +43,21 @@ def load_tar(source: Source, map_location: MapLocation, *, weights_only: bool) -
     if weights_only:
         reason = pickle.UnpicklingError("torch's first format, a tar archive, has no safe reader")
         raise refusal(source.name, reason)
-    return _torch_load(source, map_location, weights_only=False)
+    return load_by_torch(source, map_location, weights_only=False)
 
 
-def measure(source: Source) -> tuple[bytes, dict[str, int]]:
-    """Check, without running the file, that it holds every byte that its pickles claim.
-
-    Returns:
-        The object's pickle, and where the bytes of each storage start.
-    """
-    file, pickles = _Sequential(source), []
+def measure(source: Source) -> Measures:
+    """Check, without running the file, that it holds every byte that its pickles claim."""
+    file, pickles = reading(_growing_chunks(source)), []
     sizes: dict[str, int] = {}
     try:
         for _ in range(_PICKLES):
-            start = file.position
-            sizes |= {claim.key: claim.nbytes for claim in scan(file, source.size)}
-            pickles.append(bytes(file.seen[start : file.position]))
-        starts, end = {}, file.position
-        for key in take_apart(pickles[-1]):
+            start, found = file.tell(), scan(file, source.size)
+            sizes |= {claim.key: claim.nbytes for claim in found.claims}
+            pickles.append((range(start, file.tell()), found))
+        starts, end = {}, file.tell()
+        (pickled, found), (keys, _) = pickles[-2:]
+        for key in take_apart(source.read(keys.start, len(keys))):
             starts[key] = end + _COUNT_BYTES
             end = starts[key] + sizes.pop(key)
         if sizes:
@@ -64,7 +66,13 @@ def measure(source: Source) -> tuple[bytes, dict[str, int]]:
         raise damaged(source.name, "it is cut off or broken inside a pickle") from error
     if end > source.size:
         raise damaged(source.name, f"it is cut off at {source.size:,} of {end:,} bytes")
-    return pickles[-2], starts
+    return Measures(pickled, starts, found)
+
+
+def read_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
+    """As `measure`, but read the pickle."""
+    span, starts, _ = measure(source)
+    return source.read(span.start, len(span)), starts
 
 
 def count_tar_members(source: Source) -> int:
@@ -75,33 +83,24 @@ def count_tar_members(source: Source) -> int:
         raise damaged(source.name, "it is a cut-off or broken tar archive") from error
 
 
-def _torch_load(source: Source, map_location: Any, *, weights_only: bool) -> Any:
-    with source.as_file() as file:
-        return torch.load(file, map_location, weights_only=weights_only, mmap=False)
+def load_by_torch(
+    source: Source, map_location: Any, *, weights_only: bool, found: Scan | None = None
+) -> Any:
+    """Call `torch.load`. With what a scan has `found`, tell if the file is malformed."""
+    try:
+        with source.as_file() as file:
+            return torch.load(file, map_location, weights_only=weights_only, mmap=False)
+    except Exception as error:
+        if weights_only and isinstance(error, pickle.UnpicklingError):
+            raise refusal(source.name, error) from None
+        if found:
+            raise_if_malformed(error, found, source.name, None)
+        raise
 
 
-class _Sequential:
-    """A file for `pickletools` that allocates no more than it holds, whatever a length claims."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.seen = bytearray()
-        self.position = 0
-
-    def read(self, size: int) -> bytes:
-        if self.position + size > self._source.size:
-            return b""
-        self._see(self.position + size)
-        self.position += size
-        return bytes(self.seen[self.position - size : self.position])
-
-    def readline(self) -> bytes:
-        limit = min(self._source.size, self.position + _LINE_BYTES)
-        while (end := self.seen.find(b"\n", self.position)) < 0 and len(self.seen) < limit:
-            self._see(len(self.seen) + 1)
-        return self.read(max(0, end + 1 - self.position))
-
-    def _see(self, end: int) -> None:
-        if (have := len(self.seen)) < min(end, self._source.size):
-            end = min(max(end, have + have // 2 + _READ_AHEAD_BYTES), self._source.size)
-            self.seen += self._source.read(have, end - have)
+def _growing_chunks(source: Source) -> Iterator[bytes]:
+    """Read little past the pickles, whose end is not known, and yet make few requests."""
+    offset = 0
+    while size := min(offset // 2 + _FIRST_BYTES, _CHUNK_BYTES, source.size - offset):
+        yield source.read(offset, size)
+        offset += size

@@ -19,6 +19,7 @@ from ckptio._format.pickles.storages import MapLocation
 from ckptio._storage.source import Source
 from ckptio._storage.store import Write
 
+NO_DTYPE = "safetensors.Tensor"  # The stand-in for a tensor that this torch can't hold.
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -30,8 +31,11 @@ _DTYPES = {
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_PAIRED = {"F4": "float4_e2m1fn_x2"}  # The header counts values, and torch counts pairs of them.
 
 
 def load(
@@ -73,7 +77,7 @@ def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
                 if not 0 <= start <= end <= source.size - data_start:
                     raise ValueError(f"{name} lies outside the file")
                 starts[name] = data_start + start
-                tree[name] = _stand_in(name, _DTYPES[entry["dtype"]], entry["shape"], end - start)
+                tree[name] = _stand_in(name, entry["dtype"], entry["shape"], end - start)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise _broken(source, error) from error
     return inert.put_together(tree, 2, lambda ref: ref.fields), starts
@@ -128,13 +132,18 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.layout is torch.strided and not tensor.is_meta
 
 
-def _stand_in(key: str, dtype: str, shape: list[int], nbytes: int) -> inert.Call:
-    hollow = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
-    if hollow.nbytes != nbytes:
-        raise ValueError(f"{key} has the wrong size for its shape")
+def _stand_in(key: str, code: str, shape: list[int], nbytes: int) -> inert.Call:
     named = inert.global_named
     fields = "storage", named("torch.storage", "UntypedStorage"), key, "cpu", nbytes
     storage = inert.StorageRef(fields, Claim(key, torch.uint8, nbytes))
+    dtype = (_DTYPES | _PAIRED).get(code, "")
+    if not hasattr(torch, dtype) or (code in _PAIRED and shape[-1] % 2):
+        return named(*NO_DTYPE.split("."))(code, str(shape), storage)
+    if code in _PAIRED:
+        shape = [*shape[:-1], shape[-1] // 2]
+    hollow = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+    if hollow.nbytes != nbytes:
+        raise ValueError(f"{key} has the wrong size for its shape")
     args: tuple[Any, ...] = storage, 0, tuple(shape), hollow.stride(), False, OrderedDict()
     return named("torch._utils", "_rebuild_tensor_v3")(*args, named("torch", dtype))
 

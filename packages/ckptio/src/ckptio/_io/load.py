@@ -1,12 +1,12 @@
 """`load`."""
 
-import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from typing import IO, Any
 
 import torch
 
+from ckptio._base import torch_compat
 from ckptio._base.memory import collector_paused
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
@@ -15,6 +15,7 @@ from ckptio._format.pickles.storages import MapLocation, mapping_whole_file
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.reader import open_archive
 from ckptio._io.jobs import open_source
+from ckptio._io.switches import is_restricted
 from ckptio._storage.downloads import HttpStore
 from ckptio._storage.local import LocalStore
 from ckptio._storage.locate import locate_file
@@ -22,6 +23,12 @@ from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.progress import SILENT, Progress, ProgressOption
 from ckptio._storage.source import Source
 from ckptio._storage.store import CacheOption, Download, File, PathLike
+
+_LOAD_BY_TORCH = {
+    Format.ZIP: legacy.load_by_torch,
+    Format.LEGACY: legacy.load,
+    Format.LEGACY_TAR: legacy.load_tar,
+}
 
 
 def load(
@@ -95,9 +102,8 @@ def load_source(
 ) -> Any:
     if (kind := identify(source)) is Format.SAFETENSORS:
         return safetensors.load(source, map_location, keys)
-    if kind is not Format.ZIP:
-        load_whole = legacy.load if kind is Format.LEGACY else legacy.load_tar
-        obj = load_whole(source, map_location, weights_only=weights_only)
+    if kind is not Format.ZIP or torch_compat.loads_no_data():
+        obj = _LOAD_BY_TORCH[kind](source, map_location, weights_only=weights_only)
         return obj if keys is None else prune(obj, keys, source.name)
     checking = verify is None or verify
     with collector_paused(), open_archive(source, verify=checking, progress=progress) as reader:
@@ -116,19 +122,6 @@ def _check_map_location(map_location: object) -> None:
             "map_location must be a device, its name such as 'cuda:0', a dict of such names or a "
             f"function, got {map_location!r}."
         )
-
-
-def is_restricted(weights_only: bool | None) -> bool:
-    """Decide as `torch.load` does, with the two switches that it reads from the environment."""
-
-    def is_set(name: str) -> bool:
-        return os.environ.get(name, "").lower() in ("1", "y", "yes", "true")
-
-    if is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD"):
-        return True
-    if weights_only is None:
-        return not is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
-    return weights_only
 
 
 def _warn_of_weak_unpickler(file: File) -> None:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import IO, Any, Protocol
 
+from ckptio._base import torch_compat
 from ckptio._base.memory import Capture, collector_paused
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
-from ckptio._io import jobs, snapshot
+from ckptio._io import jobs, snapshot, switches
 from ckptio._io.jobs import Job, JobQueue
 from ckptio._storage import direct
 from ckptio._storage.locate import locate_file
@@ -44,6 +45,10 @@ def save(
             function is called with the bytes done and their total.
     """
     file = locate_file(path, storage_options, "write")
+    if torch_compat.skips_data():
+        jobs.wait_for(file)
+        switches.save_without_data(obj, file, durable=durable)
+        return
     write = ArchiveWriter(file, durable=durable, progress=progress)
     write_now(obj, write, file, _default_queue)
 
@@ -71,6 +76,10 @@ def save_async(
         A future that raises if the write fails. If you never ask it for its result, the next
         `save` or `save_async` raises the error after doing its own work, or it is logged at exit.
     """
+    if torch_compat.skips_data():  # That mode belongs to this thread, and leaves little to write.
+        save(obj, path, durable=durable, storage_options=storage_options)
+        (done := concurrent.futures.Future[None]()).set_result(None)
+        return done
     file = locate_file(path, storage_options, "write")
     write = ArchiveWriter(file, durable=durable, progress=False if progress is None else progress)
     return write_later(obj, write, file, _default_queue)

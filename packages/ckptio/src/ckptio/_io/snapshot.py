@@ -12,32 +12,24 @@ import torch
 from ckptio._base import buffers, memory
 from ckptio._base.memory import Blob, Capture, DeviceBytes
 from ckptio._format.zip import writer
+from ckptio._io.pinning import pin
 
 _SMALL_BYTES = 16 << 10  # Copying this much takes less time than putting it off.
 _PARALLEL_COPY_BYTES = 256 << 10  # From here on torch's threads repay the cost of the call.
 
 
 class Buffer:
-    """A block of host memory; pinned if it is to receive CUDA tensors."""
+    """A block of host memory; pinned if it is to receive the tensors of a `gpu`."""
 
-    def __init__(self, size: int, *, pinned: bool) -> None:
+    def __init__(self, size: int, gpu: torch.device | None) -> None:
         size += size // 32 + 1  # A state that grows a little should still fit.
         block = buffers.allocate(size)
         self.view = memoryview(block)
         with torch.inference_mode(False):  # A save outside that mode may reuse the buffer.
             self.tensor = torch.frombuffer(block, dtype=torch.uint8)
-        self.pinned = pinned
-        if pinned:
-            # Not torch's pinned allocator, which rounds up to a power of two and keeps the memory.
-            torch.cuda.check_error(
-                torch.cuda.cudart().cudaHostRegister(self.tensor.data_ptr(), size, 0)
-            )
-            weakref.finalize(self, _unpin, self.tensor, os.getpid()).atexit = False
-
-
-def _unpin(tensor: torch.Tensor, pid: int) -> None:
-    if os.getpid() == pid:  # A forked child may not call CUDA.
-        torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+        self.is_for_gpu = gpu is not None  # Even if the driver refuses, so that it is asked once.
+        if gpu is not None:
+            pin(self.tensor, gpu, self)
 
 
 class Snapshot:
@@ -58,8 +50,7 @@ class Snapshot:
         layouts = [writer.blob_offsets(each) for each in captures]
         blobs = [blob for each in captures for blob in each.blobs]
         devices = {blob.storage.device for blob in blobs if isinstance(blob, DeviceBytes)}
-        pinned = any(device.type == "cuda" for device in devices)
-        self._pool, self._buffer = pool, pool.take(sum(end for _, end in layouts), pinned=pinned)
+        self._pool, self._buffer = pool, pool.take(sum(end for _, end in layouts), devices)
         self._postponed: list[tuple[Blob, int]] = []
         self.captures: list[Capture] = []
         view, base = self._buffer.view, 0
@@ -128,22 +119,23 @@ class BufferPool:
         finally:
             self.is_copying = False
 
-    def reserve(self, size: int, *, pinned: bool) -> None:
+    def reserve(self, size: int, devices: Collection[torch.device]) -> None:
         """Back the first snapshot's memory now, as fresh pages cost several copies' time."""
-        buffer = self.take(size, pinned=pinned)
+        buffer = self.take(size, devices)
         buffer.tensor[:: mmap.PAGESIZE].zero_()
         self.give_back(buffer)
 
     def give_back(self, buffer: Buffer) -> None:
         self._idle.append(buffer)
 
-    def take(self, size: int, *, pinned: bool) -> Buffer:
+    def take(self, size: int, devices: Collection[torch.device]) -> Buffer:
+        gpu = next((device for device in devices if device.type == "cuda"), None)
         with contextlib.suppress(IndexError):
             buffer = self._idle.pop()
-            if len(buffer.view) >= size and buffer.pinned >= pinned:
+            if len(buffer.view) >= size and (buffer.is_for_gpu or gpu is None):
                 return buffer
             del buffer  # Free it before the new one is allocated.
-        return Buffer(size, pinned=pinned)
+        return Buffer(size, gpu)
 
 
 # Each job queue's pool. They are kept here so that `release_buffers` and a fork can drop them all.

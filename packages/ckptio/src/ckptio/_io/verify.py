@@ -7,7 +7,7 @@ from typing import IO, Any
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.storages import find_record
-from ckptio._format.pickles.unpickling import read_pickle, scan_pickle
+from ckptio._format.pickles.unpickling import claims_in
 from ckptio._format.zip import spec
 from ckptio._format.zip.reader import open_archive
 from ckptio._io.jobs import open_source
@@ -17,7 +17,7 @@ from ckptio._storage.source import Source
 from ckptio._storage.store import File, PathLike
 
 _COUNT_UNCHECKED: dict[Format, Callable[[Source], int]] = {
-    Format.LEGACY: lambda source: len(legacy.measure(source)[1]),
+    Format.LEGACY: lambda source: len(legacy.measure(source).starts),
     Format.LEGACY_TAR: legacy.count_tar_members,
     Format.SAFETENSORS: safetensors.count_tensors,
 }
@@ -61,9 +61,9 @@ def verify_source(source: Source) -> Verification:
         return Verification(records=count, unchecked=count)
     with open_archive(source) as reader:
         if spec.TORCHSCRIPT_RECORD not in reader.records:
-            for claim in scan_pickle(reader.name, read_pickle(reader)):
+            for claim in claims_in(reader):
                 find_record(reader, claim)
-        reader.expect(reader.unread)
+        reader.expect(sorted(reader.unread, key=lambda record: record.offset))
         reader.check_expected()
         unchecked = sum(not reader.has_checksum(record) for record in reader.records.values())
         return Verification(records=len(reader.records), unchecked=unchecked)

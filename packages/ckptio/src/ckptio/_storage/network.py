@@ -38,7 +38,7 @@ def is_http(url: str) -> bool:
 
 
 class ReplacedError(OSError):
-    """A remote file changed while it was read, so its old version is gone, or mixed with the new."""
+    """A remote file changed while it was read, so what was read may be of two versions."""
 
     def __str__(self) -> str:
         return printable(f"{self.args[0]} was replaced while it was read. Try again.")

@@ -111,7 +111,7 @@ class _S3Object:
     def delete(self) -> None:
         self._call("delete_object", Key=self._key, **self._version)
 
-    def list_below(self, prefix: str, **options: object) -> Iterator[tuple[str, Any]]:
+    def list_below(self, prefix: str, **options: Any) -> Iterator[tuple[str, Any]]:
         """List the key as a folder. s3fs's own `ls` can't tell a missing bucket from a new run."""
         folder = f"{self._key.rstrip('/')}/" if self._key else ""
         while True:

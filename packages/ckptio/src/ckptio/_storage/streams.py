@@ -1,11 +1,12 @@
-"""Read and write a file object that the caller opened."""
+"""Read and write a file object that the caller opened, and make one of a stream of chunks."""
 
 import contextlib
 import errno
 import functools
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from ckptio._storage.progress import SILENT, Progress
 from ckptio._storage.source import Source, open_file
@@ -33,6 +34,29 @@ class Stream(File):
     ) -> None:
         counting(produce, progress)(functools.partial(write_pieces, self.file))
         self.file.flush()
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[Piece]) -> None:
+        self._chunks, self._rest, self._position = chunks, memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        self._position += count
+        return count
+
+
+def reading(chunks: Iterator[Piece]) -> IO[bytes]:
+    """Return a file that takes the next chunk only when it has used up the last."""
+    return io.BufferedReader(_Chunks(chunks))
 
 
 def write_pieces(file: IO[bytes], pieces: list[Piece]) -> None:

@@ -14,8 +14,8 @@ from ckptio._base.memory import Capture
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.pickles.trial import capture_loadable
 from ckptio._format.zip.reader import Reader
-from ckptio._io.load import is_restricted
 from ckptio._io.save import ArchiveWriter
+from ckptio._io.switches import is_restricted
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.streams import Stream
 from ckptio._training import live_state

@@ -9,25 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptio._base import torch_compat
 from ckptio._base.errors import CorruptCheckpointError, damaged
 from ckptio._base.memory import collector_paused
 from ckptio._format.formats import Format, identify
-from ckptio._format.pickles.keys import KeyPath, children
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.mapped import MappedRecords
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import load_source
 from ckptio._storage.source import FileSource
-from ckptio._training import live_state
 from ckptio._training.frozen_index import FrozenIndex
 from ckptio._training.layout import Layout
+from ckptio._training.placement import parts_kept_as_loaded, to_saved_device
 from ckptio._training.restore.optimizers import Parameter
-from ckptio._training.rng import RNGState
 
 PARAMETERS_RECORD = "ckptio/optimizers.json"
-# These copy what they are given to their own device.
-_SELF_PLACING = (torch.Tensor, torch.nn.Module, RNGState, torch.utils.data.DataLoader)
 
 
 class Saved(NamedTuple):
@@ -67,14 +62,14 @@ def read_step(
         source, fill = stack.enter_context(step.open())
         name = str(step.store)
         if identify(source) is not Format.ZIP:
-            contents = load_source(source, _to_saved_device, weights_only=weights_only)
+            contents = load_source(source, to_saved_device, weights_only=weights_only)
             return Saved(name, _as_entries(contents, name), {})
         inspect(reader := stack.enter_context(open_archive(source)))
         contents, mapped = _read_entries(reader, state, weights_only)
         contents = fill(contents, state)
         if own := reader.records.get(rank_record(rank)):
             file = FileSource(io.BytesIO(reader.read_alone(own)), source.name)
-            contents |= load_source(file, _to_saved_device, weights_only=weights_only)
+            contents |= load_source(file, to_saved_device, weights_only=weights_only)
         count = next(n for n in itertools.count(1) if rank_record(n) not in reader.records)
         parameters, frozen = _read_parameters(reader), FrozenIndex.read(reader)
         saved = Saved(name, contents, parameters, count, (mapped,) if mapped else ())
@@ -106,10 +101,13 @@ def _read_entries(
     if not mapped:
         reader.check_expected()
     contents: dict[Any, Any] = _as_entries(loaded, reader.name)
-    if locations - {"cpu"} and (parts := _parts_kept_as_loaded(state, contents)):
-        placed = unpickle(reader, _to_saved_device, weights_only=weights_only, keys=parts)
+    if locations - {"cpu"} and (parts := parts_kept_as_loaded(state, contents)):
+        placed = unpickle(reader, to_saved_device, weights_only=weights_only, keys=parts)
         for name, *inner in parts:
-            contents[name] = contents[name] | placed[name] if inner else placed[name]
+            if inner:
+                contents[name].update(placed[name])  # In place, to keep a state dict's `_metadata`.
+            else:
+                contents[name] = placed[name]
     return contents, mapped
 
 
@@ -127,34 +125,3 @@ def _read_parameters(reader: Reader) -> dict[str, list[Parameter]]:
         return {name: [Parameter(*each) for each in rows] for name, rows in optimizers}
     except (ValueError, TypeError, AttributeError) as error:
         raise damaged(reader.name, "does not describe parameters", record.name) from error
-
-
-def _to_saved_device(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-    """A `map_location` to the kind of device that a storage was saved from, if there is one."""
-    device = torch.device(location)
-    backend = getattr(torch, device.type, None)
-    if device.type == "cpu" or backend is None or not backend.is_available():
-        return storage
-    # With several processes, the saved index is the writer's, and each has a GPU of its own.
-    is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_there = not is_shared and (device.index or 0) < backend.device_count()
-    return torch_compat.restorer(location if is_there else device.type)(storage, location)
-
-
-def _parts_kept_as_loaded(state: Mapping[str, Any], saved: dict[str, Any]) -> list[KeyPath]:
-    """Return the saved parts whose tensors stay on the device that they are loaded to.
-
-    The rest is copied to its owner's device, so loading it to a GPU would hold it there twice.
-    """
-    parts: list[KeyPath] = []
-    for name in filter(saved.__contains__, state):
-        if isinstance(state[name], torch.optim.Optimizer):
-            if _has_tensors(children(saved[name]).get("param_groups")):  # As a rate may be.
-                parts.append((name, "param_groups"))
-        elif not isinstance(state[name], _SELF_PLACING) and _has_tensors(saved[name]):
-            parts.append((name,))
-    return parts
-
-
-def _has_tensors(value: Any) -> bool:
-    return next(live_state.tensors_in(value), None) is not None

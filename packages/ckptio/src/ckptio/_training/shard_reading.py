@@ -19,6 +19,7 @@ from ckptio._format.pickles.keys import KeyPath, children
 from ckptio._io.load import load_source
 from ckptio._storage.source import Source
 from ckptio._training.live_state import is_loader
+from ckptio._training.placement import parts_kept_as_loaded, to_saved_device
 from ckptio._training.restore.wrappers import unwrapped
 from ckptio._training.shard_index import Item
 from ckptio._training.skeleton import map_tensors, tensor_name
@@ -39,6 +40,7 @@ def fill(
             box = ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes))
             chunks[item.name].append(box)
     live_tensors, targets, described = _LiveTensors(state), {}, {}
+    parts, kept = set(parts_kept_as_loaded(state, skeleton)), set()
 
     def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
         if meta.is_meta and path[0] in state:
@@ -46,10 +48,12 @@ def fill(
             properties = TensorProperties(dtype=meta.dtype)
             described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
             targets[name] = _empty_like(meta, live_tensors.find(path, meta))
+            if not isinstance(targets[name], DTensor) and parts & {path[:1], path[:2]}:
+                kept.add(name)
         return meta
 
     map_tensors(skeleton, allocate)
-    _read_into(targets, Metadata(dict(described)), items, read)
+    _read_into(targets, Metadata(dict(described)), items, read, kept)
     filled: dict[str, Any] = map_tensors(
         skeleton, lambda path, t: targets.get(tensor_name(path), t)
     )
@@ -57,8 +61,13 @@ def fill(
 
 
 def _read_into(
-    targets: dict[str, torch.Tensor], metadata: Metadata, items: list[Item], read: ReadItems
+    targets: dict[str, torch.Tensor],
+    metadata: Metadata,
+    items: list[Item],
+    read: ReadItems,
+    kept: set[str],
 ) -> None:
+    """Fill the targets. Those in `kept` are replaced by a tensor on the device that was saved."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner(targets, metadata)
     requests = collections.defaultdict(list)
@@ -67,11 +76,12 @@ def _read_into(
         requests[index.fqn, tuple(index.offset or ())].append(request)
     needed = [item for item in items if (item.name, tuple(item.offsets or ())) in requests]
     for item, source in read(needed):
-        chunk = load_source(source, "cpu")
+        chunk = load_source(source, to_saved_device if item.name in kept else "cpu")
         for request in requests[item.name, tuple(item.offsets or ())]:
             target = planner.resolve_tensor(request).detach()
             is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
-            if is_whole and type(chunk) is not torch.Tensor:  # A copy would dequantize it.
+            # A copy would dequantize a subclass.
+            if is_whole and (type(chunk) is not torch.Tensor or item.name in kept):
                 targets[item.name] = _placed_like(chunk, targets[item.name])
                 continue
             corners = zip(request.storage_offsets, request.lengths, strict=True)

@@ -5,10 +5,11 @@ builds no real object: whatever is to be loaded goes through torch's own unpickl
 """
 
 import copyreg
+import hashlib
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,20 @@ class StorageRef:
         return self.file, self.claim.key
 
     def __setstate__(self, state: object) -> None:
-        raise pickle.UnpicklingError("a storage has no state")
+        raise pickle.UnpicklingError("this value has no state")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LargeValue:
+    """Stands for a long string, which stays in the pickle as its `opcode`."""
+
+    opcode: memoryview
+
+    def __repr__(self) -> str:
+        digest = hashlib.sha256(self.opcode).hexdigest()[:16]
+        return f"<{len(self.opcode):,} bytes, SHA-256 {digest}>"
+
+    __setstate__ = StorageRef.__setstate__
 
 
 def _new(cls: Global, *args: object, **keywords: object) -> Call:
@@ -88,6 +102,7 @@ def global_named(module: str, name: str) -> Global:
 
 class _Unpickler(pickle.Unpickler):
     file: str
+    large: list[LargeValue]
 
     def find_class(self, module: str, name: str) -> Any:
         # State dicts are OrderedDicts, and must be real for their keys to be looked up.
@@ -98,16 +113,27 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def persistent_load(self, fields: Any) -> Any:
+        if isinstance(fields, int):
+            return self.large[fields]
         if fields[0] == "module":  # Files from before torch 1.6 attach its source to a class.
             return fields[1]
         _, storage_class, key, _, numel, *_ = fields
         return StorageRef(fields, claim_of(storage_class.name, key, numel), self.file)
 
 
-def take_apart(pickled: bytes, file: str = "") -> Any:
+def take_apart(pickled: bytes, file: str = "", large: Sequence[slice] = ()) -> Any:
     """Return the tree of stand-ins for a pickle that `scan` has passed, or raise `ValueError`."""
-    unpickler = _Unpickler(io.BytesIO(pickled), encoding="utf-8")
-    unpickler.file = file
+    view, parts, end = memoryview(pickled), list[bytes | memoryview](), 0
+    for number, span in enumerate(large):
+        parts += (
+            view[end : span.start],
+            pickle.BININT + number.to_bytes(4, "little"),
+            pickle.BINPERSID,
+        )
+        end = span.stop
+    rest = b"".join([*parts, view[end:]]) if large else pickled
+    unpickler = _Unpickler(io.BytesIO(rest), encoding="utf-8")
+    unpickler.file, unpickler.large = file, [LargeValue(view[span]) for span in large]
     try:
         return unpickler.load()
     except (pickle.UnpicklingError, TypeError, AttributeError, LookupError, EOFError) as error:
@@ -117,11 +143,20 @@ def take_apart(pickled: bytes, file: str = "") -> Any:
 # Python's own pickler, as the compiled one insists on importing each name that it writes.
 class _Pickler(pickle._Pickler):
     write: Callable[[bytes], object]
+    _write_large_bytes: Callable[[bytes, memoryview], None]
     memoize: Callable[[object], None]
+    memo: Any
     rename: Callable[[StorageRef], tuple[Any, ...]]
 
     def persistent_id(self, obj: object) -> tuple[Any, ...] | None:
         return self.rename(obj) if isinstance(obj, StorageRef) else None
+
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
+        if isinstance(obj, LargeValue) and id(obj) not in self.memo:
+            self._write_large_bytes(b"", obj.opcode)
+            self.memoize(obj)
+        else:
+            super().save(obj, save_persistent_id)  # type: ignore[misc]
 
     def reducer_override(self, obj: object) -> Any:
         if not isinstance(obj, Call):

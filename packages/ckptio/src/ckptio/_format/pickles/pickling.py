@@ -1,7 +1,7 @@
 """Split an object into a pickle and the storages that it refers to, as `torch.save` does."""
 
-import io
 import pickle
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,8 +22,8 @@ PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, PROTOCOL)
+    def __init__(self, chunks: list[bytes]) -> None:
+        super().__init__(types.SimpleNamespace(write=chunks.append), PROTOCOL)
         self.blobs: list[Blob] = []
         # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
         self._ids: dict[int, StorageId] = {}
@@ -103,13 +103,15 @@ def capture(obj: object, unusual: list[object] | None = None) -> Capture:
 
 
 def _capture(obj: object, unusual: list[object] | None = None) -> Capture:
-    file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(chunks := list[bytes]())
     pickler.dump(obj)
     if unusual is not None:
         unusual += pickler.unusual
-    pickled = splice(file.getvalue(), pickler.tensors, first_slot=len(pickler.memo.copy()))
-    return Capture(pickled, pickler.blobs)
+    tensors, blobs, first_slot = pickler.tensors, pickler.blobs, len(pickler.memo.copy())
+    del pickler  # Its memo holds several copies of a NumPy array or a bytes object.
+    pickled = b"".join(chunks)
+    chunks.clear()
+    return Capture(splice(pickled, tensors, first_slot), blobs)
 
 
 def _fails_to_pickle(obj: object) -> bool:

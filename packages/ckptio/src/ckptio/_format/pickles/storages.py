@@ -50,6 +50,8 @@ class Storages:
         try:
             _, storage_class, key, location, numel = storage_id
             dtype = torch.uint8 if storage_class is torch.UntypedStorage else storage_class.dtype
+            if not isinstance(location, str):
+                raise TypeError("the location is no string")
             return find_record(self._reader, Claim(key, dtype, numel)), dtype, location
         except (TypeError, ValueError, AttributeError, KeyError) as error:
             fact = "has a malformed storage id"

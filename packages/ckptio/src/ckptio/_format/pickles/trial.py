@@ -12,17 +12,19 @@ from ckptio._base.errors import printable
 from ckptio._base.memory import Capture
 from ckptio._format.pickles.opcodes import PROTOCOL
 from ckptio._format.pickles.pickling import PICKLING_ERRORS, capture, find_culprit
+from ckptio._format.pickles.scan import LARGE_BYTES
 
 
 class _SkeletonPickler(pickle.Pickler):
-    """Leaves out what is always allowed and would cost time: ordinary tensors, and storages."""
+    """Leaves out what is always allowed and would cost time: tensors, storages, long strings."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, PROTOCOL)
         self.left_out: list[object] = []
 
     def persistent_id(self, obj: Any) -> tuple[str, int] | None:
-        if type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.__dict__:
+        is_long = type(obj) in (bytes, str) and len(obj) > LARGE_BYTES
+        if is_long or (type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.__dict__):
             self.left_out.append(obj)
         elif isinstance(obj, torch.UntypedStorage):
             self.left_out.append(torch_compat.typed(obj, torch.uint8))

@@ -1,19 +1,22 @@
 """Rebuild the object in an archive, with torch's restricted unpickler or with Python's own."""
 
+import collections
 import contextlib
 import io
 import pickle
 import re
-from typing import Any
+from typing import IO, Any
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import CorruptCheckpointError, damaged, printable, unreadable
 from ckptio._format.pickles import inert
+from ckptio._format.pickles.blame import raise_if_malformed
 from ckptio._format.pickles.keys import KeyPath, prune
-from ckptio._format.pickles.scan import Claim, scan
+from ckptio._format.pickles.scan import Claim, Scan, scan
 from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
 from ckptio._format.zip import spec
 from ckptio._format.zip.reader import Reader
+from ckptio._storage.streams import reading
 
 _TRUST_ADVICE = "pass weights_only=False, which lets the file run any code"
 
@@ -57,7 +60,8 @@ def unpickle(
     except CorruptCheckpointError:
         raise
     except Exception as error:
-        scan_pickle(reader.name, pickled)  # With no checksum, this is the first sign of damage.
+        found = _scan(reader.name, io.BytesIO(pickled), len(pickled))
+        raise_if_malformed(error, found, reader.name, spec.PICKLE_RECORD)
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(reader.name, error) from None
         raise
@@ -91,21 +95,29 @@ def read_pickle(reader: Reader) -> bytes:
     return reader.read_alone(reader.records[spec.PICKLE_RECORD])
 
 
-def scan_pickle(name: str, pickled: bytes) -> list[Claim]:
-    """Return the storages that a file's pickle names, without unpickling it."""
+def claims_in(reader: Reader) -> list[Claim]:
+    """Check an archive's pickle in bounded memory, and return the storages that it names."""
+    chunks = reader.chunks(record := reader.records[spec.PICKLE_RECORD])
     try:
-        return scan(pickled, len(pickled))
-    except ValueError as error:
-        raise damaged(name, "is not a whole pickle", spec.PICKLE_RECORD) from error
+        return _scan(reader.name, reading(chunks), record.size).claims
+    finally:
+        collections.deque(chunks, maxlen=0)  # A checksum that fails says more than the scan.
 
 
 def stand_ins(name: str, pickled: bytes) -> Any:
     """Return a file's object with an inert stand-in for all that is not plain data."""
-    scan_pickle(name, pickled)
+    large = _scan(name, io.BytesIO(pickled), len(pickled)).large
     try:
-        return inert.take_apart(pickled, name)
+        return inert.take_apart(pickled, name, large)
     except ValueError as error:
         raise damaged(name, "is not a pickle that torch wrote", spec.PICKLE_RECORD) from error
+
+
+def _scan(name: str, file: IO[bytes], size: int) -> Scan:
+    try:
+        return scan(file, size)
+    except ValueError as error:
+        raise damaged(name, "is not a whole pickle", spec.PICKLE_RECORD) from error
 
 
 def pruned_pickle(

@@ -1,6 +1,7 @@
 """Read an archive's records into the caller's memory, checking each CRC on the way."""
 
 import contextlib
+import io
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
@@ -65,9 +66,15 @@ class Reader:
     def read_alone(self, record: Record) -> bytes:
         """Read one record in one request, without counting it as progress."""
         self.expect([record], counted=False)
-        buffer = bytearray(record.size)
-        self.read_into(record, memoryview(buffer))
-        return bytes(buffer)
+        file = io.BytesIO(bytes(record.size))  # Unlike a bytearray, it gives bytes with no copy.
+        self.read_into(record, file.getbuffer())
+        return file.getvalue()
+
+    def chunks(self, record: Record) -> Iterator[memoryview]:
+        """As `read_alone`, in bounded memory. Each chunk is valid until the next is taken."""
+        self.expect([record], counted=False)
+        scratch = memoryview(bytearray(min(record.size, _SCRATCH_BYTES)))
+        return (scratch[:size] for size in self.stream(record, scratch))
 
     def read_into(self, record: Record, buffer: memoryview) -> None:
         """Read and check a whole record. If `buffer` is smaller, it is reused for each piece."""

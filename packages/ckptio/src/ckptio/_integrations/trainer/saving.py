@@ -55,9 +55,9 @@ class Saver:
         model = self._trainer.model
         weights = [] if hasattr(model, "peft_config") else list(model.parameters())
         tensors = [*weights, *tensors_in(list(self._trainer.optimizer.state.values()))]
-        size, pinned = sum(each.nbytes for each in tensors), any(each.is_cuda for each in tensors)
+        size, devices = sum(each.nbytes for each in tensors), {each.device for each in tensors}
         pool = snapshot.pools.setdefault(self._queue, snapshot.BufferPool())
-        self._queue.submit(lambda: pool.reserve(size, pinned=pinned), self._folder.staging)
+        self._queue.submit(lambda: pool.reserve(size, devices), self._folder.staging)
 
     def begin(self) -> None:
         """Wait for the previous save. Call it before a subclass's code can write anything."""
