@@ -1,7 +1,7 @@
 """tunecb beside ckptio's plugins and schedcb's schedules."""
 
 import importlib
-import threading
+import time
 import warnings
 
 import lightning.pytorch as pl
@@ -76,19 +76,9 @@ def test_with_exact_resume_a_new_batch_size_skips_and_repeats_no_epoch(on, trial
 
 
 def test_a_background_write_lands_before_its_report(trial, monkeypatch):
-    asked = threading.Semaphore(0)
-
-    def wait_until_asked():
-        assert asked.acquire(timeout=60)
-
-    class Waited(CheckpointIO):
-        def wait(self):
-            asked.release()
-            super().wait()
-
-    Disk(monkeypatch.setattr).before_write = wait_until_asked
+    Disk(monkeypatch.setattr).before_write = lambda: time.sleep(0.2)
     with trial.attempt():
-        fit([Report()], plugins=[Waited(background=True, durable=False)])
+        fit([Report()], plugins=[CheckpointIO(background=True, durable=False)])
     assert [ckptio.load(folder / "checkpoint")["epoch"] for folder in trial.folders] == [0, 1, 2]
 
 

@@ -38,6 +38,7 @@ def test_slurm_requeues_only_once_its_checkpoint_is_there(fit, tmp_path, monkeyp
     scontrol.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # Lightning leaves another handler alone.
 
     class Preempt(pl.Callback):
         def on_train_epoch_end(self, trainer, module):

@@ -35,7 +35,7 @@ class Transfer(pl.LightningModule):
 @pytest.fixture
 def fit(device, path):
     def fit(model=None, *, resume=None, unfreezes=True, saving=None, **options):
-        pl.seed_everything(bool(resume), verbose=False)
+        pl.seed_everything(int(bool(resume)), verbose=False)
         callbacks = [ExactResume()]
         if unfreezes:
             callbacks.insert(0, pl.callbacks.BackboneFinetuning(1, train_bn=False))

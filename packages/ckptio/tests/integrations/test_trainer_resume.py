@@ -145,8 +145,9 @@ def test_a_stop_signal_saves_and_the_same_command_goes_on(step, strategy, train)
     options = {"save_strategy": strategy, "eval_strategy": "epoch", **PLATEAU}
     options |= {"save_total_limit": 1, "signals": signal.SIGUSR1}
     send = stopping_at(step, lambda control: signal.raise_signal(signal.SIGUSR1))
+    handler = signal.getsignal(signal.SIGUSR1)
     assert train(True, callbacks=send, **options).state.global_step == step
-    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    assert signal.getsignal(signal.SIGUSR1) is handler
     expected = outcome(train(True, name="straight", **options))
     assert_identical(outcome(train(True, **options)), expected)
 

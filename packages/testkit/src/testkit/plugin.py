@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -76,6 +77,18 @@ def _fail_if_skipped(
     lacks_a_dependency = _IMPORT_SKIP in reason or MISSING_SERVER in reason
     if os.environ.get("TESTKIT_REQUIRE_ALL") if lacks_a_dependency else is_gpu_test:
         report.outcome, report.longrepr = "failed", f"This test may not skip here: {reason}"
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_frameworks_leave() -> Iterator[None]:
+    """Lightning leaves its seed in the environment, and Ray Tune its signal handlers."""
+    handlers = {each: signal.getsignal(each) for each in signal.valid_signals()}
+    yield
+    for each, handler in handlers.items():
+        if handler is not None and signal.getsignal(each) is not handler:
+            signal.signal(each, handler)
+    for name in "PL_GLOBAL_SEED", "PL_SEED_WORKERS":
+        os.environ.pop(name, None)
 
 
 @pytest.fixture
