@@ -91,6 +91,13 @@ def test_a_slow_download_is_no_stall(scheme, request, impatient):
         assert_identical(ckptio.load(url, storage_options={"endpoint_url": proxy.url}), state)
 
 
+def test_an_upload_that_buffers_hide_is_no_stall(s3, impatient):
+    url, state = f"{s3.new_bucket()}/a.pt", torch.ones(250_000)
+    with Proxy(s3.port, rate=3e5) as proxy, impatient(4.5):  # The socket takes it all at once.
+        ckptio.save(state, url, storage_options={"endpoint_url": proxy.url})
+    assert_identical(ckptio.load(url), state)
+
+
 def test_a_web_server_that_never_answers(impatient):
     pytest.importorskip("aiohttp")
     with socket.create_server(("127.0.0.1", 0)) as server, impatient():

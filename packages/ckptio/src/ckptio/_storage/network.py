@@ -48,11 +48,9 @@ class StalledError(TimeoutError):
     """A server has stopped answering. Waiting that out again would break the bound on a stall."""
 
 
-def retrying(
-    attempt: Callable[[], _T], on: type[Exception] = ConnectionError, attempts: int = ATTEMPTS
-) -> _T:
-    """Call `attempt` again while it raises `on`, up to `attempts` times in all."""
-    for number in range(attempts - 1):
+def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -> _T:
+    """Call `attempt` again while it raises `on`, up to `ATTEMPTS` times in all."""
+    for number in range(ATTEMPTS - 1):
         with contextlib.suppress(on):
             return attempt()
         time.sleep(_FIRST_PAUSE_SECONDS * 2**number)
@@ -68,7 +66,8 @@ def translating_errors(url: Url, fallback: type[OSError] = ConnectionError) -> I
         raise
     except Exception as error:
         kind = _kind_of(error) or fallback
-        reason = _QUERY_OR_LOGIN.sub("", f"{type(error).__name__}: {error}")
+        label = "" if kind is StalledError else f"{type(error).__name__}: "
+        reason = _QUERY_OR_LOGIN.sub("", f"{label}{error}")
         for secret in _secrets(url.options):
             reason = reason.replace(secret, "***")
         # Not chained, as the cause may hold the whole URL.

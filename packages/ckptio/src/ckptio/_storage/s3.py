@@ -15,7 +15,6 @@ from ckptio._storage.network import (
     ReplacedError,
     StalledError,
     Url,
-    retrying,
     translating_errors,
 )
 from ckptio._storage.progress import Progress
@@ -71,7 +70,7 @@ class S3Store(FsspecStore):
     def _backend(self) -> tuple[Any, str]:
         """Return a twin of the user's file system, with settings for many parallel requests."""
         given, path = super()._backend()
-        pool = {"max_pool_connections": CONNECTIONS}  # The default is only 10.
+        pool = {"max_pool_connections": 2 * CONNECTIONS}  # Each request may have a probe beside it.
         # A watchdog takes their place. botocore would start another upload after each timeout.
         timeouts = dict.fromkeys(["connect_timeout", "read_timeout"], _NO_TIMEOUT)
         options = given.storage_options | {
@@ -209,20 +208,24 @@ class _S3Object:
         return data
 
     def _watched(self, request: Callable[[Callable[[], None]], Awaitable[Any]]) -> Any:
-        watchdog = stalls.Watchdog(self._filesystem.loop, self._patience / _ATTEMPTS_IN_A_STALL)
-        return retrying(
-            lambda: watchdog.run(lambda: request(watchdog.feed)), StalledError, _ATTEMPTS_IN_A_STALL
-        )
+        def attempt(probe: Callable[[], Awaitable[Any]] | None) -> Any:
+            seconds = self._patience / _ATTEMPTS_IN_A_STALL
+            watchdog = stalls.Watchdog(self._filesystem.loop, seconds, probe)
+            return watchdog.run(lambda: request(watchdog.feed))
+
+        for _ in range(_ATTEMPTS_IN_A_STALL - 1):
+            with contextlib.suppress(StalledError):
+                return attempt(None)
+        return attempt(self._probe)  # A tunnel's buffers may hide that a slow upload is moving.
 
     def _once(self, request: Callable[[], Awaitable[Any]]) -> Any:
         """Wait for a request that must not be repeated, and that may take a server minutes."""
-        watchdog = stalls.Watchdog(
-            self._filesystem.loop,
-            self._patience,
-            lambda: self._request("head_object", Key=self._key),
-        )
+        watchdog = stalls.Watchdog(self._filesystem.loop, self._patience, self._probe)
         with translating_errors(self._url, OSError):
             return watchdog.run(request)
+
+    async def _probe(self) -> Any:
+        return await self._request("head_object", Key=self._key or "probe")
 
     async def _request(self, method: str, **arguments: Any) -> Any:
         return await self._filesystem._call_s3(method, Bucket=self._bucket, **arguments)
