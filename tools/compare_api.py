@@ -16,6 +16,11 @@ MISJUDGED_BY_GRIFFE = {
     # It counts private bases too, which may move or go. `inheritance` compares the others.
     griffe.BreakageKind.CLASS_REMOVED_BASE,
 }
+# Changes that leave every program as it was.
+HARMLESS = {
+    # None means 0, and tells the default from a choice.
+    (griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT, "ScheduleCallback", "optimizer"),
+}
 
 
 def exists(git_object: str) -> bool:
@@ -68,7 +73,9 @@ def breaks(name: str, revision: str) -> Iterator[str]:
     old = griffe.load_git(name, ref=revision, search_paths=[source], allow_inspection=False)
     new = griffe.load(name, search_paths=[source], allow_inspection=False)
     for change in griffe.find_breaking_changes(old, new):
-        if change.kind not in MISJUDGED_BY_GRIFFE:
+        owner = change.obj.parent.name if change.obj.parent else ""
+        what = change.kind, owner, getattr(change.old_value, "name", "")
+        if change.kind not in MISJUDGED_BY_GRIFFE and what not in HARMLESS:
             yield change.explain(griffe.ExplanationStyle.MARKDOWN)
     for path, base in sorted(inheritance(old.package) - inheritance(new.package)):
         yield f"- `{path}` no longer derives from `{base}`"

@@ -41,7 +41,9 @@ def test_a_class_or_function_pickles_under_its_public_name(name):
         assert "def __init__" in inspect.getsource(value.__init__)
 
 
-@pytest.mark.parametrize("name", sorted(PUBLIC.keys() - {"ScheduleCallback", "plot", "simulate"}))
+@pytest.mark.parametrize(
+    "name", sorted(PUBLIC.keys() - {"ScheduleCallback", "from_config", "plot", "simulate"})
+)
 def test_a_schedule_pickles_before_during_and_after_a_run(name, cases, rig):
     unused = NOT_IN_TORCH[name]() if name in NOT_IN_TORCH else cases[name].ours(warmup=6)
     first, second, schedule = rig(), rig(), repickled(unused)

@@ -4,6 +4,7 @@ import torch as _torch
 
 from schedcb._additions import InverseSqrt, WarmupStableDecay
 from schedcb._composites import ChainedScheduler, SequentialLR
+from schedcb._config import from_config
 from schedcb._plot import plot
 from schedcb._schedule import Schedule
 from schedcb._schedulers import (
@@ -42,6 +43,7 @@ __all__ = [
     "SequentialLR",
     "StepLR",
     "WarmupStableDecay",
+    "from_config",
     "plot",
     "simulate",
 ]

@@ -44,9 +44,9 @@ class WarmupStableDecay(NamedSchedule):
         **options: Unpack[Options],
     ) -> None:
         check_choice("shape", shape, tuple(_curves.SHAPES))
-        if not 0 <= final_factor <= 1:
-            raise ValueError(f"final_factor must be from 0 to 1, not {final_factor}.")
         super().__init__(options, decay=decay, final_factor=final_factor, shape=shape)
+        if not 0 <= self._arguments["final_factor"] <= 1:
+            raise ValueError(f"final_factor must be from 0 to 1, not {final_factor}.")
 
     def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         if resolver.span is None:

@@ -29,7 +29,7 @@ def resume_bare(run: Run, saved: State) -> Run:
 
     position = next(each["last_epoch"] for each in walk_state(saved) if "last_epoch" in each)
     initial = next((each["base_lrs"] for each in walk_state(saved) if "base_lrs" in each), None)
-    per_epoch = run.spec.steps_per_epoch
+    per_epoch = run.spec.run_length.steps_per_epoch
     if run.spec.interval == "step":
         steps, epochs = position, position // per_epoch if per_epoch else 0
     else:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer, lr_scheduler
 
+from schedcb import _timm
 from schedcb._lengths import Interval, Length, LengthResolver
 from schedcb._named import NamedSchedule, Options
 from schedcb._schedule import Schedule
 from schedcb._torch_compat import unaliased_initial_rates
+from schedcb._values import listed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,7 +25,7 @@ class _Composite(NamedSchedule):
     def __init__(
         self, options: Mapping[str, Any], schedulers: Iterable[Schedule], /, **arguments: Any
     ) -> None:
-        members = list(schedulers)
+        members = listed("schedulers", schedulers)
         if not members:
             raise ValueError(f"{type(self).__name__} needs at least one schedule.")
         for number, member in enumerate(members):
@@ -65,6 +67,10 @@ class _Composite(NamedSchedule):
     def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
         members = zip(self._arguments["schedulers"], arguments["schedulers"], strict=True)
         built = [member._build(optimizer, own) for member, own in members]
+        if any(map(_timm.is_timm, built)):
+            raise TypeError(
+                f"{type(self).__name__} can't hold a scheduler from timm. Use it alone."
+            )
         with unaliased_initial_rates(optimizer, built):
             return super()._build(optimizer, arguments | {"schedulers": built})
 
@@ -96,7 +102,7 @@ class SequentialLR(_Composite):
         last_epoch: int = -1,
         **options: Unpack[Options],
     ) -> None:
-        milestones = list(milestones)
+        milestones = listed("milestones", milestones)
         super().__init__(options, schedulers, milestones=milestones, last_epoch=last_epoch)
         if len(milestones) != (needed := len(self._arguments["schedulers"]) - 1):
             raise ValueError(

@@ -18,17 +18,36 @@ from schedcb._lengths import (
     LengthResolver,
     RunLength,
     checked_length,
-    whole_number,
+    in_steps,
 )
 from schedcb._resume import State
 from schedcb._run import OnChange, Run, SchedulerSpec
+from schedcb._values import built_in, whole_number
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+class _MisplacedError(AttributeError, TypeError):
+    """A framework has taken a schedule for one of its own callbacks or schedulers."""
+
+
+class _FrameworksOwn:
+    """An attribute that only a framework would ask for. A subclass may still set it."""
+
+    def __get__(self, schedule: object, owner: object = None) -> Any:
+        raise _MisplacedError(
+            f"A {type(schedule).__name__} from schedcb is neither a Trainer's callback nor a torch "
+            "scheduler. Under Lightning, pass callbacks=[schedcb.lightning.ScheduleCallback("
+            "schedule)], and return only the optimizer from configure_optimizers. Under "
+            "transformers, call schedcb.transformers.prepare_trainer(trainer, schedule)."
+        )
+
+
 class BaseSchedule:
     """What `Schedule` does in a plain loop, and all that a driver may rely on."""
+
+    optimizer = setup = on_exception = state_key = on_init_end = _FrameworksOwn()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Check here, not in `__init__`: an optimizer shifts the other arguments, so Python would
@@ -49,7 +68,7 @@ class BaseSchedule:
         warmup: Length | None = None,
         param: Param = "lr",
         monitor: str | None = None,
-        total_steps: int | None = None,
+        total_steps: Length | None = None,
         on_change: OnChange = "warn",
     ) -> None:
         if not callable(factory):
@@ -59,7 +78,8 @@ class BaseSchedule:
             )
         check_choice("interval", interval, get_args(Interval))
         check_choice("on_change", on_change, get_args(OnChange))
-        Slot.of(param)
+        slot = Slot.of(built_in(param))
+        param = slot.key if slot.element is None else (slot.key, slot.element)
         if monitor is not None and not isinstance(monitor, str):
             raise TypeError(f"monitor must be the name of a metric, not {monitor!r}.")
         if monitor is not None and interval == "step":
@@ -67,11 +87,10 @@ class BaseSchedule:
                 "A schedule with a monitor steps each time the metric is measured, not after each "
                 "optimizer step. Remove interval='step'."
             )
-        if total_steps is not None:
-            total_steps = whole_number("total_steps", total_steps, least=1)
+        total = in_steps(total_steps)
+        self.total_steps = None if total is None else whole_number("total_steps", total, least=1)
         self.interval, self.param, self.monitor = interval, param, monitor
-        self.warmup = None if warmup is None else checked_length("warmup", warmup)
-        self.total_steps = total_steps
+        self.warmup = None if warmup is None else in_steps(checked_length("warmup", warmup))
         self.on_change = on_change
         self._factory = factory
         self._engine = Engine()
@@ -138,6 +157,14 @@ class BaseSchedule:
         """Stop following the optimizer, and leave its values as they are."""
         self._engine.detach()
 
+    def config(self) -> dict[str, Any]:
+        """Return the name and the arguments as plain data, for `from_config`.
+
+        Raises:
+            TypeError: The schedule holds a function, or is of a class of your own.
+        """
+        raise TypeError(f"A {type(self).__name__} is made of code, so it has no config.")
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the state, which loads with `weights_only=True`."""
         return self._engine.state()
@@ -175,7 +202,7 @@ class BaseSchedule:
             warmup,
             self.monitor,
             self.on_change,
-            run_length.steps_per_epoch,
+            run_length,
         )
 
     def _check_state_class(self, state: State) -> None:

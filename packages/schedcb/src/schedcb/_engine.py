@@ -29,12 +29,14 @@ def checked_state(state: object) -> State:
 
 
 def unwrap_optimizer(optimizer: object) -> Optimizer:
-    """Return the real optimizer inside wrappers such as Fabric's and Accelerate's."""
+    """Return the optimizer that really steps, inside wrappers such as Fabric's and Opacus's."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"A schedule needs a torch optimizer, not {type(optimizer).__name__}.")
-    inner = getattr(optimizer, "optimizer", None)
-    if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
-        return unwrap_optimizer(inner)
+    for inner in getattr(optimizer, "optimizer", None), *vars(optimizer).values():
+        if inner is optimizer or not isinstance(inner, Optimizer):
+            continue
+        if inner.param_groups is optimizer.param_groups:
+            return unwrap_optimizer(inner)
     return optimizer
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from schedcb import _timm
 from schedcb._groups import LR, Group, Slot, changed_slots
 from schedcb._plain import from_plain, holds_code, to_plain
 from schedcb._torch_compat import BOOKKEEPING, MEMBERS, members, walk
@@ -31,7 +32,7 @@ def slots_set_by(scheduler: object, before: list[Group], after: list[Group]) -> 
 def describe(scheduler: Any, groups: list[Group], scheduled_slots: list[Slot]) -> dict[str, Any]:
     """Describe a newly built scheduler, so that a resumed run can detect a changed schedule."""
     return {
-        "scheduler": without_bookkeeping(to_plain(scheduler.state_dict())),
+        "scheduler": without_bookkeeping(to_plain(state_dict_of(scheduler))),
         "lr_lambdas": [
             to_plain(functions[index].keywords) for functions, index in _partials(scheduler)
         ],
@@ -50,9 +51,14 @@ def without_bookkeeping(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def state_dict_of(scheduler: Any) -> Any:
+    return _timm.attributes(scheduler) if _timm.is_timm(scheduler) else scheduler.state_dict()
+
+
 def load(scheduler: Any, state: Mapping[str, Any]) -> None:
     """Load a plain state. The scheduler gets a copy, since `CyclicLR` changes its argument."""
-    scheduler.load_state_dict(from_plain(dict(state), scheduler.state_dict()))
+    update = vars(scheduler).update if _timm.is_timm(scheduler) else scheduler.load_state_dict
+    update(from_plain(dict(state), state_dict_of(scheduler)))
 
 
 def load_keywords(scheduler: object, description: Mapping[str, Any]) -> None:

@@ -1,16 +1,24 @@
 """Checks lengths such as 100, "3ep" and "10%", and resolves them against the run's length."""
 
+import contextlib
 import math
-import operator
 import re
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal
 
-Interval = Literal["step", "epoch"]
-Length = int | str
+from schedcb._values import count, number, whole_number
 
-_RELATIVE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ep|%)\s*")
+Interval = Literal["step", "epoch"]
+# Floats are in these types because a config file's 1e4 is one, and LightningCLI checks types.
+Count = int | float
+Length = int | float | str
+
+_RELATIVE = re.compile(
+    r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?)\s*(ep|epochs?|steps?|%)\s*", re.IGNORECASE
+)
+_STEPS = " steps"
+_UNITS = {"e": "ep", "s": _STEPS, "%": "%"}
 
 
 class UnknownLengthError(ValueError):
@@ -28,40 +36,56 @@ class UnknownLengthError(ValueError):
         )
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
-
-
 def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
-    """Return `length` as an int or a well-formed string."""
+    """Return `length` as an int, or as a string in one spelling: "3ep", "500 steps" or "10%"."""
+    if isinstance(length, str) and (match := _RELATIVE.fullmatch(length)):
+        amount, unit = Fraction(match[1]), _UNITS[match[2][0].lower()]
+        is_whole = amount.denominator == 1
+        whole_number(name, float(amount) if unit == _STEPS else math.ceil(amount), least=least)
+        return f"{amount if is_whole else float(amount)}{unit}"
+    with contextlib.suppress(TypeError):
+        length = number(name, length)
     if isinstance(length, float) and length.is_integer() and length != 1:  # 1.0 may mean "100%".
         length = int(length)
     if not isinstance(length, str | float):
         return whole_number(name, length, least=least)
-    if isinstance(length, str) and (match := _RELATIVE.fullmatch(length)):
-        whole_number(name, math.ceil(Fraction(match[1])), least=least)
-        return length
     raise ValueError(
-        f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', or a "
-        "percentage of the run such as '10%'."
+        f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', steps such "
+        "as '500 steps', or a percentage of the run such as '10%'."
     )
+
+
+def in_steps(length: Any) -> Any:
+    """Drop the unit of "500 steps", for an argument whose plain number counts steps."""
+    match = _RELATIVE.fullmatch(length) if isinstance(length, str) else None
+    return count("steps", match[1]) if match and match[2][0].lower() == "s" else length
 
 
 @dataclass(frozen=True)
 class RunLength:
-    """How long a training run is. An unknown field is None."""
+    """How long a training run is. An unknown field is None.
+
+    Attributes:
+        total_steps: Its optimizer steps.
+        epochs: Its epochs.
+        steps_per_epoch: The steps in each epoch after the `first_epochs`.
+        first_epochs: The steps in each of the first epochs, if gradient accumulation varies.
+        ends_by_steps: Whether a limit on steps ends it, whatever the batch size.
+    """
 
     total_steps: int | None = None
     epochs: int | None = None
     steps_per_epoch: Fraction | None = None
+    first_epochs: tuple[int, ...] = ()
+    ends_by_steps: bool = False
 
     @classmethod
     def of(
-        cls, total_steps: int | None, epochs: int | None, steps_per_epoch: int | None
+        cls,
+        total_steps: int | None,
+        epochs: int | None,
+        steps_per_epoch: int | None,
+        first_epochs: tuple[int, ...] = (),
     ) -> "RunLength":
         """Check the numbers and derive the missing one. If two limits disagree, use the lower."""
         given = {"total_steps": total_steps, "epochs": epochs, "steps_per_epoch": steps_per_epoch}
@@ -71,19 +95,49 @@ class RunLength:
         )
         if per_epoch is None:
             return cls(total, epochs, Fraction(total, epochs) if total and epochs else None)
-        if epochs:
-            total = min(total or epochs * per_epoch, epochs * per_epoch)
-        return cls(total, total and math.ceil(total / per_epoch), Fraction(per_epoch))
+        run = cls(None, None, Fraction(per_epoch), first_epochs)
+        if epochs and (total is None or run.steps_in(epochs) <= total):
+            return replace(run, total_steps=int(run.steps_in(epochs)), epochs=epochs)
+        return replace(run._limited_to(total), ends_by_steps=True) if total else run
+
+    def steps_in(self, epochs: int | Fraction) -> Fraction:
+        """Return the steps that the first `epochs` take."""
+        assert self.steps_per_epoch is not None
+        whole = min(int(epochs), len(self.first_epochs))
+        next_length = (*map(Fraction, self.first_epochs), self.steps_per_epoch)[whole]
+        return sum(self.first_epochs[:whole]) + Fraction(epochs - whole) * next_length
+
+    def locate(self, steps: int) -> tuple[int, Fraction]:
+        """Return the whole epochs in `steps`, and the steps that are left over."""
+        assert self.steps_per_epoch is not None
+        for epoch, length in enumerate(self.first_epochs):
+            if steps < length:
+                return epoch, Fraction(steps)
+            steps -= length
+        later, rest = divmod(steps, self.steps_per_epoch)
+        return len(self.first_epochs) + later, rest
+
+    def same_place(self, steps: int, other: "RunLength") -> int:
+        """Return this run's step for a step of `other`: the same epoch, and as far into it."""
+        epochs, rest = other.locate(steps)
+        return max(0, round(min(self.steps_in(epochs) + rest, self.steps_in(epochs + 1) - 1)))
 
     def with_total(self, total_steps: int | None) -> "RunLength":
         """Override the trainer's estimate with the schedule's own `total_steps`."""
         if total_steps is None:
             return self
         epochs, per_epoch = self.epochs, self.steps_per_epoch
+        if total_steps == self.total_steps and self.first_epochs:
+            return self
         if epochs and (per_epoch is None or _is_accumulated(per_epoch, total_steps / epochs)):
-            return RunLength.of(total_steps, epochs, None)
-        epochs = math.ceil(total_steps / per_epoch) if per_epoch else None
-        return RunLength(total_steps, epochs, per_epoch)
+            return RunLength(
+                total_steps, epochs, Fraction(total_steps, epochs), (), self.ends_by_steps
+            )
+        return self._limited_to(total_steps) if per_epoch else RunLength(total_steps)
+
+    def _limited_to(self, total_steps: int) -> "RunLength":
+        epochs, rest = self.locate(total_steps)
+        return replace(self, total_steps=total_steps, epochs=epochs + bool(rest))
 
 
 def _is_accumulated(batches: Fraction, steps: float) -> bool:
@@ -123,14 +177,25 @@ class LengthResolver:
             if self._total is None:
                 raise self.unknown_length_error(subject)
             amount *= Fraction(self._total, 100)
-        elif self.interval == "step":
-            if self.run_length.steps_per_epoch is None:
-                raise UnknownLengthError(subject, "number of steps in an epoch")
-            amount *= self.run_length.steps_per_epoch
+        elif (match[2] == "ep") != (self.interval == "epoch"):
+            amount = self._in_other_unit(subject, amount)
         return max(1, math.floor(amount + Fraction(1, 2))) if amount else 0
 
     def unknown_length_error(self, subject: str) -> UnknownLengthError:
         return UnknownLengthError(subject, f"run's total number of {self.interval}s")
+
+    def _in_other_unit(self, subject: str, amount: Fraction) -> Fraction:
+        if self.run_length.steps_per_epoch is None:
+            raise UnknownLengthError(subject, "number of steps in an epoch")
+        if self.interval == "step":
+            return self.run_length.steps_in(amount)
+        epochs, rest = self.run_length.locate(int(amount))
+        if rest:
+            raise ValueError(
+                f"{subject} ends inside an epoch, and the schedule steps once per epoch. Give it "
+                "interval='step', or a length in epochs."
+            )
+        return Fraction(epochs)
 
     @property
     def _total(self) -> int | None:
@@ -138,4 +203,4 @@ class LengthResolver:
 
 
 # For a scheduler that is built only to check its arguments or to see which values it sets.
-DUMMY_RUN_LENGTH = RunLength.of(None, 1000, 1000)
+DUMMY_RUN_LENGTH = RunLength.of(None, 1_000_000, 1)

@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypedDict
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from schedcb import _values
 from schedcb._binding import dummy_group
 from schedcb._groups import DummyOptimizer, Param
 from schedcb._lengths import DUMMY_RUN_LENGTH, Interval, Length, LengthResolver, checked_length
-from schedcb._plain import holds_code, is_numpy, to_plain
+from schedcb._plain import holds_code, to_plain
 from schedcb._resume import State, wrong_class_error
 from schedcb._run import OnChange
 from schedcb._schedule import Schedule
 
-_MAY_BE_NONE = {"T_max", "timescale", "total_iters", "total_steps"}
+_MAY_BE_NONE = {"T_max", "timescale", "total_iters", "total_steps", "epochs", "steps_per_epoch"}
 _MAY_BE_ZERO = {"milestones", "step_size_down", "step_size_up", "total_iters"}
+# Words, functions and schedules, which each class checks by itself.
+_NO_NUMBERS = {"mode", "threshold_mode", "scale_mode", "anneal_strategy", "shape"}
+_NO_NUMBERS |= {"lr_lambda", "scale_fn", "schedulers"}
+_CONVERSIONS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(["T_mult", "patience", "cooldown", "last_epoch"], _values.count),
+    **dict.fromkeys(["epochs", "steps_per_epoch"], _values.count),
+    **dict.fromkeys(["cycle_momentum", "three_phase"], _values.flag),
+    **dict.fromkeys(["base_lr", "max_lr", "min_lr"], _values.numbers),
+    **dict.fromkeys(["base_momentum", "max_momentum"], _values.numbers),
+}
 
 
 class CommonOptions(TypedDict, total=False):
@@ -34,7 +46,7 @@ class CommonOptions(TypedDict, total=False):
 class Options(CommonOptions, total=False):
     """The options of `Schedule` for a scheduler that monitors no metric."""
 
-    total_steps: int | None
+    total_steps: Length | None
 
 
 class NamedSchedule(Schedule):
@@ -49,16 +61,10 @@ class NamedSchedule(Schedule):
         self, options: Mapping[str, Any], monitor: str | None = None, /, **arguments: Any
     ) -> None:
         self._reject_unknown_options(options)
-        self._options = dict(options)
-        self._arguments = {name: _without_numpy(value) for name, value in arguments.items()}
-        for name in self._lengths:
-            for length in _as_list(self._arguments[name]):
-                # Let torch decide whether it accepts a float such as 2.5.
-                is_left_to_torch = isinstance(length, float) and length >= 1
-                if not is_left_to_torch and not (length is None and name in _MAY_BE_NONE):
-                    checked_length(name, length, least=0 if name in _MAY_BE_ZERO else 1)
+        self._arguments = {name: self._converted(name, value) for name, value in arguments.items()}
         settings: dict[str, Any] = {"interval": self._default_interval, **options}
         super().__init__(self._scheduler_class, monitor=monitor, **settings)
+        self._options = {name: getattr(self, name) for name in options}
         self._check_by_building()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,6 +75,25 @@ class NamedSchedule(Schedule):
         monitor = {"monitor": self.monitor} if self.monitor else {}
         shown = {**self._arguments, **monitor, **self._options}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+
+    def config(self) -> dict[str, Any]:
+        if type(self).__module__ != "schedcb":
+            return super().config()
+        monitor = {"monitor": self.monitor} if self.monitor else {}
+        options = {name: getattr(self, name) for name in self._options}
+        given = {**self._arguments, **monitor, **options}
+        return {"name": type(self).__name__} | {k: _as_data(k, v) for k, v in given.items()}
+
+    def _converted(self, name: str, value: Any) -> Any:
+        """Return an argument in the one form that torch takes and a state can hold, or raise."""
+        value = _values.built_in(value)
+        if name in _NO_NUMBERS or (value is None and name in _MAY_BE_NONE):
+            return value
+        if name not in self._lengths:
+            return _CONVERSIONS.get(name, _values.number)(name, value)
+        if name == "milestones":
+            return [_length(name, each) for each in value]
+        return _length(name, value)
 
     def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = dict(self._arguments)
@@ -105,11 +130,21 @@ class NamedSchedule(Schedule):
         self._build(DummyOptimizer(groups), self._resolve(resolver))
 
 
+def _length(name: str, value: Any) -> Any:
+    if isinstance(value, float) and value >= 1:
+        return _values.count(name, value)  # Let torch decide whether it accepts one such as 2.5.
+    return checked_length(name, value, least=0 if name in _MAY_BE_ZERO else 1)
+
+
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _without_numpy(value: Any) -> Any:
+def _as_data(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_without_numpy(each) for each in value]
-    return value.tolist() if is_numpy(value) else value
+        return [_as_data(name, each) for each in value]
+    if isinstance(value, Schedule):
+        return value.config()
+    if callable(value):
+        raise TypeError(f"{name} is a function, which a config can't hold.")
+    return value.tolist() if isinstance(value, Tensor) else value

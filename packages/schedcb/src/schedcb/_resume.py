@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from torch.optim import Optimizer
 
 from schedcb._groups import LR, Group, Slot, hyperparameters, write
-from schedcb._inspection import calls_functions, class_name_of, load, load_keywords
+from schedcb._inspection import calls_functions, class_name_of, load, load_keywords, state_dict_of
+from schedcb._lengths import RunLength
 from schedcb._plain import differences, equal, from_plain, to_plain
 from schedcb._run import OnChange, Run, SchedulerSpec, without_warmup
 
@@ -40,7 +42,8 @@ def state_of(run: Run) -> State:
             "steps": run.counted_steps(),
             "epochs": run.epochs,
             "position": run.position,
-            "scheduler": run.scheduler.state_dict(),
+            "epoch_lengths": _epoch_lengths(run.spec.run_length),  # Not in 0.1.0's.
+            "scheduler": state_dict_of(run.scheduler),
             "groups": groups,
             "shown": run.binding.effective_values(),
         }
@@ -105,6 +108,8 @@ def resume(
     stale_slots = list(dict.fromkeys(stale_slots + run.scheduled_slots))
     changes = _changes(saved, run)
     is_new = should_adopt(changes, spec.on_change)
+    if spec.on_change == "adopt" and (moved := _in_units_of(spec, saved)):
+        saved, is_new = saved | moved, True
     if initial_groups is not None and _differ(saved["fresh"], initial_groups, stale_slots):
         run, is_new = Run(spec, optimizer, initial_groups, stale_slots), True
     elif changes and not is_new:
@@ -149,6 +154,30 @@ def _options(spec: SchedulerSpec) -> dict[str, Any]:
     return {"interval": spec.interval, "warmup": spec.warmup, "monitor": spec.monitor}
 
 
+def _epoch_lengths(run: RunLength) -> list[str] | None:
+    """List the steps in each epoch, as fractions. The last entry holds for all later epochs."""
+    if run.steps_per_epoch is None or run.ends_by_steps:
+        return None
+    return [str(each) for each in (*run.first_epochs, run.steps_per_epoch)]
+
+
+def _in_units_of(spec: SchedulerSpec, saved: State) -> State:
+    """Return the counts that differ for a run which has had the new batch size and interval."""
+    steps, old = saved["steps"], saved.get("epoch_lengths")
+    if old and (_epoch_lengths(spec.run_length) or old) != old:
+        before = RunLength(None, None, Fraction(old[-1]), tuple(map(int, old[:-1])))
+        steps = spec.run_length.same_place(steps, before)
+    position = saved["position"]
+    if spec.monitor is None and (steps, spec.interval) != (
+        saved["steps"],
+        saved["options"]["interval"],
+    ):
+        position = steps if spec.interval == "step" else saved["epochs"]
+    joined = [round(each * position / max(1, saved["position"])) for each in saved["joined"]]
+    counts = {"steps": steps, "position": position, "joined": joined}
+    return {key: value for key, value in counts.items() if value != saved[key]}
+
+
 def _saved_spec(saved: State, spec: SchedulerSpec) -> SchedulerSpec:
     arguments = spec.arguments
     if saved["arguments"].keys() == arguments.keys():  # They differ if just one is from a factory.
@@ -186,11 +215,7 @@ def _continue(run: Run, saved: State, slots_to_set: list[Slot]) -> None:
 
 
 def _replay(run: Run, saved: State) -> None:
-    position, interval = saved["position"], run.spec.interval
-    if interval != saved["options"]["interval"]:
-        position = run.steps if interval == "step" else run.epochs
-        run.added_at = [round(each * position / max(1, saved["position"])) for each in run.added_at]
-    run.replay(position)
+    run.replay(saved["position"])
     if run.is_shared:  # The replay left out the other schedules' changes to the value.
         _carry_values_over(run, saved)
     run.rescale()

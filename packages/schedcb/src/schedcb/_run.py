@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from schedcb import _timm
 from schedcb._binding import Binding
 from schedcb._groups import (
     LR,
@@ -23,9 +23,9 @@ from schedcb._groups import (
     write,
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
-from schedcb._lengths import Interval
+from schedcb._lengths import Interval, RunLength
 from schedcb._plain import to_plain
-from schedcb._torch_compat import allow_stepping
+from schedcb._torch_compat import allow_stepping, follow
 
 OnChange = Literal["warn", "error", "adopt"]
 
@@ -41,11 +41,12 @@ class SchedulerSpec:
     warmup: int
     monitor: str | None
     on_change: OnChange
-    steps_per_epoch: Fraction | None
+    run_length: RunLength
 
     def steps_in(self, epochs: int) -> int:
         """Estimate the steps in `epochs`. Without an epoch's length, assume the warm-up is over."""
-        return int(epochs * (self.steps_per_epoch or self.warmup))
+        run = self.run_length
+        return int(run.steps_in(epochs)) if run.steps_per_epoch else epochs * self.warmup
 
 
 def runs_on(optimizer: Optimizer) -> list["Run"]:
@@ -122,11 +123,8 @@ class Run:
             if run.spec.slot == self.spec.slot:
                 run.is_shared = self.is_shared = True
         self._peers.append(self)
-        self._handles = [
-            self.optimizer.register_step_pre_hook(self._before_step),
-            self.optimizer.register_step_post_hook(self._after_step),
-            self.optimizer.register_load_state_dict_post_hook(self._after_optimizer_load),
-        ]
+        hooks = self._before_step, self._after_step, self._after_optimizer_load
+        self._handles = follow(self.optimizer, *hooks)
 
     def disconnect(self) -> None:
         if self._handles:
@@ -176,7 +174,7 @@ class Run:
     def replay(self, position: int) -> None:
         """Step a new scheduler to `position`."""
         while self.position < position:
-            call_keeping_types(self.groups, self.scheduler.step, ())
+            self._call_step(())
             self.position += 1
             if self.position in self.added_at:
                 groups = zip(self.groups, self.initial_groups, self.added_at, strict=True)
@@ -228,6 +226,10 @@ class Run:
         allow_stepping(self.binding.view)
         build, arguments = self.spec.build, self.spec.arguments
         self.scheduler = call_keeping_types(groups, build, (self.binding.view, arguments))
+        is_timm, spec = _timm.is_timm(self.scheduler), self.spec
+        self._step_to = (
+            _timm.stepper(self.scheduler, spec.interval, spec.monitor) if is_timm else None
+        )
         self.scheduled_slots = slots_set_by(self.scheduler, before, groups)
         write(groups, hyperparameters(groups), self.scheduled_slots)  # Convert NumPy values too.
         self.initial_state = describe(self.scheduler, groups, self.scheduled_slots)
@@ -252,11 +254,18 @@ class Run:
         if is_indirect := binding.is_indirect:
             binding.unapply()
         try:
-            call_keeping_types(binding.view.param_groups, self.scheduler.step, metric)
+            self._call_step(metric)
         finally:
             if is_indirect:
                 binding.apply(self._warmup_factor())
         self.position += 1
+
+    def _call_step(self, metric: tuple[float, ...]) -> None:
+        groups = self.binding.view.param_groups
+        if self._step_to is None:
+            call_keeping_types(groups, self.scheduler.step, metric)
+        else:
+            call_keeping_types(groups, self._step_to, (self.position + 1, *metric))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_in_step = True

@@ -15,14 +15,16 @@ from torch.optim import lr_scheduler
 
 from schedcb import _curves
 from schedcb._core import check_choice
-from schedcb._lengths import Length, LengthResolver, whole_number
+from schedcb._lengths import Count, Length, LengthResolver, in_steps
 from schedcb._named import CommonOptions, NamedSchedule, Options
+from schedcb._values import listed, whole_number
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Factor = Callable[[int], float]
 PerGroup = float | Sequence[float]
+_CYCLE_LENGTH = "total_steps", "epochs", "steps_per_epoch"
 
 
 class LambdaLR(NamedSchedule):
@@ -76,7 +78,9 @@ class MultiStepLR(NamedSchedule):
         last_epoch: int = -1,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(options, milestones=list(milestones), gamma=gamma, last_epoch=last_epoch)
+        super().__init__(
+            options, milestones=listed("milestones", milestones), gamma=gamma, last_epoch=last_epoch
+        )
 
 
 class ConstantLR(NamedSchedule):
@@ -168,7 +172,7 @@ class CosineAnnealingWarmRestarts(NamedSchedule):
     def __init__(
         self,
         T_0: Length,
-        T_mult: int = 1,
+        T_mult: Count = 1,
         eta_min: float = 0.0,
         last_epoch: int = -1,
         **options: Unpack[Options],
@@ -232,8 +236,8 @@ class OneCycleLR(NamedSchedule):
         self,
         max_lr: PerGroup,
         total_steps: Length | None = None,
-        epochs: int | None = None,
-        steps_per_epoch: int | None = None,
+        epochs: Count | None = None,
+        steps_per_epoch: Count | None = None,
         pct_start: float = 0.3,
         anneal_strategy: Literal["cos", "linear"] = "cos",
         cycle_momentum: bool = True,
@@ -261,9 +265,10 @@ class OneCycleLR(NamedSchedule):
             three_phase=three_phase,
             last_epoch=last_epoch,
         )
-        if self.interval == "step" and not isinstance(total_steps, str):
+        steps, epochs, steps_per_epoch = map(self._arguments.get, _CYCLE_LENGTH)
+        if self.interval == "step" and not isinstance(steps := in_steps(steps), str):
             # torch's `total_steps` argument also serves as the `total_steps` option of `Schedule`.
-            self.total_steps = self._arguments["total_steps"] or (
+            self.total_steps = steps or (
                 whole_number("epochs", epochs * steps_per_epoch, least=1)
                 if epochs and steps_per_epoch
                 else None
@@ -271,7 +276,7 @@ class OneCycleLR(NamedSchedule):
 
     def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = dict(self._arguments)
-        length, epochs, per_epoch = map(arguments.pop, ("total_steps", "epochs", "steps_per_epoch"))
+        length, epochs, per_epoch = map(arguments.pop, _CYCLE_LENGTH)
         if length is None and per_epoch is not None:
             in_epochs = LengthResolver(resolver.run_length, "epoch")
             length = per_epoch * in_epochs.count("epochs", epochs)
@@ -289,10 +294,10 @@ class ReduceLROnPlateau(NamedSchedule):
         self,
         mode: Literal["min", "max"] = "min",
         factor: float = 0.1,
-        patience: int = 10,
+        patience: Count = 10,
         threshold: float = 1e-4,
         threshold_mode: Literal["rel", "abs"] = "rel",
-        cooldown: int = 0,
+        cooldown: Count = 0,
         min_lr: PerGroup = 0,
         eps: float = 1e-8,
         *,
@@ -301,9 +306,6 @@ class ReduceLROnPlateau(NamedSchedule):
     ) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f"monitor must be the name of a metric, not {monitor!r}.")
-        for name, rounds in {"patience": patience, "cooldown": cooldown}.items():
-            if isinstance(rounds, str):
-                raise TypeError(f"{name} counts measurements, so it must be a number: {rounds!r}.")
         super().__init__(
             options,
             monitor,

@@ -2,10 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 # The members of a SequentialLR or a ChainedScheduler, as an attribute and as a key of its state.
 MEMBERS = "_schedulers"
@@ -54,6 +58,41 @@ def unaliased_initial_rates(optimizer: Optimizer, schedulers: list[Any]) -> Iter
     yield
     for group, rate in zip(groups, rates, strict=True):
         group["initial_lr"] = rate
+
+
+def follow(
+    optimizer: Optimizer,
+    before: Callable[..., None],
+    after: Callable[..., None],
+    loaded: Callable[..., None],
+) -> list[RemovableHandle]:
+    """Hook into an optimizer's steps and loads, even if it never ran `Optimizer.__init__`."""
+    if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
+        return [
+            optimizer.register_step_pre_hook(before),
+            optimizer.register_step_post_hook(after),
+            optimizer.register_load_state_dict_post_hook(loaded),
+        ]
+    if "_schedcb_hooks" not in vars(optimizer):
+        _wrap_step(optimizer)
+    handle = RemovableHandle(hooks := vars(optimizer)["_schedcb_hooks"])
+    hooks[handle.id] = before, after
+    return [handle]
+
+
+def _wrap_step(optimizer: Optimizer) -> None:
+    step, hooks = optimizer.step, OrderedDict[int, Any]()
+
+    @functools.wraps(step)
+    def step_with_hooks(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        for before, _ in hooks.values():
+            before(self, args, kwargs)
+        result = step(*args, **kwargs)
+        for _, after in hooks.values():
+            after(self, args, kwargs)
+        return result
+
+    vars(optimizer).update(step=types.MethodType(step_with_hooks, optimizer), _schedcb_hooks=hooks)
 
 
 def allow_stepping(optimizer: Optimizer) -> None:

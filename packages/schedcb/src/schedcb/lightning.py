@@ -3,8 +3,9 @@
 import torch as _torch
 
 from schedcb._drivers._lightning_callback import LightningCallback
-from schedcb._lengths import whole_number
+from schedcb._drivers._lightning_others import represent_in_yaml
 from schedcb._schedule import Schedule
+from schedcb._values import whole_number
 
 __all__ = ["ScheduleCallback"]
 
@@ -17,19 +18,23 @@ class ScheduleCallback(LightningCallback):
     Args:
         schedule: The schedule to run. If it monitors a metric, it steps after each validation, or
             after each epoch if there is no validation.
-        optimizer: The index of the Trainer's optimizer to schedule.
+        optimizer: The index of the Trainer's optimizer to schedule. By default it is the first,
+            with a warning if another one has no schedule.
     """
 
     schedule: Schedule
 
-    def __init__(self, schedule: Schedule, *, optimizer: int = 0) -> None:
+    def __init__(self, schedule: Schedule, *, optimizer: int | None = None) -> None:
         if not isinstance(schedule, Schedule):
             raise TypeError(
                 f"ScheduleCallback takes a schedule from schedcb, such as StepLR(3), not "
                 f"{schedule!r}."
             )
-        super().__init__(schedule, whole_number("optimizer", optimizer, least=0))
+        index = None if optimizer is None else whole_number("optimizer", optimizer, least=0)
+        super().__init__(schedule, index)
 
+
+represent_in_yaml(ScheduleCallback)
 
 # Its name in pickles from 0.1.0, which `safe_globals([ScheduleCallback])` no longer matches.
 _torch.serialization.add_safe_globals(

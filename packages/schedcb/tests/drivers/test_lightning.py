@@ -143,7 +143,7 @@ def test_manual_optimization_with_two_optimizers(fit, checkpoint, rig):
     fit(*callbacks, resume=file, **options)
     assert [run.values()[0]["lr"] for run in runs] == [0.1 / 2**12, 0.1 / 2**4]
     with pytest.raises(ValueError, match="total number of steps"):
-        fit(OneCycleLR(1.0), max_steps=8, **setting()[2])
+        fit(ScheduleCallback(OneCycleLR(1.0), optimizer=0), max_steps=8, **setting()[2])
 
 
 def test_bad_arguments(fit):

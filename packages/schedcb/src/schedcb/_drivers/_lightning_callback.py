@@ -1,5 +1,6 @@
 """The hooks that run a schedule under a Lightning Trainer."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 
 from schedcb._core import BaseSchedule
 from schedcb._drivers import _lightning_compat as compat
+from schedcb._drivers import _lightning_others as others
 from schedcb._drivers._lightning_config import (
     keys_set_by,
     reconfigure_tuple_elements,
@@ -16,7 +18,7 @@ from schedcb._drivers._lightning_config import (
 )
 from schedcb._drivers._lightning_plateau import MetricTracker
 from schedcb._engine import Engine, checked_state, unwrap_optimizer
-from schedcb._groups import Group, Slot, hyperparameters
+from schedcb._groups import LR, Group, Slot, hyperparameters
 from schedcb._lengths import RunLength
 from schedcb._resume import State, check_version
 from schedcb._run import Run
@@ -34,11 +36,12 @@ class LightningCallback(compat.CallbackBase):
     _adopts_config: bool
     _has_started: bool
     _has_trained: bool
+    _is_default_optimizer = False
 
-    def __init__(self, schedule: BaseSchedule, optimizer: int) -> None:
+    def __init__(self, schedule: BaseSchedule, optimizer: int | None) -> None:
         super().__init__()
         self.schedule = schedule
-        self.optimizer = optimizer
+        self.optimizer, self._is_default_optimizer = optimizer or 0, optimizer is None
         self._is_evaluating = False
         self._reset_fit_state()
 
@@ -71,9 +74,9 @@ class LightningCallback(compat.CallbackBase):
         Returns:
             Each optimizer and param-group key that the schedule sets. Don't set these yourself.
         """
-        optimizer = self._optimizer_of(trainer)
         self._adopts_config = True
-        return [(optimizer, key) for key in keys_set_by(self.schedule, optimizer)]
+        keys = [] if self._is_over else keys_set_by(self.schedule, self._optimizer_of(trainer))
+        return [(trainer.optimizers[self.optimizer], key) for key in keys]
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved or {
@@ -112,6 +115,9 @@ class LightningCallback(compat.CallbackBase):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Lightning has restored the optimizer by now, and knows the loader's length.
+        if self._is_over:
+            return
+        self._warn_of_other_schedulers(trainer)
         saved = self._saved
         run = self._resume(trainer, saved) if saved and saved["schedule"] else self._begin(trainer)
         self._saved, self._has_started = None, True
@@ -154,8 +160,8 @@ class LightningCallback(compat.CallbackBase):
             if is_complete and not trainer.enable_validation:
                 tracker.step_with_logged_metric(engine, trainer)
             tracker.end_epoch()
-        if is_complete:
-            self._end_epochs(trainer.current_epoch + 1)
+        if is_complete and not self._is_over:
+            self._end_epochs(trainer, trainer.current_epoch + 1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.schedule.detach()
@@ -170,6 +176,18 @@ class LightningCallback(compat.CallbackBase):
     @property
     def _run(self) -> Run:
         return self.schedule._engine.attached
+
+    @property
+    def _is_over(self) -> bool:
+        """Whether weight averaging has taken the learning rate over, in this fit or before it."""
+        return bool(self._saved and self._saved.get("is_over"))
+
+    def _warn_of_other_schedulers(self, trainer: Any) -> None:
+        if Slot.of(self.schedule.param) == LR:
+            others.warn_of_native_scheduler(trainer, self.optimizer)
+        if self._is_default_optimizer:
+            scheduled = [each.optimizer for each in _schedule_callbacks(trainer)]
+            others.warn_of_unscheduled_optimizers(trainer, scheduled)
 
     def _reset_fit_state(self) -> None:
         self._saved = self._measurements = None
@@ -228,14 +246,20 @@ class LightningCallback(compat.CallbackBase):
         reconfigure_tuple_elements(run, old, new)
         return run
 
-    def _end_epochs(self, count: int) -> None:
+    def _end_epochs(self, trainer: Any, count: int) -> None:
+        """Catch up to `count` epochs. Then hand over to weight averaging, if that has begun."""
         run = self._run
-        while run.epochs < count:
+        last = others.first_averaged_epoch(trainer) if run.spec.slot == LR else math.inf
+        while run.epochs < min(count, last):
             run.end_epoch()
+        if count >= last:
+            self._saved, self._measurements = self.state_dict() | {"is_over": True}, None
+            self.schedule.detach()
 
 
 def _schedule_callbacks(trainer: Any) -> list[LightningCallback]:
-    return [each for each in trainer.callbacks if isinstance(each, LightningCallback)]
+    callbacks = (each for each in trainer.callbacks if isinstance(each, LightningCallback))
+    return [each for each in callbacks if not each._is_over]
 
 
 def _trackers(trainer: Any) -> list[tuple[MetricTracker, Engine]]:
@@ -248,4 +272,4 @@ def _catch_up(trainer: Any) -> None:
     for tracker, _ in _trackers(trainer):
         tracker.validate_if_pending(trainer, _schedule_callbacks(trainer))
     for callback in _schedule_callbacks(trainer):
-        callback._end_epochs(trainer.current_epoch)
+        callback._end_epochs(trainer, trainer.current_epoch)

@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from schedcb._core import BaseSchedule
+from schedcb._drivers._lightning_others import callback_named
 from schedcb._groups import LR, DummyOptimizer, Group, Slot, changed_slots, hyperparameters, write
 from schedcb._lengths import DUMMY_RUN_LENGTH, RunLength
 from schedcb._plain import to_plain
@@ -14,9 +15,11 @@ from schedcb._run import Run, runs_on
 
 
 def run_length_of(trainer: Any) -> RunLength:
-    batches = trainer.num_training_batches
-    per_epoch = math.ceil(batches / trainer.accumulate_grad_batches) if batches < math.inf else None
-    epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
+    *first, per_epoch = _epoch_lengths(trainer)
+    # Weight averaging adds an epoch for the statistics of batch normalization.
+    averaging = callback_named(trainer, "StochasticWeightAveraging")
+    epochs = averaging.swa_end + 1 if averaging else trainer.max_epochs
+    epochs = epochs if epochs and 0 < epochs < math.inf else None
     limit = trainer.max_steps if trainer.max_steps > 0 else None
     # `max_steps` counts the steps of all optimizers, and we can't know how many are this one's.
     if limit and len(trainer.optimizers) > 1:
@@ -27,7 +30,17 @@ def run_length_of(trainer: Any) -> RunLength:
     # Either limit may be reached first, so the steps per epoch can't be derived from them.
     if limit and per_epoch is None:
         return RunLength(limit, epochs)
-    return RunLength.of(limit, epochs, per_epoch)
+    return RunLength.of(limit, epochs, per_epoch, tuple(first))
+
+
+def _epoch_lengths(trainer: Any) -> list[Any]:
+    """List the steps in each epoch. The last entry holds for all later ones, and may be None."""
+    if (batches := trainer.num_training_batches) == math.inf:
+        return [None]
+    factors = [trainer.accumulate_grad_batches]
+    if varying := callback_named(trainer, "GradientAccumulationScheduler"):
+        factors = [varying.get_accumulate_grad_batches(n) for n in range(max(varying.epochs) + 1)]
+    return [math.ceil(batches / factor) for factor in factors]
 
 
 def keys_set_by(schedule: BaseSchedule, optimizer: Optimizer) -> list[str]:

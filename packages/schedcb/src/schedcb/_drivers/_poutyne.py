@@ -88,7 +88,7 @@ class PoutyneSchedule(BaseSchedule):
                 run.optimizer, self._fit_length(), self._engine.state() if ended else None
             )
         elif origin == "nothing" and ended:
-            if run.spec.steps_per_epoch is None and run.spec.interval == "step":
+            if run.spec.run_length.steps_per_epoch is None and run.spec.interval == "step":
                 raise ValueError(
                     f"The steps before initial_epoch={ended + 1} are not known. Load the "
                     "schedule's state, or pass steps_per_epoch= to fit."
