@@ -1,5 +1,6 @@
 """tunecb beside ckptio's plugins and schedcb's schedules."""
 
+import functools
 import importlib
 import time
 import warnings
@@ -130,3 +131,77 @@ def test_a_mutation_holds_under_a_schedule(name, change, exact, on, order, trial
     expected = values_under(name, OLD | change, [])[3 * 16 :]
     assert len(values) == 2 * 16
     assert values == (pytest.approx(expected, rel=1e-12) if change else expected)
+
+
+def rates_with(batch_size, accumulate, schedule, *others, **options):
+    model, noting = make_model(pl), Noting()
+    model.configure_optimizers = lambda: torch.optim.AdamW(model.parameters(), 0.01)
+    callbacks = [*others, ScheduleCallback(schedule()), noting]
+    options = {
+        "max_epochs": 6,
+        "accumulate_grad_batches": accumulate,
+        "limit_val_batches": 1,
+    } | options
+    data = torch.utils.data.DataLoader(torch.ones(40, 4), batch_size)
+    make_trainer(pl, "cpu", None, callbacks, **options).fit(model, data, data)
+    return noting.values[::4]
+
+
+@pytest.mark.slow
+@pytest.mark.compat
+@pytest.mark.parametrize("on", ["validation_end", "train_epoch_end"])
+@pytest.mark.parametrize("new", [(8, 1), (2, 1), (4, 3)], ids=["larger", "smaller", "accumulated"])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda: schedcb.CosineAnnealingLR(interval="step"),
+        lambda: schedcb.ExponentialLR(0.9, interval="step"),
+        lambda: schedcb.StepLR(2, warmup="5ep"),
+    ],
+    ids=["cosine", "no length", "a warm-up"],
+)
+def test_a_schedule_in_steps_follows_a_new_batch_size_and_back(schedule, new, on, trial):
+    for first, sizes in (0, (4, 1)), (2, new), (4, (4, 1)):
+        trial.checkpoint = trial.checkpoint and type(trial.checkpoint)(trial.folders[first - 1])
+        with trial.attempt():
+            seen = rates_with(*sizes, schedule, Report(on=on))
+        fresh = rates_with(*sizes, schedule)
+        assert seen == pytest.approx(fresh[len(fresh) * first // 6 :], rel=1e-12)
+        trial.folders[first:] = trial.folders[first - 6 :]
+
+
+def test_a_run_that_is_limited_by_steps_keeps_its_step_under_a_new_batch_size(trial):
+    def run(batch_size, *others):
+        cosine = functools.partial(schedcb.CosineAnnealingLR, interval="step")
+        return rates_with(batch_size, 1, cosine, *others, max_steps=40, max_epochs=-1)
+
+    with trial.attempt(stop_after=2):
+        run(4, Report())
+    with trial.attempt():
+        assert run(8, Report()) == run(8)[20:]
+
+
+@pytest.mark.slow
+def test_a_schedule_keeps_the_rate_that_the_finder_found(trial, tmp_path):
+    def run():
+        torch.manual_seed(0)
+        model, noting = make_model(pl), Noting()
+        model.hparams.lr = 0.01
+        model.configure_optimizers = lambda: torch.optim.AdamW(model.parameters(), model.hparams.lr)
+        callbacks = [
+            pl.callbacks.LearningRateFinder(num_training_steps=30, max_lr=0.1),
+            Report(),
+            noting,
+        ]
+        trainer = make_trainer(
+            pl, "cpu", tmp_path, [*callbacks, ScheduleCallback(schedcb.StepLR(1))], max_epochs=8
+        )
+        trainer.fit(model, make_loader(), make_loader(shuffle=False))
+        return noting.values[::4]
+
+    with trial.attempt():
+        unbroken = run()
+    trial.checkpoint = type(trial.checkpoint)(trial.folders[0])
+    with trial.attempt():
+        assert run() == unbroken[4:]
+    assert unbroken[0] != 0.01

@@ -34,3 +34,10 @@ def test_asha_stops_weak_and_nan_trials_and_a_killed_one_continues(tmp_path):
 def test_after_each_exploit_the_optimizer_runs_with_the_configs_values(tmp_path):
     output = run_example("sweep_pbt.py", tmp_path)
     assert int(re.search(r"After (\d+) exploits, every epoch ran with", output)[1]) > 0
+
+
+def test_a_killed_trial_of_a_plain_loop_ends_as_its_twin(tmp_path):
+    losses = re.findall(r"'lr': 0\.02.* ends with (\S+)", run_example("sweep_loop.py", tmp_path))
+    assert len(losses) == 2
+    assert losses[0] == losses[1]
+    assert len(list(tmp_path.rglob("error.txt"))) == 1

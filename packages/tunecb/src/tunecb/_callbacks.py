@@ -18,6 +18,7 @@ from tunecb._hooks import TuneCallback
 from tunecb._metrics import MetricNames, Selection, as_number
 from tunecb._ray import Run, current_run
 from tunecb._resume import Resumer
+from tunecb._values import flag, whole_number
 
 _T = TypeVar("_T")
 
@@ -45,7 +46,7 @@ class TuneReportCheckpointCallback(TuneCallback):
         save_checkpoints: Whether reports come with a checkpoint.
         on: The Lightning hook to report at, without its `on_`. A list or tuple gives several.
         resume: Continue a retried, unpaused or restored run from its last checkpoint, unless `fit`
-            is given a `ckpt_path`.
+            is given another `ckpt_path` than "last".
         checkpoint_every: Attach a checkpoint only to every Nth report.
         stop_on_nan: A metric to watch, by Tune's name or Lightning's. When it is NaN or infinite,
             the callback reports without a checkpoint and ends the fit.
@@ -66,14 +67,12 @@ class TuneReportCheckpointCallback(TuneCallback):
         path = PurePath(filename)
         if path.anchor or not path.parts or ".." in path.parts:
             raise ValueError(f"filename={filename!r} must be a path inside the checkpoint folder.")
-        if isinstance(checkpoint_every, bool) or not hasattr(checkpoint_every, "__index__"):
-            raise TypeError(f"checkpoint_every must be an integer, not {checkpoint_every!r}.")
-        if checkpoint_every < 1:
+        if (checkpoint_every := whole_number("checkpoint_every", checkpoint_every)) < 1:
             raise ValueError(f"checkpoint_every must be 1 or more, not {checkpoint_every}.")
         self._selection = Selection(metrics, stop_on_nan)
         self._filename = str(path)
-        self._save_checkpoints = save_checkpoints
-        self._resume = resume
+        self._save_checkpoints = flag("save_checkpoints", save_checkpoints)
+        self._resume = flag("resume", resume)
         self._checkpoint_every = checkpoint_every
         self._progress = _Progress()
         self._reporting_at: str | None = None

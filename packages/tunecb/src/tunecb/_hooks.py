@@ -18,7 +18,7 @@ class TuneCallback(CallbackBase):
 
     def __init__(self, on: str | Sequence[str] = "validation_end") -> None:
         super().__init__()
-        names = list(on) if isinstance(on, (list, tuple)) else [on]
+        names = list(on) if isinstance(on, Sequence) and not isinstance(on, str) else [on]
         if not names or not all(isinstance(name, str) and f"on_{name}" in HOOKS for name in names):
             valid = ", ".join(repr(hook.removeprefix("on_")) for hook in HOOKS)
             raise ValueError(f"on={on!r} is not a Lightning hook, or a list of them. Use: {valid}.")

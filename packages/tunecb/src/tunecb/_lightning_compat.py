@@ -7,8 +7,8 @@ A callback has no public way to choose the checkpoint that `fit` loads, to run a
 import functools
 import importlib
 import importlib.util
-import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ _PRIVATE_NAMES = (
     *("_checkpoint_connector.resume_start", "_logger_connector.on_epoch_end"),
     *(f"fit_loop.{name}" for name in ("run", "reset", "on_advance_start", "on_advance_end")),
     *(f"fit_loop.{name}" for name in ("epoch_progress", "on_iteration_done", "_restarting")),
-    *("fit_loop._data_fetcher", "fit_loop.epoch_loop.batch_progress"),
+    *("fit_loop._data_fetcher", "fit_loop._combined_loader", "fit_loop.epoch_loop.batch_progress"),
     *("fit_loop.epoch_loop._results", "fit_loop.epoch_loop._num_ready_batches_reached"),
     *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop.update_lr_schedulers"),
 )
@@ -48,29 +48,65 @@ def require_private_names(trainer: Any) -> None:
     for name in _PRIVATE_NAMES:
         *path, last = name.split(".")
         if last not in dir(functools.reduce(lambda x, part: getattr(x, part, None), path, trainer)):
-            version = sys.modules[type(trainer.fit_loop).__module__.partition(".")[0]].__version__
+            version = _library_of(trainer).__version__
             raise RuntimeError(
                 f"tunecb needs Trainer.{name}, which Lightning {version} lacks. Upgrade tunecb, or "
                 "use Lightning 2.6."
             )
 
 
-def load_by_default(trainer: Any, fetch: Callable[[], AbstractContextManager[str | None]]) -> None:
-    """Make this `fit` load the path that `fetch` yields, unless it was given a `ckpt_path`.
+def choose_checkpoint(trainer: Any, choose: Callable[[Any], AbstractContextManager[Any]]) -> None:
+    """Make this `fit` load the path that `choose` yields, given the one that Lightning has chosen.
 
     Call it in `setup`, where setting `trainer.ckpt_path` is already too late.
     """
 
     def start(resume_start: Any, given: Any = None, weights_only: bool | None = None) -> None:
-        if given:
-            resume_start(given, weights_only=weights_only)
-            return
-        with fetch() as path:
+        with choose(given) as path:
             # Default to weights_only=False, because the run's own checkpoint can hold any object
-            # in its hparams, such as a NumPy scalar.
-            resume_start(path, weights_only=bool(weights_only))
+            # in its hparams.
+            resume_start(
+                path, weights_only=weights_only if path is given and given else bool(weights_only)
+            )
 
-    _patch_once(trainer._checkpoint_connector, "resume_start", start)
+    patch_once(trainer._checkpoint_connector, "resume_start", start)
+
+
+def asks_for_last(trainer: Any) -> bool:
+    """Tell whether `fit` got `ckpt_path="last"`. Lightning resolves that before any hook runs."""
+    code = _library_of(trainer).Trainer.fit.__code__
+    calls = (frame.f_locals for frame, _ in traceback.walk_stack(None) if frame.f_code is code)
+    return bool(next(calls, {}).get("ckpt_path") == "last")
+
+
+def finders(trainer: Any) -> Iterator[tuple[Any, str, list[str]]]:
+    """Yield each finder, its method that searches, and the attributes that it may set."""
+    classes = _library_of(trainer).callbacks
+    for each in trainer.callbacks:
+        if isinstance(each, classes.LearningRateFinder) and not each._early_exit:
+            names = [each._attr_name] if each._attr_name else ["lr", "learning_rate"]
+            yield each, "lr_find", names if each._update_attr else []
+        elif isinstance(each, classes.BatchSizeFinder) and not each._early_exit:
+            yield each, "scale_batch_size", [each._batch_arg_name]
+
+
+def get_attributes(trainer: Any, names: list[str]) -> dict[str, Any]:
+    """Read from the module, its hyperparameters or its data module, as the finders do."""
+    parsing, module = _library_of(trainer).utilities.parsing, trainer.lightning_module
+    known = (name for name in names if parsing.lightning_hasattr(module, name))
+    return {name: parsing.lightning_getattr(module, name) for name in known}
+
+
+def set_attributes(trainer: Any, values: dict[str, Any]) -> None:
+    parsing = _library_of(trainer).utilities.parsing
+    for name, value in values.items():
+        parsing.lightning_setattr(trainer.lightning_module, name, value)
+    # As after a finder, the loaders are built again.
+    trainer.fit_loop._combined_loader = trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
+def _library_of(trainer: Any) -> Any:
+    return next(lib for lib in _LIBRARIES if isinstance(trainer, lib.Trainer))
 
 
 def after_epoch_end_hooks(trainer: Any, action: Callable[[], None]) -> None:
@@ -80,7 +116,7 @@ def after_epoch_end_hooks(trainer: Any, action: Callable[[], None]) -> None:
         on_epoch_end()
         action()
 
-    _patch_once(trainer._logger_connector, "on_epoch_end", end)
+    patch_once(trainer._logger_connector, "on_epoch_end", end)
 
 
 def pending_epoch_metrics(trainer: Any) -> dict[str, Any]:
@@ -118,17 +154,22 @@ def resume_loops(
         # ckptio's ExactResume does the same and more, and only one of the two may.
         others = (getattr(each, "_resumes_loops", None) for each in trainer.callbacks)
         if not any(resumes(trainer) for resumes in others if resumes):
-            _patch_once(
+            patch_once(
                 fit, "on_advance_start", lambda begin: _enter_first_epoch(fit, epochs, begin)
             )
 
-    _patch_once(fit, "run", run)
-    _patch_once(fit, "reset", reset)
+    patch_once(fit, "run", run)
+    patch_once(fit, "reset", reset)
 
 
 def remove_patches(trainer: Any) -> None:
     """Remove the one-shot patches that were never called."""
-    for owner in trainer._checkpoint_connector, trainer._logger_connector, trainer.fit_loop:
+    owners = trainer._checkpoint_connector, trainer._logger_connector, trainer.fit_loop
+    remove_patches_of(*owners, *(finder for finder, _, _ in finders(trainer)))
+
+
+def remove_patches_of(*owners: object) -> None:
+    for owner in owners:
         for value in list(vars(owner).values()):
             if isinstance(value, _OneShotPatch):
                 value.remove()
@@ -205,5 +246,5 @@ class _OneShotPatch:
                 setattr(self._owner, self._name, self._below)
 
 
-def _patch_once(owner: object, name: str, replacement: Callable[..., None]) -> None:
+def patch_once(owner: object, name: str, replacement: Callable[..., None]) -> None:
     setattr(owner, name, _OneShotPatch(owner, name, replacement))

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import ray.tune
 from ray.train._internal import session as sessions
 
 _FIT_NUMBER = "tunecb_fit"
+_TAIL_BYTES = 1 << 20
 # Thread-local, because Ray starts a new thread for each run, even in an actor that it reuses.
 _this_thread = threading.local()
 
@@ -52,6 +53,27 @@ class Run:
         """Yield the checkpoint that the run began with, downloaded if it is remote."""
         with self._starting_checkpoint.as_directory() as folder:
             yield Path(folder)
+
+    def is_starting_checkpoint(self, path: str, filenames: Sequence[str]) -> bool:
+        """Tell whether `path` is a file of that checkpoint, or a download of it."""
+        checkpoint = self._starting_checkpoint
+        if Path(path).absolute().is_relative_to(checkpoint.path):
+            return True
+        for name in filenames:
+            with (
+                contextlib.suppress(OSError),
+                open(path, "rb") as given,
+                checkpoint.filesystem.open_input_file(f"{checkpoint.path}/{name}") as own,
+            ):
+                for file in given, own:  # The end of a torch file lists its records' checksums.
+                    file.seek(max(0, own.size() - _TAIL_BYTES))
+                if given.read(_TAIL_BYTES + 1) == own.read():
+                    return True
+        return False
+
+    @property
+    def is_first_fit(self) -> bool:
+        return self._fit_number == 0
 
     def report(self, metrics: Mapping[str, float], folder: Path | None = None) -> None:
         """Report, and return once `folder` is stored. Raises `SystemExit` if Tune ends the run."""

@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 
-from tunecb import _lightning_compat, _mutations, _settings
+from tunecb import _finders, _lightning_compat, _mutations, _settings
+from tunecb._buffers import BufferWatch
 from tunecb._metrics import as_number
 from tunecb._ray import Run
+from tunecb._values import without_numpy
 
 # A top-level checkpoint key. If the state were under "callbacks", Lightning would warn that this
 # callback is missing whenever the file is loaded without it.
@@ -29,6 +31,8 @@ class Resumer(_lightning_compat.CallbackBase):
         has_unsaved_training: Whether a batch has run since a checkpoint was last reported.
     """
 
+    _found: _finders.Found = {}  # noqa: RUF012 (the default for a pickle from 0.1.0)
+
     def __init__(self, run: Run, trainer: Any, filenames: Sequence[str]) -> None:
         super().__init__()
         self.has_unsaved_training = False
@@ -39,9 +43,17 @@ class Resumer(_lightning_compat.CallbackBase):
         self._is_own_choice = False  # Whether tunecb chose the checkpoint, rather than the user.
         _lightning_compat.require_private_names(trainer)
         run.begin_fit()
-        if filenames:
-            fetch = functools.partial(self._fetch, run, filenames)
-            _lightning_compat.load_by_default(trainer, fetch)
+        self._found = {}
+        choose = functools.partial(self._choose, run, trainer, filenames)
+        _lightning_compat.choose_checkpoint(trainer, choose)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what only a running fit needs, so that a pickle names no further class."""
+        return {name: value for name, value in vars(self).items() if name != "_buffers"}
+
+    @functools.cached_property
+    def _buffers(self) -> BufferWatch:
+        return BufferWatch()
 
     @property
     def earlier_metrics(self) -> list[str] | None:
@@ -65,7 +77,13 @@ class Resumer(_lightning_compat.CallbackBase):
             self._hook = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        _settings.convert_numpy(trainer)
         self._fresh = _settings.record(trainer)
+        self._buffers.begin(pl_module)
+        if self._saved is None:
+            _finders.record(trainer, self._found)
+        else:
+            self._foreign += _finders.replay(trainer, self._found)
         if self._saved is None and not trainer.strategy.restore_checkpoint_after_setup:
             return
         for callback in trainer.callbacks:
@@ -81,6 +99,7 @@ class Resumer(_lightning_compat.CallbackBase):
         if trainer.state.fn != "fit" or is_late:
             return
         if (saved := checkpoint.get(_KEY)) is None:
+            self._buffers.after_restore(trainer, checkpoint, None)
             if self._is_own_choice:
                 warnings.warn(
                     f"{trainer.ckpt_path} was saved without tunecb, so the optimizer keeps its "
@@ -90,9 +109,16 @@ class Resumer(_lightning_compat.CallbackBase):
             return
         if saved["version"] > _VERSION:
             raise ValueError(f"A newer tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
-        self._saved = saved
+        self._saved, self._found = saved, saved.get("found", {})  # 0.1.0 saved neither of these.
+        self._buffers.after_restore(trainer, checkpoint, saved.get("constant_buffers"))
         if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
             self._continue(trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        _finders.release(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        self._buffers.warn_of_undone(pl_module)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.has_unsaved_training = True
@@ -109,7 +135,10 @@ class Resumer(_lightning_compat.CallbackBase):
             "should_stop": bool(trainer.should_stop),
             "fresh": self._fresh,
             "batches": trainer.num_training_batches,
+            "found": self._found,
+            "constant_buffers": self._buffers.constant(pl_module),
         }
+        checkpoint.update(without_numpy(checkpoint))  # A search space draws NumPy numbers.
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _lightning_compat.remove_patches(trainer)
@@ -118,13 +147,34 @@ class Resumer(_lightning_compat.CallbackBase):
         _lightning_compat.remove_patches(trainer)
 
     @contextlib.contextmanager
-    def _fetch(self, run: Run, filenames: Sequence[str]) -> Iterator[str | None]:
-        if (ahead := run.fits_before_checkpoint()) != 0:
-            if ahead is not None:
-                message = "The run's checkpoint is from a later `fit`, so this one starts over."
-                warnings.warn(message, stacklevel=2)
-            yield None
-            return
+    def _choose(
+        self, run: Run, trainer: Any, filenames: Sequence[str], given: Any
+    ) -> Iterator[Any]:
+        """Yield the path to resume from, or None. `given` is Lightning's own choice."""
+        ahead = run.fits_before_checkpoint() if filenames else None
+        # Lightning's "last" may be another trial's, or from before PBT has replaced the weights.
+        is_replaced = ahead is not None or (filenames and run.is_first_fit)
+        if given and is_replaced and _lightning_compat.asks_for_last(trainer):
+            given = None
+        if given and ahead == 0 and not run.is_starting_checkpoint(str(given), filenames):
+            warnings.warn(
+                f"The fit starts from {given}, and not from the checkpoint that Tune has for this "
+                "trial. So a retry loses its progress, and PBT its weights. Pass that path only if "
+                "ray.tune.get_checkpoint() is None.",
+                stacklevel=2,
+            )
+        if ahead and not given:
+            message = "The run's checkpoint is from a later `fit`, so this one starts over."
+            warnings.warn(message, stacklevel=2)
+        if given or ahead == 0:
+            self._buffers.before_restore(trainer.lightning_module)
+        with contextlib.ExitStack() as stack:
+            yield given or (
+                stack.enter_context(self._fetch(run, filenames)) if ahead == 0 else None
+            )
+
+    @contextlib.contextmanager
+    def _fetch(self, run: Run, filenames: Sequence[str]) -> Iterator[str]:
         with run.checkpoint_folder() as folder:
             paths = [folder / name for name in filenames if (folder / name).exists()]
             if not paths:

@@ -4,11 +4,13 @@ import copy
 import functools
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+
+from tunecb._values import without_numpy
 
 Record = dict[str, Any]
 _UNBOUND = types.CellType()
@@ -30,6 +32,16 @@ def record(trainer: Any) -> Record:
             for optimizer in trainer.optimizers
         ],
     }
+
+
+def convert_numpy(trainer: Any) -> None:
+    """Give the optimizers plain numbers, as a checkpoint does. A NumPy float32 rounds otherwise."""
+    for optimizer in trainer.optimizers:
+        for group, values in zip(optimizer.param_groups, groups_of(optimizer), strict=True):
+            group.update(without_numpy(values))
+    for config in trainer.lr_scheduler_configs:
+        if (plain := without_numpy(state := config.scheduler.state_dict())) is not state:
+            config.scheduler.load_state_dict(plain)
 
 
 def changes(old: Record, new: Record) -> Record:
@@ -85,7 +97,7 @@ def _comparable(value: Any, depth: int = 12) -> Any:
         return None if math.isnan(value) else float(value)
     if isinstance(value, Mapping):
         return {str(key): _comparable(item, depth - 1) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, Sequence) and not isinstance(value, str):  # OmegaConf's lists too.
         return [_comparable(item, depth - 1) for item in value]
     if isinstance(value, torch.nn.Module):  # As in `lambda step: step / self.hparams.warmup`.
         numbers = {key: item for key, item in vars(value).items() if type(item) in (int, float)}
