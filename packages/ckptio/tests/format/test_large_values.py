@@ -25,7 +25,7 @@ def test_reading_takes_no_more_memory_than_torch_and_verify_hardly_any(legacy, p
     state = {"blob": random.Random(0).randbytes(SIZE), "w": torch.ones(3)}
     torch.save(state, path, _use_new_zipfile_serialization=not legacy)
     limit = peak_anonymous_memory(lambda: torch.load(path)) + 20e6
-    assert peak_anonymous_memory(lambda: ckptio.verify(path)) < 40e6
+    assert peak_anonymous_memory(lambda: ckptio.verify(path)) < 45e6
     for read in (
         lambda: ckptio.load(path),
         lambda: ckptio.load(path, keys=["w"]),

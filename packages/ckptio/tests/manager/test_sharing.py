@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ckptio import CheckpointManager
+from ckptio._storage import leases
 from ckptio._storage.local import LocalStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -265,3 +266,22 @@ def test_restore_looks_again_when_its_step_has_just_gone(request_name, folder, o
 
     monkeypatch.setattr(LocalStore, request_name, overtaken)
     assert CheckpointManager(folder).restore(state := {"n": None}) == state["n"] == 3
+
+
+@pytest.mark.usefixtures("short_leases")
+def test_a_renewal_that_is_under_way_does_not_bring_a_released_lease_back(remote, monkeypatch):
+    manager = CheckpointManager(remote)
+    save(manager, 1)
+    has_begun, has_ended, touch = threading.Event(), threading.Event(), leases._touch
+
+    def slowly(file):
+        has_begun.set()
+        time.sleep(0.3)
+        touch(file)
+        has_ended.set()
+
+    monkeypatch.setattr(leases, "_touch", slowly)
+    assert has_begun.wait(30)
+    manager.close()
+    assert has_ended.wait(30)
+    assert os.listdir(remote) == ["step-000001.pt"]

@@ -22,7 +22,7 @@ from ckptio._storage.streams import reading
 
 _PICKLES = 5
 _COUNT_BYTES = 8
-_FIRST_BYTES, _CHUNK_BYTES = 512, 8 << 20
+_FIRST_BYTES, _CHUNK_BYTES = 512, 4 << 20
 
 
 class Measures(NamedTuple):

@@ -32,12 +32,13 @@ class Lease:
         retrying(lambda: _touch(file), on=FileNotFoundError)  # The empty folder may just have gone.
         (held := threading.Lock()).acquire()
         self._stop_renewing = weakref.finalize(self, held.release)
-        start_thread(lambda: _renew(file, held), daemon=True)
+        self._writing = writing = threading.RLock()  # A renewal must not land after the removal.
+        start_thread(lambda: _renew(file, held, writing), daemon=True)
 
     def release(self) -> None:
         self._stop_renewing()
         if os.getpid() == self._pid:
-            with contextlib.suppress(OSError):  # Then it expires.
+            with self._writing, contextlib.suppress(OSError):  # Then it expires.
                 self._folder.child(self.name).remove()
                 self._folder.remove_if_empty()
 
@@ -99,8 +100,10 @@ def _touch(file: Store) -> None:
     file.put(0, lambda write: None, durable=False)
 
 
-def _renew(file: Store, held: threading.Lock) -> None:
+def _renew(
+    file: Store, held: threading.Lock, writing: contextlib.AbstractContextManager[bool]
+) -> None:
     while not held.acquire(timeout=RENEWAL_SECONDS):
-        with contextlib.suppress(Exception):  # The store may be back in time for the next turn.
+        with writing, contextlib.suppress(Exception):  # The store may be back for the next turn.
             file.stat()  # This raises if someone has removed the lease, which must then stay away.
             _touch(file)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import os
 import tempfile
 import threading
@@ -221,7 +222,9 @@ class FsspecStore(Url, Store):
 
     def _drop_cached_copy(self) -> None:
         filesystem, path = self._resolve()
-        filesystem.invalidate_cache(path)
+        # adlfs would keep the listings of the folders above.
+        for each in itertools.accumulate(path.split("/"), "{}/{}".format):
+            filesystem.invalidate_cache(each or path)
         if isinstance(filesystem, CachingFileSystem):
             filesystem.pop_from_cache(path)
             # simplecache keeps no metadata, so that call does not remove its copy.
