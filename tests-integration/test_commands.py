@@ -30,7 +30,7 @@ def test_the_demo_fails_when_the_random_state_is_not_restored(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "sign"), [("range_test.py", "unchanged: True"), ("loss_spike.py", "step 125: loss")]
+    ("script", "sign"), [("range_test.py", "unchanged: True"), ("loss_spike.py", "step 225: loss")]
 )
 def test_a_rollback_example_ends_with_a_good_model(script, sign):
     output = run_python(ROOT / "docs/examples" / script)

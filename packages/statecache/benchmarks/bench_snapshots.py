@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from monai.utils import StateCacher as MonaiCacher
 
-from statecache import StateCacher
+from statecache import SpikeGuard, StateCacher
 from testkit.bench import Report, race
 from testkit.workloads import copying, gpt2_weights, gpu_weights, holding, many_tensors
 
@@ -52,14 +52,21 @@ def main():
     report.at_most("memory copies a restore", restore["statecache"] / restore[COPY], 1.5)
     store, restore = measure(report, "GPT-2, disk", module, in_memory=False)
     report.at_least("store, times faster than MONAI", store["MONAI"] / store["statecache"], 3)
-    report.at_least("restore, times faster than MONAI", restore["MONAI"] / restore["statecache"], 1)
+    report.at_least(
+        "restore, times faster than MONAI", restore["MONAI"] / restore["statecache"], 1.5
+    )
 
     module = holding(many_tensors())
-    store, _ = measure(report, "20,000 tensors, memory", module, in_memory=True)
-    report.at_least("store, times faster than MONAI", store["MONAI"] / store["statecache"], 3)
+    store, restore = measure(report, "20,000 tensors, memory", module, in_memory=True)
+    report.at_least("store, times faster than MONAI", store["MONAI"] / store["statecache"], 4)
+    report.at_most("memory copies a restore", restore["statecache"] / restore[COPY], 3)
     store, restore = measure(report, "20,000 tensors, disk", module, in_memory=False)
     ours, theirs = (store[name] + restore[name] for name in ("statecache", "MONAI"))
     report.at_least("store + restore, times faster than MONAI", theirs / ours, 4)
+
+    guard, losses = SpikeGuard(torch.zeros(1), every=10**9), (torch.rand(100_000) + 1).tolist()
+    seconds = race({"observe": lambda: sum(map(guard.observe, losses))})["observe"]
+    report.at_most("SpikeGuard between snapshots, µs a step", 1e6 * seconds / len(losses), 20)
 
     if weights := gpu_weights():
         title = "GPT-2 on the GPU, where MONAI and deepcopy keep their copies"

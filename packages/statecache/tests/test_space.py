@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -22,11 +21,12 @@ MB = 1_000_000
 
 def disk_bytes(folder, pid="self"):
     """Return the space that a process's open files in `folder` take, those without a name too."""
-    total = 0
+    sizes = {}
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            total += link.stat().st_blocks * 512 * os.readlink(link).startswith(str(folder))
-    return total
+            if os.readlink(link).startswith(str(folder)):
+                sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(sizes.values())
 
 
 def noise(nbytes):
@@ -89,13 +89,7 @@ def test_disk_space_is_given_back(tmp_path):
     assert disk_bytes(tmp_path) == 0
 
 
-@pytest.fixture
-def several_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-
-
 @linux_only
-@pytest.mark.usefixtures("several_threads")
 def test_large_stores_over_a_key_keep_their_bytes_and_free_the_old_ones(tmp_path):
     cacher = StateCacher(False, tmp_path)
     state = [noise(20 * MB), *(noise(4000) for _ in range(2500)), noise(30 * MB)]
@@ -103,17 +97,13 @@ def test_large_stores_over_a_key_keep_their_bytes_and_free_the_old_ones(tmp_path
         torch._foreach_add_(state, 1)
         cacher.store("a", state)
         assert_identical(cacher.retrieve("a"), state)
-    deadline = time.monotonic() + 60
-    while disk_bytes(tmp_path) > 61 * MB and time.monotonic() < deadline:
-        time.sleep(0.01)
     assert disk_bytes(tmp_path) // MB == 60
     del cacher["a"]
     assert disk_bytes(tmp_path) < MB
 
 
 @linux_only
-@pytest.mark.usefixtures("several_threads")
-def test_a_failure_in_one_of_several_files_frees_them_all(tmp_path):
+def test_a_failure_in_a_large_store_frees_all_of_it(tmp_path):
     cacher = StateCacher(False, tmp_path)
     cacher.store("a", old := noise(MB))
     with limited(resource.RLIMIT_FSIZE, 25 * MB), pytest.raises(OSError, match="while caching"):

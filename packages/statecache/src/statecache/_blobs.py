@@ -7,10 +7,9 @@ from collections.abc import Iterable
 
 from statecache import _memory
 from statecache._disk import CacheFile
-from statecache._disks import CacheFiles
 
 _SAMPLES, _SAMPLE_BYTES = 16, 256
-_COMPARE_BYTES = 2 << 20
+_COMPARE_BYTES = 8 << 20
 
 # A writable view of the bytes to store, and their address. The address is a hint: the blob last
 # stored from there is the most likely to be equal. If the address is None, the store takes
@@ -51,32 +50,42 @@ class BlobStore:
         self._resident_bytes = 0
         self._spare_buffers: dict[int, list[memoryview]] = {}
         self._buffers_needed = collections.Counter[int]()
-        self._files = CacheFiles()
+        self._file: CacheFile | None = None
         self._pending_writes: list[Blob] = []
 
     def add(self, sources: Iterable[Source]) -> list[Blob]:
-        """Return a blob for each source, reusing equal ones. If this raises, nothing is added."""
+        """Return a blob for each source, reusing equal ones. If this raises, call `recount`."""
         blobs: list[Blob] = []
-        try:
-            for data, address in sources:
-                blobs.append(blob := self._find_or_insert(data, address))
-                if address is None and self._pending_writes and self._pending_writes[-1] is blob:
-                    # Write it now, or copies of all GPU tensors would pile up in host memory.
-                    self._flush()
-            self._flush()
-        except BaseException:
-            self._pending_writes = []
-            self.release(blobs)
-            self.wait()
-            raise
+        for data, address in sources:
+            blobs.append(blob := self._find_or_insert(data, address))
+            if address is None and self._pending_writes and self._pending_writes[-1] is blob:
+                # Write it now, or copies of all GPU tensors would pile up in host memory.
+                self._flush()
+        self._flush()
         return blobs
+
+    def recount(self, references: Iterable[Blob]) -> None:
+        """Keep exactly these blobs, each listed once for each reference to it. Free all else."""
+        counts = collections.Counter(references)
+        self._pending_writes, self._spare_buffers = [], {}
+        self._buffers_needed.clear()
+        for blob, count in counts.items():
+            blob.refcount = count
+            if blob.file is not None:
+                blob.data = None
+        self.nbytes = sum(blob.nbytes for blob in counts)
+        self._by_key = {key: blob for blob in counts for key in blob.keys}
+        resident = [blob for blob in self._resident if blob in counts and blob.file is None]
+        self._resident = collections.OrderedDict.fromkeys(resident)
+        self._resident_bytes = sum(blob.nbytes for blob in resident)
+        if self._file:
+            self._file.keep_only([(b.offset, b.nbytes) for b in counts if b.file is self._file])
 
     def release(self, blobs: Iterable[Blob]) -> None:
         """Drop one reference to each blob, and free the blobs that have none left.
 
         A freed buffer is kept for reuse if the last store needed a buffer of that size. Overwriting
         a key repeatedly thus alternates between two sets of buffers, and causes no page faults.
-        Disk space may be freed in the background; `wait` waits for that.
         """
         extents = collections.defaultdict(list)
         self._spare_buffers = {}
@@ -103,15 +112,25 @@ class BlobStore:
         for file, freed in extents.items():
             file.release(freed)
 
-    def wait(self) -> None:
-        self._files.wait()
-
     def read_into(self, blob: Blob, view: memoryview, start: int = 0) -> None:
         if blob.file is not None:
-            blob.file.read_into(view, blob.offset + start)
+            blob.file.read_into([(view, blob.offset + start)])
         elif blob.data is not None:
             _memory.copy(view, blob.data[start : start + len(view)])
             self._mark_used(blob)
+
+    def read_many(self, reads: Iterable[tuple[Blob, memoryview, int]]) -> None:
+        """As `read_into` for each. Those on disk are read side by side."""
+        by_file = collections.defaultdict(list)
+        for blob, view, start in reads:
+            if blob.file is not None:
+                by_file[blob.file].append((view, blob.offset + start))
+            elif len(view) == blob.nbytes < _memory.LARGE_BYTES and not self.limit:
+                view[:] = blob.data  # type: ignore[assignment]
+            else:
+                self.read_into(blob, view, start)
+        for file, pieces in by_file.items():
+            file.read_into(pieces)
 
     def read(self, blob: Blob) -> memoryview:
         """Return a blob's bytes. The caller must not change the view or hold on to it."""
@@ -188,9 +207,11 @@ class BlobStore:
             self._pending_writes = []
 
     def _write(self, blobs: list[Blob]) -> None:
-        locations = self._files.write([self.read(blob) for blob in blobs], self.folder)
-        for blob, (file, offset) in zip(blobs, locations, strict=True):
-            blob.file, blob.offset, blob.data = file, offset, None
+        if (file := self._file) is None or not file.is_writable:
+            file = self._file = CacheFile(self.folder)
+        offsets = file.write([self.read(blob) for blob in blobs])
+        for blob, offset in zip(blobs, offsets, strict=True):
+            blob.offset, blob.file, blob.data = offset, file, None  # Valid after each of these.
 
     def _mark_used(self, blob: Blob) -> None:
         if self.limit and blob in self._resident:

@@ -11,7 +11,7 @@ import pickle
 import re
 import tempfile
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -23,13 +23,23 @@ from statecache._snapshot import MapLocation, Rebuilder, Snapshot
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?b|b)?\s*", re.IGNORECASE)
 # The format of a pickled cacher. Version 1 has no such key, and holds items as instances.
 _VERSION_KEY, _VERSION = "_statecache_version", 2
+_STATE_VERSION = 1  # The format of `state_dict`.
+
+
+def private_key() -> Hashable:
+    """Make a key for a `rollback`'s or a guard's snapshot, which the cacher's state leaves out."""
+    return "statecache", object()
+
+
+def _is_private(key: Any) -> bool:
+    return type(key) is tuple and list(map(type, key)) == [str, object] and key[0] == "statecache"
 
 
 class StateCacher:
     """Keeps snapshots of objects under keys, in memory or on disk.
 
     Tensors with equal contents are stored only once, across all snapshots. On disk, the cacher
-    uses unnamed temporary files, so it leaves nothing behind even if the process is killed.
+    uses an unnamed temporary file, so it leaves nothing behind even if the process is killed.
 
     Args:
         in_memory: Whether to keep snapshots in memory. There, you can store any object that
@@ -79,15 +89,10 @@ class StateCacher:
         pickle_protocol: int | None = None,
     ) -> None:
         """Snapshot `data_obj` under `key`. If that fails, the cacher is unchanged."""
-        module = pickle_module or self.pickle_module or pickle
-        protocol = self.pickle_protocol if pickle_protocol is None else pickle_protocol
-        with self._lock_and_pause_gc():
-            if key in self._snapshots and not self.allow_overwrite:
+        with self._changing():
+            if key in self._snapshots and not (self.allow_overwrite or _is_private(key)):
                 raise RuntimeError(f"The key {key!r} already exists, and allow_overwrite is False.")
-            if self.in_memory:
-                new = _snapshot.take(data_obj, self._blobs, None, pickle.HIGHEST_PROTOCOL)
-            else:
-                new = _snapshot.take(data_obj, self._blobs, module, protocol)
+            new = self._take(data_obj, pickle_module, pickle_protocol)
             old, self._snapshots[key] = self._snapshots.get(key), new
             self._blobs.release(old.blobs if old else ())
 
@@ -112,11 +117,30 @@ class StateCacher:
         with self._lock_and_pause_gc():
             _restore.restore(self._find(key), self._blobs, target)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the keys and a copy of each stored object, on the CPU.
+
+        It loads with `weights_only=True` if the keys and the objects would.
+        """
+        with self._lock_and_pause_gc():
+            keys = self._own_keys()
+            return {"version": _STATE_VERSION, "keys": keys, "snapshots": self._export(keys)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replace the contents by those of a state. If that fails, the cacher is unchanged."""
+        if state_dict.get("version") != _STATE_VERSION or "keys" not in state_dict:
+            raise ValueError(
+                f"Expected the state_dict() of a StateCacher, version {_STATE_VERSION}. If a later "
+                "statecache wrote it, upgrade."
+            )
+        exported = dict(zip(state_dict["keys"], state_dict["snapshots"], strict=True))
+        with self._lock_and_pause_gc():
+            self._import(exported, replaced=self._own_keys())
+
     def close(self) -> None:
         """Delete every snapshot, and free the memory and the disk space."""
         with self._lock_and_pause_gc():
             self._snapshots.clear()
-            self._blobs.wait()
             self._blobs = BlobStore()
 
     @property
@@ -128,11 +152,10 @@ class StateCacher:
         return key in self._snapshots
 
     def __delitem__(self, key: Hashable) -> None:
-        with self._lock_and_pause_gc():
+        with self._changing():
             snapshot = self._find(key)
             del self._snapshots[key]
             self._blobs.release(snapshot.blobs)
-            self._blobs.wait()
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(list(self._snapshots))
@@ -172,7 +195,7 @@ class StateCacher:
         vars(self).pop(_VERSION_KEY, None)
         contents = vars(self).pop("_contents")
         self._start_empty()
-        with self._lock_and_pause_gc():
+        with self._changing():
             for key, fields in state["_snapshots"]:
                 views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
                 blobs = self._blobs.add((view, 0) for view in views)
@@ -185,6 +208,41 @@ class StateCacher:
         self._blobs = BlobStore()
         self._lock = threading.RLock()
         self._pid = os.getpid()
+
+    def _own_keys(self) -> list[Hashable]:
+        return [key for key in self._snapshots if not _is_private(key)]
+
+    def _take(self, obj: object, module: Any = None, protocol: int | None = None) -> Snapshot:
+        if self.in_memory:
+            return _snapshot.take(obj, self._blobs, None, pickle.HIGHEST_PROTOCOL)
+        protocol = self.pickle_protocol if protocol is None else protocol
+        return _snapshot.take(obj, self._blobs, module or self.pickle_module or pickle, protocol)
+
+    def _export(self, keys: Iterable[Hashable]) -> list[dict[str, Any]]:
+        with self._lock_and_pause_gc():
+            return _snapshot.export(list(map(self._find, keys)), self._blobs)
+
+    def _import(self, exported: Mapping[Any, Any], replaced: Iterable[Hashable]) -> None:
+        """Store what `_export` gave, and drop the keys in `replaced`, all in one step."""
+        with self._changing():
+            new = {
+                key: _snapshot.on_devices(self._take(each["value"]), each["devices"])
+                for key, each in exported.items()
+            }
+            kept = dict(self._snapshots)
+            old = [kept.pop(key) for key in replaced if key in kept]
+            self._snapshots = kept | new
+            self._blobs.release(blob for snapshot in old for blob in snapshot.blobs)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """After a failure or Ctrl-C at any point, derive the accounts from the snapshots again."""
+        with self._lock_and_pause_gc():
+            try:
+                yield
+            except BaseException:
+                self._blobs.recount(b for each in self._snapshots.values() for b in each.blobs)
+                raise
 
     def _find(self, key: Hashable) -> Snapshot:
         if key not in self._snapshots:

@@ -8,15 +8,18 @@ import bisect
 import contextlib
 import ctypes
 import errno
+import functools
+import itertools
 import os
 import sys
 import tempfile
-import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-_RESERVE_BYTES = 1 << 20
-_BACKGROUND_BYTES = 16 << 20
+from statecache._direct import DirectFile, Piece, split
+
+_LARGE_BYTES = 1 << 20  # From here on a buffer takes direct I/O.
+_BATCH_VIEWS = 1024  # IOV_MAX
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _COUNTER_BYTES = 8
 
@@ -84,26 +87,47 @@ class CacheFile:
         self._pid = os.getpid()
         self._free_list = _FreeList()
         self._generation = 0
-        self._free_thread: threading.Thread | None = None
 
     @property
     def is_writable(self) -> bool:
         return self._pid == os.getpid()
 
-    def reserve(self, size: int) -> int:
-        """Reserve `size` bytes until they are released, and return their offset."""
-        return self._free_list.allocate(size)
-
-    def write(self, batches: Iterable[tuple[Sequence[memoryview], int]]) -> None:
-        """Write the views of each batch contiguously, starting at the batch's offset."""
+    def write(self, views: Sequence[memoryview]) -> list[int]:
+        """Write the views, and return the offset of each. If this raises, call `keep_only`."""
+        offsets, aligned = list[int](), list[Piece]()
         try:
-            for views, offset in batches:
-                self._write_batch(views, offset)
+            for batch in _batches(views):
+                start = self._free_list.allocate(size := sum(map(len, batch)))
+                offsets += itertools.accumulate(map(len, batch[:-1]), initial=start)
+                if size >= _LARGE_BYTES:
+                    self._fallocate(0, start, size)  # Threads can fill such blocks side by side.
+                if len(batch[0]) >= _LARGE_BYTES and self._direct:
+                    middle, ends = split(batch[0], start)
+                    aligned += middle
+                    for piece in ends:
+                        self._write_at(*piece)
+                else:
+                    self._write_batch(batch, start)
+            for piece in self._direct.write(aligned) if aligned and self._direct else ():
+                self._write_at(*piece)
         except OSError as error:
             raise OSError(error.errno, f"{error.strerror} while caching", self._folder) from error
+        return offsets
 
-    def read_into(self, view: memoryview, offset: int) -> None:
-        self._read_at(view, offset)
+    def read_into(self, pieces: Iterable[Piece]) -> None:
+        """Fill each view from its offset."""
+        aligned, rest = list[Piece](), list[Piece]()
+        for view, offset in pieces:
+            if len(view) >= _LARGE_BYTES and self._direct:
+                middle, ends = split(view, offset)
+                aligned += middle
+                rest += ends
+            else:
+                rest.append((view, offset))
+        if aligned and self._direct:
+            rest += self._direct.read(aligned)
+        for piece in rest:
+            self._read_at(*piece)
         if not self.is_writable:
             self._read_at(counter := memoryview(bytearray(_COUNTER_BYTES)), 0)
             if int.from_bytes(counter, "little") != self._generation:
@@ -113,28 +137,35 @@ class CacheFile:
                 )
 
     def release(self, extents: list[tuple[int, int]]) -> None:
-        """Start freeing each (offset, size) extent. Call `wait` before the next write."""
+        """Free each (offset, size) extent."""
         if not self.is_writable:
             return
-        self.wait()
         # Update the counter before freeing, so that a child never mistakes new bytes for old ones.
         self._generation += 1
         with contextlib.suppress(OSError):  # On a full disk, freeing must still work.
             self._write_at(self._generation.to_bytes(_COUNTER_BYTES, "little"), 0)
         holes = dict(self._free_list.free(start, end) for start, end in _merge_adjacent(extents))
-        # Freeing blocks and their pages can take longer than writing them did.
-        if libc and sum(size for _, size in extents) >= _BACKGROUND_BYTES:
-            thread = threading.Thread(target=self._free, args=(holes,), name="statecache")
-            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
-                thread.start()
-                self._free_thread = thread
-                return
         self._free(holes)
 
-    def wait(self) -> None:
-        if self._free_thread and self.is_writable:
-            self._free_thread.join()
-            self._free_thread = None
+    def keep_only(self, extents: list[tuple[int, int]]) -> None:
+        """Start the free list over, with all space free but these (offset, size) extents."""
+        if not self.is_writable:
+            return
+        if direct := vars(self).get("_direct"):
+            direct.stop()  # Ctrl-C may have left its threads writing.
+        self._free_list, holes = _FreeList(), dict[int, int]()
+        for start, end in _merge_adjacent(extents):
+            gap = self._free_list.end
+            self._free_list.end = end
+            if gap < start:
+                holes.update([self._free_list.free(gap, start)])
+        self._free(holes)
+
+    @functools.cached_property
+    def _direct(self) -> DirectFile | None:
+        with contextlib.suppress(OSError):
+            return DirectFile(self._fd) if libc else None
+        return None
 
     def _free(self, holes: dict[int, int]) -> None:
         if os.fstat(self._fd).st_size > self._free_list.end:
@@ -145,8 +176,6 @@ class CacheFile:
 
     def _write_batch(self, views: Sequence[memoryview], offset: int) -> None:
         size = sum(map(len, views))
-        if size >= _RESERVE_BYTES:
-            self._fallocate(0, offset, size)  # Writing to preallocated blocks is faster.
         done = os.pwritev(self._fd, views, offset) if hasattr(os, "pwritev") else 0
         if done < size:
             for view in views:
@@ -182,6 +211,13 @@ class CacheFile:
                     raise OSError(errno.EIO, "The cache file was truncated", self._folder)
                 return  # The parent truncated the file. `read_into` sees that in the counter.
             view, offset = view[count:], offset + count
+
+
+def _batches(views: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """Yield each large view alone, and the others in batches that one system call can write."""
+    for is_large, group in itertools.groupby(views, key=lambda view: len(view) >= _LARGE_BYTES):
+        while batch := list(itertools.islice(group, 1 if is_large else _BATCH_VIEWS)):
+            yield batch
 
 
 def _merge_adjacent(extents: Iterable[tuple[int, int]]) -> list[list[int]]:

@@ -74,6 +74,15 @@ def decode_item(encoded: tuple[Any, ...]) -> Item:
     return _ITEM_TYPES[encoded[0]](*encoded[1:])
 
 
+class LazyTensorError(ValueError):
+    """A tensor has no values yet."""
+
+
+def refuse_lazy(tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise LazyTensorError("A lazy module has no values yet. Run one batch through it first.")
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Tell whether storage, dtype, offset, shape and strides fully describe the tensor's values."""
     return (
@@ -130,6 +139,7 @@ class TensorTable:
         item: Item
         if isinstance(obj, torch.Tensor):
             if not is_dense(obj) or obj.__dict__:
+                refuse_lazy(obj)
                 return None  # torch's `__reduce_ex__` splits it into dense tensors or storages.
             storage = self._storage_number(obj.untyped_storage())
             metadata = (

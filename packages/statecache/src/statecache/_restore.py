@@ -1,12 +1,14 @@
 """Write a snapshot into a live module, optimizer or tensor, after checking that they match."""
 
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from statecache import _memory, _torch_compat
-from statecache._blobs import BlobStore
+from statecache._blobs import Blob, BlobStore
 from statecache._pickling import Path, TensorItem, is_dense, is_optimizer_state, tensor_paths
 from statecache._snapshot import Rebuilder, Snapshot, host_bytes, view_in
 
@@ -33,8 +35,6 @@ class _RestorePlan:
     """Prepares an in-place restore. The target does not change until `write` is called.
 
     Attributes:
-        state: The saved state dict. Where a tensor can be restored in place, it holds the target's
-            own tensor, which gets its saved values from `write`. Other tensors are new copies.
         in_place: The target's tensors that `write` fills, by key path.
     """
 
@@ -55,22 +55,37 @@ class _RestorePlan:
             ):
                 self._writes.append((tensor, item))
                 self.in_place[path] = given[number] = tensor
-        self.state = Rebuilder(snapshot, store).load_state(given)
+        self._given = given
+
+    @functools.cached_property
+    def state(self) -> Any:
+        """The saved state dict. It has the target's own tensor where `write` fills that."""
+        return Rebuilder(self._snapshot, self._store).load_state(self._given)
 
     def write(self) -> None:
-        devices = {tensor.device for tensor, _ in self._writes if not tensor.is_cpu}
-        _memory.synchronize(devices)
-        for tensor, item in self._writes:
-            blob, nbytes = self._snapshot.blobs[item.storage], tensor.nbytes
-            if not nbytes:
-                continue
-            if tensor.is_cpu and tensor.is_contiguous() and tensor.stride() == item.stride:
-                start = item.offset * item.dtype.itemsize
-                self._store.read_into(blob, _memory.view_at(tensor.data_ptr(), nbytes), start)
-            else:
-                _copy(tensor, view_in(host_bytes(self._store, blob).untyped_storage(), item))
+        tensors, blobs = [tensor for tensor, _ in self._writes], self._snapshot.blobs
+        _memory.synchronize({tensor.device for tensor in tensors if not tensor.is_cpu})
+        elsewhere = []
+
+        def reads() -> Iterator[tuple[Blob, memoryview, int]]:
+            for tensor, item in self._writes:
+                if not (nbytes := tensor.nbytes):
+                    continue
+                if tensor.is_cpu and tensor.is_contiguous() and tensor.stride() == item.stride:
+                    start = item.offset and item.offset * item.dtype.itemsize
+                    yield blobs[item.storage], _memory.view_at(tensor.data_ptr(), nbytes), start
+                else:
+                    elsewhere.append((tensor, item))
+
+        self._store.read_many(reads())
+        # Many tensors may be views of one flat buffer, which is read only once.
+        elsewhere.sort(key=lambda write: write[1].storage)
+        for number, writes in itertools.groupby(elsewhere, key=lambda write: write[1].storage):
+            storage = host_bytes(self._store, blobs[number]).untyped_storage()
+            for tensor, item in writes:
+                _copy(tensor, view_in(storage, item))
         # Mark the tensors as modified, so that backward raises for a graph built on the old values.
-        torch.autograd.graph.increment_version([tensor for tensor, _ in self._writes])
+        torch.autograd.graph.increment_version(tensors)
 
 
 def _restore_tensor(snapshot: Snapshot, store: BlobStore, target: torch.Tensor) -> None:
@@ -91,15 +106,21 @@ def _restore_module(snapshot: Snapshot, store: BlobStore, module: torch.nn.Modul
         (k,): v for k, v in current.items() if id(v) in own and v is not None
     }
     plan = _RestorePlan(snapshot, store, live)
-    _raise_if_any(module, list(_module_problems(plan.state, current, own)))
+    is_all_in_place = len(plan.in_place) == len(current) and _torch_compat.loads_by_copying(module)
+    if not (is_all_in_place and snapshot.is_flat and len(snapshot.slots) == len(current)):
+        _raise_if_any(module, list(_module_problems(plan.state, current, own)))
     plan.write()
-    if len(plan.in_place) < len(current) or not _torch_compat.loads_by_copying(module):
+    if not is_all_in_place:
         module.load_state_dict(plan.state)  # Copying a tensor onto itself costs nothing.
 
 
 def _restore_optimizer(
     snapshot: Snapshot, store: BlobStore, optimizer: torch.optim.Optimizer
 ) -> None:
+    has_own_layout = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    if has_own_layout and not is_optimizer_state(optimizer.state_dict()):
+        optimizer.load_state_dict(Rebuilder(snapshot, store).load_state({}))
+        return
     groups = list(optimizer.param_groups)
     parameters = [parameter for group in groups for parameter in group["params"]]
     current = {index: optimizer.state.get(p, {}) for index, p in enumerate(parameters)}

@@ -18,7 +18,23 @@ def capture(generators: Iterable[object], *, with_globals: bool) -> list[Callabl
             sources.append(numpy.random)
         if torch.cuda.is_initialized():
             sources += torch.cuda.default_generators
-    return [_capture_one(source) for source in sources]
+    steps = [_capture_one(source) for source in sources]
+    return steps + _capture_other_accelerator() if with_globals else steps
+
+
+def _capture_other_accelerator() -> list[Callable[[], object]]:
+    # In a CUDA build, asking for the accelerator could start the driver, which breaks a later fork.
+    if torch.backends.cuda.is_built() or not torch.accelerator.is_available():
+        return []
+    kind = str(getattr(torch.accelerator.current_accelerator(), "type", ""))
+    backend: Any = getattr(torch, kind, None)
+    if (
+        not hasattr(backend, "get_rng_state")
+        or not getattr(backend, "is_initialized", lambda: True)()
+    ):
+        return []
+    devices = range(backend.device_count())
+    return [functools.partial(backend.set_rng_state, backend.get_rng_state(n), n) for n in devices]
 
 
 def _capture_one(source: Any) -> Callable[[], object]:

@@ -5,14 +5,15 @@ Pickles from 0.1.0 can name `rollback` and `Rollback` in this module. Keep those
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from statecache import _rng, _torch_compat
-from statecache._cacher import StateCacher
-from statecache._pickling import is_dense
+from statecache import _loaders, _rng, _torch_compat
+from statecache._cacher import StateCacher, private_key
+from statecache._pickling import is_dense, refuse_lazy
 
 _Step = Callable[[], object]
 
@@ -30,15 +31,14 @@ class Rollback:
         """Roll back now. You can call this any number of times inside the block."""
         if self._steps is None:
             raise RuntimeError("The rollback block has ended, and its snapshot is gone.")
-        for step in self._steps:
-            step()
+        run_all(self._steps)
 
     def keep(self) -> None:
         """Keep the changes: do not roll back when the block ends."""
         self._is_kept = True
 
     def _store(self, value: object) -> Hashable:
-        self._cacher.store(key := object(), value)
+        self._cacher.store(key := private_key(), value)
         self._keys.append(key)
         return key
 
@@ -53,6 +53,9 @@ class Rollback:
         if isinstance(obj, torch.Tensor):
             yield self._step_for_tensor(obj, with_values=True)
             return
+        if _loaders.is_stateful_loader(obj):
+            yield _loaders.record(obj)
+            return
         if isinstance(obj, torch.nn.Module):
             yield from map(_record_structure, obj.modules())
             in_state = set(map(id, obj.state_dict(keep_vars=True).values()))
@@ -63,8 +66,7 @@ class Rollback:
         yield functools.partial(self._cacher.restore, self._store(obj.state_dict()), obj)
 
     def _step_for_tensor(self, tensor: torch.Tensor, *, with_values: bool) -> _Step:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError("A lazy module can't be rolled back. Run one batch through it first.")
+        refuse_lazy(tensor)
         memory, requires_grad = tensor.detach(), tensor.requires_grad
         values = self._store(memory) if with_values else None
         grad = tensor.grad if tensor.is_leaf else None
@@ -113,16 +115,11 @@ def rollback(
             if try_something() < best_loss:
                 snapshot.keep()
     """
-    objects = tuple(obj for obj in objects if obj is not None)
-    for obj in objects:
-        if not isinstance(obj, torch.Tensor) and not hasattr(obj, "load_state_dict"):
-            raise TypeError(
-                f"rollback takes tensors and objects with a state_dict, got {type(obj).__name__}. "
-                "Pass each object as a separate argument, and generators as generators=[...]."
-            )
+    objects = checked_objects(objects, "rollback")
     snapshot = Rollback(cacher or StateCacher())
     try:
         steps = [step for obj in objects for step in snapshot._steps_for(obj)]
+        steps += _watch_unlisted_schedules(objects)
         snapshot._steps = steps + _rng.capture(generators, with_globals=rng)
         try:
             yield snapshot
@@ -133,19 +130,78 @@ def rollback(
         snapshot._drop()
 
 
+def checked_objects(objects: Iterable[object], taker: str) -> tuple[Any, ...]:
+    """Leave out None, and refuse what has no state."""
+    kept = tuple(obj for obj in objects if obj is not None)
+    for obj in kept:
+        if not isinstance(obj, torch.Tensor) and not hasattr(obj, "load_state_dict"):
+            hint = ", and generators as generators=[...]" if taker == "rollback" else ""
+            raise TypeError(
+                f"{taker} takes tensors and objects with a state_dict, got {type(obj).__name__}. "
+                f"Pass each object as a separate argument{hint}."
+            )
+    return kept
+
+
+def run_all(steps: Iterable[_Step]) -> None:
+    """Run every step, even if some fail. Then raise the first failure."""
+    errors = []
+    for step in steps:
+        try:
+            step()
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def unlisted_schedules(objects: tuple[Any, ...]) -> list[Any]:
+    """Return the runs of the schedcb schedules that follow these optimizers, and are not listed."""
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    inner = [
+        x
+        for each in optimizers
+        for x in vars(each).values()
+        if isinstance(x, torch.optim.Optimizer)
+    ]
+    runs = [run for each in optimizers + inner for run in vars(each).get("_schedcb_runs", ())]
+    listed = [getattr(getattr(each, "schedule", each), "scheduler", None) for each in objects]
+    return [run for run in runs if not any(run.scheduler is each for each in listed)]
+
+
+def warn_of_schedule(run: Any) -> None:
+    warnings.warn(
+        f"The optimizer's {type(run.scheduler).__name__} schedule is not among the objects, so it "
+        "does not go back, and the next rates will be wrong. List it beside the optimizer.",
+        stacklevel=2,
+    )
+
+
+def _watch_unlisted_schedules(objects: tuple[Any, ...]) -> list[_Step]:
+    def check(run: Any, place: tuple[int, int]) -> None:
+        if (run.steps, run.position) != place:
+            warn_of_schedule(run)
+
+    runs = unlisted_schedules(objects)
+    return [functools.partial(check, run, (run.steps, run.position)) for run in runs]
+
+
 def _record_structure(module: torch.nn.Module) -> _Step:
-    """Record a module's mode, children and tensors, since `forward` may reassign a buffer."""
-    training, children = module.training, dict(module.named_children())
-    dicts = [(tensors, dict(tensors)) for tensors in _torch_compat.tensor_dicts(module)]
+    """Record a module's class, mode, children, tensors and hooks, which `weight_norm` changes."""
+    cls, attributes = type(module), dict(vars(module))
+    own = {name: attributes[name] for name in _torch_compat.STRUCTURE if name in attributes}
+    contents = [(each, each.copy()) for each in own.values() if isinstance(each, dict | set)]
 
     def undo() -> None:
-        module.training = training
-        for name, child in children.items():
-            if getattr(module, name, None) is not child:
-                setattr(module, name, child)
-        for tensors, entries in dicts:
-            tensors.clear()
-            tensors.update(entries)
+        module.__class__, current = cls, vars(module)
+        current.update(attributes | current | own)
+        for container, entries in contents:
+            container.clear()
+            container.update(entries)
+        # Plain attributes stay, unless a new one hides a method, a tensor or a child.
+        for name in current.keys() - attributes.keys():
+            if hasattr(cls, name) or any(name in container for container, _ in contents):
+                del current[name]
 
     return undo
 

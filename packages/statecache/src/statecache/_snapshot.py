@@ -1,5 +1,6 @@
 """Take a snapshot of an object, and rebuild copies of the object from it."""
 
+import collections
 import copy
 import dataclasses
 import importlib
@@ -13,7 +14,15 @@ import torch
 from statecache import _memory, _torch_compat
 from statecache._blobs import Blob, BlobStore, Source
 from statecache._memory import CPU
-from statecache._pickling import Item, Path, SharedItem, StorageItem, TensorItem, TensorTable
+from statecache._pickling import (
+    Item,
+    LazyTensorError,
+    Path,
+    SharedItem,
+    StorageItem,
+    TensorItem,
+    TensorTable,
+)
 
 MapLocation: TypeAlias = (
     str | torch.device | Mapping[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
@@ -31,6 +40,7 @@ class Snapshot:
         items: The tensors, storages and functions that the pickles refer to by number.
         slots: The item number of each tensor that can be restored in place, by its key path.
         pickle_module: The name of the module that wrote the pickles.
+        is_flat: Whether the state dict has nothing but the tensors in `slots`.
         deep_copy: A deep copy of an object that can't be pickled. The other fields are then unused.
     """
 
@@ -39,6 +49,7 @@ class Snapshot:
     items: list[Item] = dataclasses.field(default_factory=list)
     slots: dict[Path, int] = dataclasses.field(default_factory=dict)
     pickle_module: str = "pickle"
+    is_flat: bool = False
     deep_copy: Any = None
 
 
@@ -49,14 +60,15 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
     state = obj.state_dict() if has_state else obj  # type: ignore[attr-defined]
     try:
         pickles = [table.dump(obj), table.dump(state)] if has_state else [table.dump(obj)]
-    except Exception:
-        if module is not None:
+    except Exception as error:
+        if module is not None or isinstance(error, LazyTensorError):
             raise
         return Snapshot(deep_copy=copy.deepcopy(obj))
     _memory.synchronize(set(table.devices))
     blobs = store.add(_sources(table, pickles))
     slots, name = table.slots(state), (module or pickle).__name__
-    return Snapshot(blobs, table.devices, table.items, slots, name)
+    is_flat = isinstance(state, dict) and len(state) == len(slots)
+    return Snapshot(blobs, table.devices, table.items, slots, name, is_flat)
 
 
 def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
@@ -68,6 +80,25 @@ def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
             yield _memory.from_device(storage), None
     for pickled in pickles:
         yield memoryview(bytearray(pickled)), None
+
+
+def export(snapshots: list[Snapshot], store: BlobStore) -> list[dict[str, Any]]:
+    """Return a copy of each object on the CPU, with its devices. Equal storages are copied once."""
+    shared: dict[tuple[object, ...], torch.UntypedStorage] = {}
+    return [
+        {
+            "value": _SharingRebuilder(snapshot, store, shared).load_object(),
+            "devices": [str(device) for device in snapshot.devices],
+        }
+        for snapshot in snapshots
+    ]
+
+
+def on_devices(snapshot: Snapshot, names: list[str]) -> Snapshot:
+    """Give the snapshot of an exported object its original devices back."""
+    if len(names) != len(snapshot.devices):
+        return snapshot
+    return dataclasses.replace(snapshot, devices=list(map(torch.device, names)))
 
 
 class Rebuilder:
@@ -145,6 +176,27 @@ class Rebuilder:
         elif blob.nbytes:
             _memory.as_tensor(storage).copy_(host_bytes(self._store, blob))
         return storage
+
+
+class _SharingRebuilder(Rebuilder):
+    """Takes storages from those of other snapshots. Within one, equal storages stay apart."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        store: BlobStore,
+        shared: dict[tuple[object, ...], torch.UntypedStorage],
+    ) -> None:
+        super().__init__(snapshot, store)
+        self._shared, self._uses = shared, collections.Counter[object]()
+        # A torch file can't hold one storage under two dtypes.
+        self._dtypes = {i.storage: i.dtype for i in snapshot.items if not isinstance(i, SharedItem)}
+
+    def _storage(self, number: int) -> torch.UntypedStorage:
+        self._uses[blob := self._snapshot.blobs[number]] += 1
+        if (key := (blob, self._uses[blob], self._dtypes[number])) not in self._shared:
+            self._shared[key] = self._copy_to(CPU, blob)
+        return self._shared[key]
 
 
 def view_in(storage: torch.UntypedStorage, item: TensorItem) -> torch.Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 _torch: Any = torch  # Private names are untyped.
+# Where a module keeps its mode, children, tensors and hooks, and a ParameterList or Dict its keys.
+STRUCTURE = (*vars(nn.Module()), "_size", "_keys")
 
 
 # The pickles of quantized tensors and of tensor subclasses need a TypedStorage. The public ways to

@@ -1,0 +1,183 @@
+"""`SpikeGuard`, which goes back to a trusted snapshot when the loss spikes."""
+
+import functools
+import logging
+import math
+import operator
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+import torch.distributed as dist
+
+from statecache._cacher import StateCacher, private_key
+from statecache._losses import RecentLosses
+from statecache._rollback import checked_objects, run_all, unlisted_schedules, warn_of_schedule
+
+_logger = logging.getLogger("statecache")
+_VERSION = 1
+
+
+class _Point(NamedTuple):
+    """A snapshot: its step, the losses before it, and which of the two sets of keys holds it."""
+
+    step: int
+    losses: list[float]
+    slot: int
+
+
+class SpikeGuard:
+    """Snapshots its objects now and then, and restores them when the loss spikes.
+
+    The data and the random state go on, so the batches since that snapshot are skipped. A snapshot
+    is trusted once `every` more steps were healthy, as a loss can rise some steps after its cause.
+
+    Args:
+        objects: What goes back: modules, optimizers, schedules, tensors, and anything with
+            `state_dict` and `load_state_dict`. None is ignored.
+        every: The healthy steps between two snapshots.
+        threshold: How many standard deviations above the median a spike is, by robust estimates.
+        window: How many recent losses those come from.
+        max_rollbacks: How often it may go back to one snapshot. The next spike raises.
+        cacher: Holds the two snapshots, such as on disk. By default they stay in memory.
+        process_group: Its ranks judge the mean of their losses, and so go back together.
+
+    Attributes:
+        rollbacks: How often it has gone back in this run.
+
+    Examples:
+        guard = SpikeGuard(model, optimizer, schedule)
+        for batch in loader:
+            guard.observe(train_on(batch))
+    """
+
+    def __init__(
+        self,
+        *objects: object,
+        every: int = 100,
+        threshold: float = 6.0,
+        window: int = 128,
+        max_rollbacks: int = 3,
+        cacher: StateCacher | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._objects = checked_objects(objects, "SpikeGuard")
+        if not self._objects:
+            raise ValueError("SpikeGuard needs the objects to restore, such as the model.")
+        if not threshold > 0:
+            raise ValueError(f"threshold must be above 0, got {threshold!r}.")
+        self._every = _at_least(1, "every", every)
+        self._max_rollbacks = _at_least(0, "max_rollbacks", max_rollbacks)
+        self._recent = RecentLosses(_at_least(8, "window", window), threshold)
+        self._cacher, self._group = cacher or StateCacher(), process_group
+        self._keys = [[private_key() for _ in self._objects] for _ in range(2)]
+        if cacher is not None:
+            weakref.finalize(self, _drop, cacher, self._keys).atexit = False
+        self._trusted: _Point | None = None
+        self._candidate: _Point | None = None
+        self.rollbacks = self._step = self._healthy_steps = self._failures = 0
+
+    def observe(self, loss: SupportsFloat) -> bool:
+        """Call it once after each optimizer step. Return True if the objects have just gone back.
+
+        Raises:
+            RuntimeError: Going back did not help, or the very first loss is not finite.
+        """
+        value = loss.item() if isinstance(loss, torch.Tensor) else float(loss)
+        if self._group is not None:
+            value = self._mean_over_ranks(value)
+        self._step += 1
+        if not math.isfinite(value) or self._recent.is_far_above(value):
+            self._go_back(value)
+            return True
+        self._recent.add(value)
+        self._healthy_steps += 1
+        if self._trusted is None:  # Not at construction: a checkpoint may be loaded after that.
+            self._trusted = self._snapshot(0)
+            for run in unlisted_schedules(self._objects):
+                warn_of_schedule(run)
+        elif self._healthy_steps >= self._every:
+            if self._candidate is not None:
+                self._trusted, self._candidate, self._failures = self._candidate, None, 0
+            self._candidate = self._snapshot(1 - self._trusted.slot)
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the counters and a copy of both snapshots, on the CPU."""
+        points = [point for point in (self._trusted, self._candidate) if point]
+        keys = [key for point in points for key in self._keys[point.slot]]
+        return {
+            "version": _VERSION,
+            "step": self._step,
+            "healthy_steps": self._healthy_steps,
+            "rollbacks": self.rollbacks,
+            "failures": self._failures,
+            "losses": self._recent.values(),
+            "points": [{"step": point.step, "losses": list(point.losses)} for point in points],
+            "snapshots": self._cacher._export(keys),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if state_dict.get("version") != _VERSION or "points" not in state_dict:
+            raise ValueError(
+                f"Expected the state_dict() of a SpikeGuard, version {_VERSION}. If a later "
+                "statecache wrote it, upgrade."
+            )
+        saved, snapshots = state_dict["points"], state_dict["snapshots"]
+        points = [_Point(each["step"], list(each["losses"]), n) for n, each in enumerate(saved)]
+        if len(snapshots) != len(points) * len(self._objects):
+            raise ValueError(
+                f"The state is of a guard over {len(snapshots) // len(points)} objects, and this "
+                f"one has {len(self._objects)}. Give it the same objects, in the same order."
+            )
+        keys = [key for slot in self._keys for key in slot]
+        self._cacher._import(dict(zip(keys, snapshots, strict=False)), replaced=keys)
+        self._trusted, self._candidate = [*points, None, None][:2]
+        self._step, self._healthy_steps = state_dict["step"], state_dict["healthy_steps"]
+        self.rollbacks, self._failures = state_dict["rollbacks"], state_dict["failures"]
+        self._recent.reset(state_dict["losses"])
+
+    def _snapshot(self, slot: int) -> _Point:
+        for key, obj in zip(self._keys[slot], self._objects, strict=True):
+            self._cacher.store(key, obj.detach() if torch.is_tensor(obj) else obj.state_dict())
+        self._healthy_steps = 0
+        return _Point(self._step, self._recent.values(), slot)
+
+    def _go_back(self, loss: float) -> None:
+        fact = f"The loss is {loss:.4g} at step {self._step}"
+        if (point := self._trusted) is None:
+            raise RuntimeError(f"{fact}, before there is any snapshot to go back to.")
+        self._candidate, self._healthy_steps = None, 0
+        pairs = zip(self._keys[point.slot], self._objects, strict=True)
+        run_all(functools.partial(self._restore, *pair) for pair in pairs)
+        self._recent.reset(point.losses)  # The losses will be those of that time again.
+        if self._failures >= self._max_rollbacks:
+            raise RuntimeError(
+                f"{fact}, after {self._failures} rollbacks to step {point.step}. The objects are "
+                "at that step again. Lower the learning rate or check the data; or raise "
+                "max_rollbacks, if bad batches come in bursts."
+            )
+        self.rollbacks, self._failures = self.rollbacks + 1, self._failures + 1
+        _logger.warning("%s. Going back to the snapshot of step %d.", fact, point.step)
+
+    def _restore(self, key: Hashable, obj: Any) -> None:
+        self._cacher.restore(key, obj)
+        if isinstance(obj, torch.nn.Module):
+            obj.zero_grad()  # They come from the bad batch.
+
+    def _mean_over_ranks(self, loss: float) -> float:
+        is_on_gpu = dist.get_backend(self._group) == "nccl"
+        total = torch.tensor(loss, dtype=torch.float64, device="cuda" if is_on_gpu else "cpu")
+        dist.all_reduce(total, group=self._group)
+        return total.item() / dist.get_world_size(self._group)
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    return operator.index(value)
+
+
+def _drop(cacher: StateCacher, keys: list[list[Hashable]]) -> None:
+    cacher._import({}, replaced=[key for slot in keys for key in slot])
