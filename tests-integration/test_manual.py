@@ -37,7 +37,29 @@ def provide_bucket(request):
 
 def test_each_block_is_of_a_kind_that_is_tested_or_is_marked_as_text():
     kinds = {language for page in PAGES for language, _ in code_blocks(page)}
-    assert kinds == {"json", "python", "sh", "text"}
+    assert kinds == {"json", "python", "sh", "text", "yaml"}
+
+
+@pages_with("yaml")
+@pytest.mark.slow
+def test_lightning_cli_builds_a_pages_yaml(page, tmp_path, monkeypatch):
+    for name in "jsonargparse", "ray":
+        pytest.importorskip(name)
+    from lightning.pytorch.cli import LightningCLI
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    for block in blocks_in("yaml", page):
+        (config := tmp_path / "run.yaml").write_text(block)
+        options = {
+            "args": ["--config", str(config)],
+            "run": False,
+            "seed_everything_default": False,
+        }
+        built = {
+            type(each).__name__ for each in LightningCLI(BoringModel, **options).trainer.callbacks
+        }
+        assert {"ScheduleCallback", "TuneReportCheckpointCallback"} <= built
 
 
 @pages_with("python")

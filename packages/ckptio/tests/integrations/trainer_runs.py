@@ -156,6 +156,10 @@ def ranked(root):
 
 
 if __name__ == "__main__":
+    # On CPU ranks the stock Trainer loads to "cpu:0", which torch 2.6 does not know.
+    torch.serialization.register_package(
+        1, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     if sys.argv[1] == "killed":
         killed(*sys.argv[2:])
     else:

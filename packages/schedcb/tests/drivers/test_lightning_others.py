@@ -38,8 +38,11 @@ class Module(pl.LightningModule):
 
 
 def rates(root, *callbacks, resume=None, module=None, epochs=6, **options):
+    # The state of torch 2.6's SWALR holds a method, which `weights_only` refuses.
     trainer = make_trainer(pl, "cpu", root, callbacks, max_epochs=epochs, limit_val_batches=1)
-    trainer.fit(module := module or Module(**options), DATA, DATA, ckpt_path=resume)
+    trainer.fit(
+        module := module or Module(**options), DATA, DATA, ckpt_path=resume, weights_only=False
+    )
     return module.rates
 
 

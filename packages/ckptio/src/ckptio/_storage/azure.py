@@ -20,12 +20,19 @@ class AzureStore(FsspecStore):
 
         self._run(filesystem, list_one)
 
+    def _delete(self, filesystem: Any, path: str) -> None:
+        self._run(filesystem, _blob(filesystem, path).delete_blob)  # Older adlfs has no `rm_file`.
+
     def _move(self, filesystem: Any, old: str, new: str) -> None:
         """Wait for the copy, which adlfs only starts, before the original is deleted."""
         self._call(filesystem, "cp_file", old, new)
-        blob = filesystem.service_client.get_blob_client(*new.split("/", 1))
+        blob = _blob(filesystem, new)
         while (copy := self._run(filesystem, blob.get_blob_properties).copy).status == "pending":
             time.sleep(_POLL_SECONDS)
         if copy.status != "success":
             raise OSError(f"{self} could not be copied to {new}: {copy.status_description}")
-        self._call(filesystem, "rm_file", old)
+        self._delete(filesystem, old)
+
+
+def _blob(filesystem: Any, path: str) -> Any:
+    return filesystem.service_client.get_blob_client(*path.split("/", 1))

@@ -107,7 +107,7 @@ class FsspecStore(Url, Store):
     def remove(self) -> None:
         filesystem, path = self._backend()
         with contextlib.suppress(FileNotFoundError):
-            self._call(filesystem, "rm_file", path)  # `rm` would take `e[1].ckpt` for a pattern.
+            self._delete(filesystem, path)
         self._drop_cached_copy()
 
     def remove_if_empty(self) -> None:
@@ -124,6 +124,9 @@ class FsspecStore(Url, Store):
         """Tell whether an upload appears only once it is complete, and give its arguments."""
         return filesystem.async_impl, {}
 
+    def _delete(self, filesystem: Any, path: str) -> None:
+        self._call(filesystem, "rm_file", path)  # `rm` would take `e[1].ckpt` for a glob pattern.
+
     def _move(self, filesystem: Any, old: str, new: str) -> None:
         if filesystem.async_impl and hasattr(filesystem, "_mv_file"):
             self._call(filesystem, "mv_file", old, new)
@@ -131,7 +134,7 @@ class FsspecStore(Url, Store):
             self._call(filesystem, "mv", old, new)
         else:  # The inherited `mv` also copies and removes, but it expands glob patterns.
             self._call(filesystem, "cp_file", old, new)
-            self._call(filesystem, "rm_file", old)
+            self._delete(filesystem, old)
 
     def _call(self, filesystem: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         with translating_errors(self, OSError):
@@ -217,7 +220,7 @@ class FsspecStore(Url, Store):
             raise
         except BaseException:
             with contextlib.suppress(Exception):
-                self._call(filesystem, "rm_file", temporary)
+                self._delete(filesystem, temporary)
             raise
 
     def _drop_cached_copy(self) -> None:
