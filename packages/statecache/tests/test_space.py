@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,9 @@ def test_large_stores_over_a_key_keep_their_bytes_and_free_the_old_ones(tmp_path
         torch._foreach_add_(state, 1)
         cacher.store("a", state)
         assert_identical(cacher.retrieve("a"), state)
+    deadline = time.monotonic() + 60
+    while disk_bytes(tmp_path) > 61 * MB and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert disk_bytes(tmp_path) // MB == 60
     del cacher["a"]
     assert disk_bytes(tmp_path) < MB

@@ -112,6 +112,11 @@ class BlobStore:
         for file, freed in extents.items():
             file.release(freed)
 
+    def finish_freeing(self) -> None:
+        """Wait for the disk space that `release` gives back in the background."""
+        if self._file:
+            self._file.finish_freeing()
+
     def read_into(self, blob: Blob, view: memoryview, start: int = 0) -> None:
         if blob.file is not None:
             blob.file.read_into([(view, blob.offset + start)])

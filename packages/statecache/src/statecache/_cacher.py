@@ -141,6 +141,7 @@ class StateCacher:
         """Delete every snapshot, and free the memory and the disk space."""
         with self._lock_and_pause_gc():
             self._snapshots.clear()
+            self._blobs.finish_freeing()
             self._blobs = BlobStore()
 
     @property
@@ -156,6 +157,7 @@ class StateCacher:
             snapshot = self._find(key)
             del self._snapshots[key]
             self._blobs.release(snapshot.blobs)
+            self._blobs.finish_freeing()
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(list(self._snapshots))

@@ -4,6 +4,7 @@ The operating system deletes it when it is closed or the process dies. It needs 
 descriptor, no matter how many keys it holds.
 """
 
+import _thread
 import bisect
 import contextlib
 import ctypes
@@ -13,12 +14,14 @@ import itertools
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 from statecache._direct import DirectFile, Piece, split
 
 _LARGE_BYTES = 1 << 20  # From here on a buffer takes direct I/O.
+_BACKGROUND_BYTES = 16 << 20
 _BATCH_VIEWS = 1024  # IOV_MAX
 _PUNCH_HOLE = 0x3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _COUNTER_BYTES = 8
@@ -87,6 +90,8 @@ class CacheFile:
         self._pid = os.getpid()
         self._free_list = _FreeList()
         self._generation = 0
+        self._holes: dict[int, int] = {}  # Free, and not yet given back to the file system.
+        self._freeing = threading.RLock()
 
     @property
     def is_writable(self) -> bool:
@@ -94,6 +99,7 @@ class CacheFile:
 
     def write(self, views: Sequence[memoryview]) -> list[int]:
         """Write the views, and return the offset of each. If this raises, call `keep_only`."""
+        self.finish_freeing()
         offsets, aligned = list[int](), list[Piece]()
         try:
             for batch in _batches(views):
@@ -137,20 +143,34 @@ class CacheFile:
                 )
 
     def release(self, extents: list[tuple[int, int]]) -> None:
-        """Free each (offset, size) extent."""
+        """Start freeing each (offset, size) extent."""
         if not self.is_writable:
             return
+        self.finish_freeing()
         # Update the counter before freeing, so that a child never mistakes new bytes for old ones.
         self._generation += 1
         with contextlib.suppress(OSError):  # On a full disk, freeing must still work.
             self._write_at(self._generation.to_bytes(_COUNTER_BYTES, "little"), 0)
-        holes = dict(self._free_list.free(start, end) for start, end in _merge_adjacent(extents))
-        self._free(holes)
+        self._holes = dict(self._free_list.free(*each) for each in _merge_adjacent(extents))
+        # Giving blocks back can take as long as writing them did.
+        if libc and sum(size for _, size in extents) >= _BACKGROUND_BYTES:
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+                _thread.start_new_thread(self.finish_freeing, ())
+                return
+        self.finish_freeing()
+
+    def finish_freeing(self) -> None:
+        if self.is_writable:
+            with self._freeing:
+                if holes := self._holes:
+                    self._holes = {}
+                    self._free(holes)
 
     def keep_only(self, extents: list[tuple[int, int]]) -> None:
         """Start the free list over, with all space free but these (offset, size) extents."""
         if not self.is_writable:
             return
+        self.finish_freeing()
         if direct := vars(self).get("_direct"):
             direct.stop()  # Ctrl-C may have left its threads writing.
         self._free_list, holes = _FreeList(), dict[int, int]()

@@ -141,7 +141,7 @@ class TensorTable:
             if not is_dense(obj) or obj.__dict__:
                 refuse_lazy(obj)
                 return None  # torch's `__reduce_ex__` splits it into dense tensors or storages.
-            storage = self._storage_number(obj.untyped_storage())
+            storage = self._storage_number(obj.untyped_storage(), obj.is_cpu)
             metadata = (
                 obj.dtype,
                 obj.storage_offset(),
@@ -172,11 +172,11 @@ class TensorTable:
         number = self._number(obj)
         return None if number is None else str(number)  # Protocol 0 needs ids to be strings.
 
-    def _storage_number(self, storage: torch.UntypedStorage) -> int:
+    def _storage_number(self, storage: torch.UntypedStorage, is_cpu: bool = False) -> int:
         number = self._storage_numbers.setdefault(id(storage), len(self.storages))
         if number == len(self.storages):
             self.storages.append(storage)
-            self.devices.append(CPU if (device := storage.device) == CPU else device)
+            self.devices.append(CPU if is_cpu or storage.device == CPU else storage.device)
         return number
 
 
