@@ -1,11 +1,9 @@
 """`save` and `load` beside their peers and the disk's limits. Files go to $TMPDIR."""
 
-import mmap
 import os
 import sys
 import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,37 +14,20 @@ from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
 
 import ckptio
 from testkit.bench import Report, empty, extra_memory, race, set_cached
-from testkit.workloads import copying, gpt2_weights, gpu_weights, many_tensors
+from testkit.workloads import bare_writing, copying, gpt2_weights, gpu_weights, many_tensors
 
 COPY, BARE = "one memory copy", ["bare buffered write, synced", "bare direct write, synced"]
 
 
-def bare_write(path, data, flags=0):
-    """Write aligned memory to an allocated file, in blocks of 4 MiB from three threads."""
-    fd, size = os.open(path, os.O_WRONLY | os.O_CREAT | flags), 4 << 20
-    os.posix_fallocate(fd, 0, len(data))
-    with ThreadPoolExecutor(3) as pool:
-        list(
-            pool.map(lambda at: os.pwrite(fd, data[at : at + size], at), range(0, len(data), size))
-        )
-    os.fsync(fd)
-    os.close(fd)
-
-
 def saves(report, title, state, path, rounds=5):
-    ckptio.save(state, path)
-    data = memoryview(mmap.mmap(-1, -(-path.stat().st_size // 4096) * 4096, mmap.MAP_PRIVATE))
-    data.obj.madvise(mmap.MADV_HUGEPAGE)
-    with path.open("rb") as file:
-        file.readinto(data)
     contenders = {
         "ckptio": partial(ckptio.save, state, path),
         "ckptio, durable=False": partial(ckptio.save, state, path, durable=False),
         "torch.save, not synced": partial(torch.save, state, path),
         "safetensors, not synced": partial(safetensors.torch.save_file, state, path),
         "torch.distributed.checkpoint, synced": partial(dcp.save, state, checkpoint_id=path),
-        BARE[0]: partial(bare_write, path, data),
-        BARE[1]: partial(bare_write, path, data, os.O_DIRECT),
+        BARE[0]: bare_writing(path, state.values()),
+        BARE[1]: bare_writing(path, state.values(), os.O_DIRECT),
         COPY: copying(state.values()),
     }
     return report.race(

@@ -2,14 +2,23 @@
 
 import copy
 import os
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 from monai.utils import StateCacher as MonaiCacher
 
 from statecache import SpikeGuard, StateCacher
 from testkit.bench import Report, race
-from testkit.workloads import copying, gpt2_weights, gpu_weights, holding, many_tensors
+from testkit.workloads import (
+    bare_writing,
+    copying,
+    gpt2_weights,
+    gpu_weights,
+    holding,
+    many_tensors,
+)
 
 COPY = "one memory copy"
 
@@ -36,6 +45,9 @@ def measure(report, title, module, *, in_memory):
     if in_memory:
         stores |= {"copy.deepcopy": partial(copy.deepcopy, state), COPY: copy_once}
         restores[COPY] = copy_once
+    else:
+        folder = tempfile.TemporaryDirectory()
+        stores["bare direct write"] = bare_writing(Path(folder.name, "bare"), tensors, os.O_DIRECT)
     timings = [
         report.race(f"{title}: store, every tensor changed", stores, before=change_all, rounds=3),
         report.race(f"{title}: restore; for MONAI, retrieve + copy", restores, rounds=3),

@@ -88,7 +88,7 @@ def in_worker(config):
 
 def show(report, title, real, repeated):
     report.columns(title, real, repeated)
-    return {name: wall for name, (wall, _) in real.items()}
+    return {name: wall for name, (wall, *_) in real.items()}
 
 
 def main():

@@ -25,10 +25,14 @@ GAP_SECONDS = 3.0
 
 
 class Timing(NamedTuple):
-    """Seconds on the clock, and seconds of CPU time in all of the process's threads."""
+    """Seconds on the clock, and seconds of CPU time in all of the process's threads.
+
+    `spread` is half the range of the rounds' times on the clock, as a share of their median.
+    """
 
     wall: float
     cpu: float
+    spread: float = 0.0
 
 
 def race_after_gaps(
@@ -46,10 +50,7 @@ def race_after_gaps(
     for _ in range(rounds):
         for name in shuffler.sample(names, len(names)):
             times[name].append(_time(contenders[name], before, GAP_SECONDS))
-    return {
-        name: Timing(*map(statistics.median, zip(*samples, strict=True)))
-        for name, samples in times.items()
-    }
+    return {name: _summarize(samples) for name, samples in times.items()}
 
 
 def race(
@@ -175,9 +176,10 @@ class Report:
         self, title: str, real: Mapping[str, Timing], repeated: Mapping[str, float]
     ) -> None:
         rows = {
-            n: f"{wall:11.3f} {cpu:7.3f} {repeated[n]:13.3f}" for n, (wall, cpu) in real.items()
+            name: f"{wall:11.3f} {f'±{spread:.0%}':>7} {cpu:7.3f} {repeated[name]:13.3f}"
+            for name, (wall, cpu, spread) in real.items()
         }
-        self.figures(title, {"seconds": "after a gap     CPU  back to back", **rows})
+        self.figures(title, {"seconds": "after a gap  spread     CPU  back to back", **rows})
 
     def figures(self, title: str, figures: Mapping[str, object]) -> None:
         self._print(f"\n{title}")
@@ -195,6 +197,12 @@ class Report:
 
     def _print(self, line: str) -> None:
         print(line, flush=True)  # noqa: T201
+
+
+def _summarize(samples: list[Timing]) -> Timing:
+    walls = [sample.wall for sample in samples]
+    wall, cpu = statistics.median(walls), statistics.median(sample.cpu for sample in samples)
+    return Timing(wall, cpu, (max(walls) - min(walls)) / 2 / wall)
 
 
 def _time(job: Job, before: Job, gap: float = 0) -> Timing:
