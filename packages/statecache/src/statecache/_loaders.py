@@ -24,13 +24,14 @@ def record(loader: Any) -> Callable[[], None]:
     fields = {name: getattr(loader, name) for name in _FIELDS}
     iterator, pending = fields["_iterator"], copy.deepcopy(fields["next_iter_state"])
     saved = None if iterator is None else copy.deepcopy(iterator.state_dict())
+    each: Any
     samplers: tuple[Any, ...]
     samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
     owners = loader, *samplers
     generators = filter(None, (getattr(each, "generator", None) for each in owners))
     steps = _rng.capture(generators, with_globals=False)
     if iterator is None:  # Otherwise its state has theirs.
-        for each in loader.dataset, *samplers:
+        for each in (loader.dataset, *samplers):
             if hasattr(each, "state_dict") and hasattr(each, "load_state_dict"):
                 steps.append(functools.partial(_load, each, copy.deepcopy(each.state_dict())))
     place = _place(loader)

@@ -41,7 +41,8 @@ class LightningCallback(compat.CallbackBase):
     def __init__(self, schedule: BaseSchedule, optimizer: int | None) -> None:
         super().__init__()
         self.schedule = schedule
-        self.optimizer, self._is_default_optimizer = optimizer or 0, optimizer is None
+        self.optimizer = optimizer or 0
+        self._is_default_optimizer = optimizer is None
         self._is_evaluating = False
         self._reset_fit_state()
 
