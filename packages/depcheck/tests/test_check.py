@@ -431,19 +431,42 @@ def test_a_deleted_working_folder_is_no_error(env):
     )
 
 
-def test_a_plain_check_imports_nothing_slow(env):
+def test_a_failure_is_remembered_only_until_something_changes(env):
+    env.add("old", "1.0")
+    write_files(env.work, {"plugins/notes.txt": ""})
+    names = ["absent", "old>=2", "plugins.late", "faked"]
+    assert env.ask(f"""
+        import time
+        time.sleep(2.1)  # Until then, a folder's stamp may miss a second change.
+        def seen():
+            return [(is_available(name), check(name) is check(name)) for name in {names}]
+        before = seen()
+        open("plugins/late.py", "w").close()
+        sys.modules["faked"] = type(sys)("faked")
+        between = [holds for holds, _ in seen()]
+        open({str(env.site / "absent.py")!r}, "w").close()
+        before, between, is_available("absent")
+    """) == ([(False, True)] * 4, [False, False, True, True], True)
+
+
+def test_what_a_library_does_as_it_starts_reads_no_metadata_and_imports_nothing_slow(env):
     env.add("PyYAML", "6.0", {"yaml/__init__.py": ""})
-    plain, versioned = env.evaluate("""
+    env.add("lone", files={"lone.py": ""})
+    plain, versioned, opened = env.evaluate("""
         import sys
-        before = set(sys.modules)
+        before, opened = set(sys.modules), []
+        sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
         import depcheck
-        assert [*map(depcheck.is_available, ["yaml", "PyYAML", "no"])] == [True, True, False]
-        plain = set(sys.modules) - before
+        assert depcheck.is_available("yaml") and depcheck.is_available("lone")
+        depcheck.lazy_import("yaml", requirement="PyYAML>=6")
+        depcheck.requires("PyYAML>=6,<7")(lambda: None)
+        plain, read = set(sys.modules) - before, list(opened)
         assert depcheck.check("yaml>=6")
-        plain, set(sys.modules) - before
+        plain, set(sys.modules) - before, read
     """)
-    assert not plain & {"packaging", "importlib.metadata", "re", "typing", "functools", "yaml"}
-    assert not versioned & {"importlib.metadata", "packaging.requirements", "yaml"}
+    assert not plain & {"packaging", "importlib.metadata", "inspect", "re", "typing", "yaml"}
+    assert not versioned & {"packaging.requirements", "yaml"}
+    assert not [path for path in opened if ".dist-info" in path]
 
 
 def test_this_environment_reads_as_importlib_reads_it():

@@ -222,3 +222,30 @@ def test_the_command_shows_no_password_and_no_control_character(env):
         assert "****@127.0.0.1" in (output := done.stdout + done.stderr)
         assert "hunter2" not in output
         assert "\x1b" not in output
+
+
+def test_python_is_the_running_interpreter(env):
+    env.add("python", "0.1")
+    version = ".".join(map(str, sys.version_info[:3]))
+    assert env.facts("python>=3.10", "Python<3") == [(None, version), ("wrong-version", version)]
+    assert env.ask("str(check('python<3'))") == f"python<3 is needed, but this is Python {version}."
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_the_fix_for_pkg_resources_is_a_setuptools_that_has_it(env, is_installed):
+    env.offer("setuptools", "81.0", {"setuptools/__init__.py": "", "pkg_resources/__init__.py": ""})
+    env.offer("setuptools", "83.0")
+    if is_installed:
+        env.add("setuptools", "82.0")
+    type_in(env, env.ask("check('pkg_resources').fix"))
+    assert env.facts("pkg_resources") == [(None, "81.0")]
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("oddpkg", "oddpkg-lab_1.3.0"), ("odd-pkg", "odd-pkg-lab_1.3.0")]
+)
+def test_the_name_comes_from_the_metadata_if_the_folder_leaves_it_open(env, name, folder):
+    info = env.add(name, "lab_1.3.0")
+    info.rename(info.with_name(f"{folder}.dist-info"))
+    assert env.ask(f"check('{name}>=1').fix").strip("'\"")[-len(name) - 3 :] == f"{name}>=1"
+    assert env.facts(name, "odd") == [(None, "lab_1.3.0"), ("missing", None)]

@@ -14,6 +14,7 @@ __all__ = [
     "install",
     "is_available",
     "lazy_import",
+    "report",
     "require",
     "requires",
     "swap_attributes",
@@ -26,6 +27,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from depcheck._install import install, uninstall
     from depcheck._lazy import import_object, lazy_import
+    from depcheck._report import report
     from depcheck._require import require, requires
     from depcheck._swap import swap_attributes
 else:
@@ -33,6 +35,7 @@ else:
         "import_object": "_lazy",
         "install": "_install",
         "lazy_import": "_lazy",
+        "report": "_report",
         "require": "_require",
         "requires": "_require",
         "swap_attributes": "_swap",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from depcheck._cache import cached
 from depcheck._importing import import_if_present
 from depcheck._locate import locate
-from depcheck._names import is_import_name, public
+from depcheck._names import is_import_name, normalize, public
 from depcheck._requirement import Requirement
 from depcheck._resolve import broken, name_and_version, resolve, resolve_distribution
 from depcheck._status import Problem, Status, Subject
@@ -13,6 +13,8 @@ from depcheck._text import redact
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from depcheck._metadata import Distribution
 
     Visited = frozenset[tuple[str, str]]
@@ -31,9 +33,15 @@ def check(requirement: str, *, module: str | None = None, deep: bool = False) ->
     Raises:
         ValueError: The requirement or the module's name is malformed.
     """
-    run_check = _check_deep if deep else _check_shallow
-    key = (requirement, module, deep) if isinstance(requirement, str) else None
-    return cached(key, lambda: run_check(Requirement(requirement), module))
+
+    def run_check() -> tuple[str, Status]:
+        wanted = Requirement(requirement)
+        name = module or wanted.name
+        if deep:
+            return name, _check_deep(lambda: _check_shallow(wanted, module), name)
+        return name, _check_shallow(wanted, module)
+
+    return cached((requirement, module, deep) if isinstance(requirement, str) else None, run_check)
 
 
 @public
@@ -42,8 +50,12 @@ def is_available(requirement: str, *, module: str | None = None, deep: bool = Fa
     return bool(check(requirement, module=module, deep=deep))
 
 
-def check_distribution(wanted: Requirement, visited: Visited = frozenset()) -> Status:
+def check_distribution(
+    wanted: Requirement, visited: Visited = frozenset(), *, deep: bool = False
+) -> Status:
     """Check a requirement, taking its name as a distribution name and never as an import name."""
+    if deep:
+        return _check_deep(lambda: check_distribution(wanted, visited), "")
     return _evaluate(wanted, *resolve_distribution(wanted), visited)
 
 
@@ -82,7 +94,8 @@ def _wrong_version(wanted: Requirement, subject: Subject) -> Problem:
         remedy = wanted.named(owner.name)
         detail = f"{name_and_version(owner)} is installed"
         return Problem("wrong-version", detail, ("install", remedy, owner))
-    assert subject.module is not None
+    if subject.module is None:
+        return Problem("wrong-version", f"this is Python {subject.version}")
     place = f"the copy at {subject.module.file}" if subject.module.file else subject.module.name
     version = f"is version {subject.version}" if subject.version else "declares no version"
     # Suggest no command: after an install, this copy would still be imported first.
@@ -94,19 +107,22 @@ def _check_extras(
 ) -> tuple[Status, ...]:
     fresh = [extra for extra in extras if (distribution.key, extra) not in visited]
     visited |= {(distribution.key, extra) for extra in fresh}
+    # Parsing is slow, and some distributions have hundreds of requirements for other extras.
+    texts = [text for text in distribution.requirements if any(e in normalize(text) for e in fresh)]
     added = {
         each.text: each
-        for each in _requirements_of(distribution)
+        for each in parse_declared(texts)
         if not each.applies() and any(map(each.applies, fresh))
     }
     return tuple(check_distribution(each, visited) for each in added.values())
 
 
-def _requirements_of(distribution: Distribution) -> list[Requirement]:
+def parse_declared(texts: list[str]) -> list[Requirement]:
+    """Parse the requirements in a distribution's metadata."""
     import re
 
     found = []
-    for text in distribution.requirements:
+    for text in texts:
         # Old metadata has specifiers that no longer parse, such as ">=1.0.*". Drop such a
         # specifier, and still check the name.
         for attempt in text, re.sub(r"[\s(]*[<>=!~][^;]*", "", text, count=1):
@@ -144,9 +160,9 @@ def _detail_of(status: Status) -> str:
     return status._problem.detail + (f", and not {status.requirement}" if is_version else "")
 
 
-def _check_deep(wanted: Requirement, module: str | None) -> Status:
-    status = _check_shallow(wanted, module)
-    name = _module_to_import(status, module or wanted.name)
+def _check_deep(check_shallow: Callable[[], Status], asked: str) -> Status:
+    status = check_shallow()
+    name = _module_to_import(status, asked)
     if name is None:
         return status
     try:
@@ -155,7 +171,7 @@ def _check_deep(wanted: Requirement, module: str | None) -> Status:
         assert status._subject is not None
         problem = _failed_import(status._subject, name, error)
         return Status(status.requirement, status._subject, problem, status.requirements)
-    return _check_shallow(wanted, module)
+    return check_shallow()
 
 
 def _module_to_import(status: Status, name: str) -> str | None:
@@ -177,7 +193,7 @@ def _failed_import(subject: Subject, name: str, error: BaseException) -> Problem
     if needed and is_import_name(needed) and needed.partition(".")[0] != name.partition(".")[0]:
         # Prefer an unmet dependency from the metadata. It is safer to recommend than a
         # distribution name guessed from the failed import.
-        declared = _requirements_of(subject.distribution) if subject.distribution else []
+        declared = parse_declared(subject.distribution.requirements if subject.distribution else [])
         unmet = (check_distribution(each) for each in declared if each.applies())
         for status in *unmet, _check_shallow(Requirement(needed), None):
             if status._problem:

@@ -43,7 +43,15 @@ def command_to(
     project = present.project_folder() if present else None
     # Reinstall an editable from its folder: on the index, its name may be an unrelated project.
     what = ["--editable", project] if project and action == "reinstall" else [redact(requirement)]
-    arguments = [*_OPTIONS[action], *what]
+    return _pip_command([*_OPTIONS[action], *what])
+
+
+def command_for_file(action: Action, path: os.PathLike[str]) -> str:
+    """Return the shell command that installs a requirements file."""
+    return _pip_command([*_OPTIONS[action], "-r", os.fspath(path)])
+
+
+def _pip_command(arguments: list[str]) -> str:
     if _is_made_by_uv() or (not has_pip() and shutil.which("uv")):
         return _join(["uv", "pip", "install", "--python", sys.executable, *arguments])
     command = _join([sys.executable, "-m", "pip", "install", *arguments])

@@ -6,42 +6,46 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
+
+def traversable(path: str) -> Any:
+    """Return a `pathlib.Path`, or a `zipfile.Path` if the path leads into a zip file."""
+    import pathlib
     import zipfile
+    import zipimport
+
+    if os.path.exists(path):
+        return pathlib.Path(path)
+    try:
+        inside = zipimport.zipimporter(path)
+    except (ImportError, ValueError):
+        return pathlib.Path(path)
+    return zipfile.Path(inside.archive).joinpath(*pathlib.Path(inside.prefix).parts)
 
 
 def list_names(folder: str) -> list[str]:
     """Return the names in a folder, or none if it can't be read."""
     try:
-        return os.listdir(folder)
+        return [each.name for each in traversable(folder).iterdir()]
     except (OSError, ValueError):
-        inside = _in_archive(folder)
-        if inside is None:
-            return []
-        with inside.root:
-            return [each.name for each in inside.iterdir()] if inside.is_dir() else []
+        return []
 
 
-def read_bytes(path: str) -> bytes | None:
+def read_bytes(path: str) -> bytes:
+    """Return a file's bytes, or none if it can't be read."""
     try:
-        with open(path, "rb") as file:
-            return file.read()
-    except (OSError, ValueError):
-        inside = _in_archive(path)
-        if inside is None:
-            return None
-        with inside.root:
-            return inside.read_bytes() if inside.is_file() else None
+        return bytes(traversable(path).read_bytes())
+    except (OSError, KeyError, ValueError):
+        return b""
 
 
 def read_text(path: str) -> str:
-    """Return a file's text, whatever its byte order mark and line ends; "" if there is none."""
-    data = read_bytes(path) or b""
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")
-    text = text.removeprefix("\ufeff")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    import json
+
+    data = read_bytes(path)
+    text = data.decode(json.detect_encoding(data), "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip()
 
 
 def read_lines(path: str) -> list[str]:
@@ -63,17 +67,3 @@ def absolute(path: str) -> str:
         return os.path.abspath(path)
     except FileNotFoundError:  # The working folder was deleted, so nothing is in it.
         return os.path.join(os.devnull, path)
-
-
-def _in_archive(path: str) -> zipfile.Path | None:
-    archive = path
-    while not os.path.exists(archive) and archive != os.path.dirname(archive):
-        archive = os.path.dirname(archive)
-    if not os.path.isfile(archive):
-        return None
-    import zipfile
-
-    try:
-        return zipfile.Path(archive).joinpath(*filter(None, path[len(archive) :].split(os.sep)))
-    except (OSError, zipfile.BadZipFile):
-        return None

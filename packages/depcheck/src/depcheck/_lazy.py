@@ -37,18 +37,30 @@ _PROXY_ATTRIBUTES = frozenset(
 
 
 @public
-def lazy_import(name: str, *, requirement: str | None = None) -> ModuleType:
+def lazy_import(
+    name: str, *, requirement: str | None = None, install_hint: str | None = None
+) -> ModuleType:
     """Return a proxy that imports the module when one of its attributes is first used.
 
     If the module is missing, or `requirement` is not satisfied, that use raises
     `MissingDependencyError`. The proxy is not put into `sys.modules`.
+
+    Args:
+        name: The module's absolute import name.
+        requirement: What the module's distribution must satisfy, such as `"wandb>=0.19"`.
+        install_hint: What to tell the user to install instead, such as `"mylib[log]"`.
+
+    Examples:
+        >>> decimal = lazy_import("decimal")
+        >>> decimal.Decimal("0.1") * 3
+        Decimal('0.3')
     """
     _validate(name)
     if requirement is not None:
         Requirement(requirement)
     caller = sys._getframe(1)
     origin = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-    return LazyModule(_Loader(name, requirement, origin))
+    return LazyModule(_Loader(name, requirement, origin, install_hint))
 
 
 @public
@@ -83,8 +95,13 @@ class _Loader:
     It relies on Python's per-module import lock. A second lock here could deadlock with that one.
     """
 
-    def __init__(self, name: str, requirement: str | None, origin: str) -> None:
+    install_hint: str | None = None  # A pickle from 0.1.0 has none.
+
+    def __init__(
+        self, name: str, requirement: str | None, origin: str, install_hint: str | None = None
+    ) -> None:
         self.name, self.requirement, self.origin = name, requirement, origin
+        self.install_hint = install_hint
         self._module: Any = _ABSENT
 
     def load(self) -> Any:
@@ -96,10 +113,11 @@ class _Loader:
             # check the top-level package.
             top = self.name.partition(".")[0]
             is_dynamic = locate(self.name) is None and getattr(locate(top), "file", None)
-            require(self.requirement, module=top if is_dynamic else self.name, feature=feature)
+            name = top if is_dynamic else self.name
+            require(self.requirement, module=name, feature=feature, install_hint=self.install_hint)
         module = _import(self.name)
         if module is _ABSENT:
-            raise _missing(self.name, self.requirement, feature)
+            raise _missing(self.name, self.requirement, feature, self.install_hint)
         # Don't cache a half-built module from a circular import: other threads must wait for it.
         if not is_importing(module):
             self._module = module
@@ -135,11 +153,11 @@ class LazyModule(ModuleType):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         loader = _loader_of(self)
-        return lazy_import, (loader.name,), (loader.requirement, loader.origin)
+        return lazy_import, (loader.name,), (loader.requirement, loader.origin, loader.install_hint)
 
-    def __setstate__(self, state: tuple[str | None, str]) -> None:
+    def __setstate__(self, state: tuple[str | None, str, str | None]) -> None:
         loader = _loader_of(self)
-        loader.requirement, loader.origin = state
+        loader.requirement, loader.origin, loader.install_hint = state
 
 
 def _loader_of(module: LazyModule) -> _Loader:
@@ -180,10 +198,12 @@ def _member(parent: Any, path: str, name: str, *, is_last: bool) -> Any:
     return _import(f"{path}.{name}") if is_module and is_last else _ABSENT
 
 
-def _missing(name: str, requirement: str | None, feature: str | None) -> ImportError:
+def _missing(
+    name: str, requirement: str | None, feature: str | None, install_hint: str | None = None
+) -> ImportError:
     for status in check(requirement or name, module=name), check(name, module=name):
         if not status:
-            error = error_for(status, feature)
+            error = error_for(status, feature, install_hint)
             error.name = name
             return error
     return ModuleNotFoundError(f"{name} was found, but can't be imported.", name=name)

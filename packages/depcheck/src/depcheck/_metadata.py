@@ -1,38 +1,37 @@
-"""Read what installers leave about a distribution.
-
-`importlib.metadata` does this too, but importing it takes several times as long as a whole check.
-"""
+"""What installers record about a distribution."""
 
 from __future__ import annotations
 
 import os
 
-from depcheck._files import list_names, read_bytes, read_lines, read_text
+from depcheck._files import read_bytes, read_lines, read_text
 from depcheck._names import normalize
 
 
 class Distribution:
-    """One `.dist-info` or `.egg-info` in the folder `root`. Each file is read when it is needed."""
+    """One `.dist-info` or `.egg-info` in the folder `root`. Each file is read when it is needed.
+
+    Pickles from 0.1.0 hold the attributes that `__init__` sets.
+    """
 
     def __init__(self, root: str, entry: str) -> None:
         self.root = root
         self.path = os.path.join(root, entry)
-        stem = (os.path.basename(root) if entry == "EGG-INFO" else entry).rpartition(".")[0]
-        first, *rest = stem.split("-")
-        while rest and not rest[0][:1].isdigit():  # Old tools left the hyphens in a name.
-            first += f"-{rest.pop(0)}"
-        self.key = normalize(first)
-        self._named_version = rest[0] if rest else None
         self._headers: dict[str, list[str]] | None = None
         self._record: str | None = None
+        stem = (os.path.basename(root) if entry == "EGG-INFO" else entry).rpartition(".")[0]
+        name, _, version = stem.partition("-")
+        if version and not version[0].isdigit():  # The hyphen may be a part of the name.
+            name, version = self.headers.get("name", [name])[0], ""
+        self.key, self._named_version = normalize(name), version.partition("-")[0] or None
 
     @property
     def headers(self) -> dict[str, list[str]]:
         """The metadata's fields, by their names in lower case; none if it is only a leftover."""
         if self._headers is None:
-            is_wheel = self.path.endswith(".dist-info")
-            text = read_text(self._file("METADATA" if is_wheel else "PKG-INFO"))
-            self._headers = _parse_headers(text or read_text(self.path))  # distutils wrote a file.
+            from depcheck._importlib_compat import Reader
+
+            self._headers = Reader(self.path).headers()
         return self._headers
 
     @property
@@ -64,7 +63,7 @@ class Distribution:
 
     @property
     def requirements(self) -> list[str]:
-        return self.headers.get("requires-dist") or _egg_requirements(self._file("requires.txt"))
+        return self.headers.get("requires-dist", [])
 
     @property
     def has_record(self) -> bool:
@@ -76,7 +75,9 @@ class Distribution:
 
     def files(self) -> dict[str, str]:
         """Return each installed file's path from `root`, and its digest or ""."""
-        rows = map(_parse_row, read_text(self._file("RECORD")).replace("\\", "/").split("\n"))
+        import csv  # importlib's `files` leaves out those that are gone, from Python 3.12 on.
+
+        rows = csv.reader(read_text(self._file("RECORD")).replace("\\", "/").split("\n"))
         return {row[0].removeprefix("./"): row[1].strip() for row in rows if row[1:] and row[0]}
 
     def digest_of(self, path: str) -> str:
@@ -121,12 +122,10 @@ class Distribution:
 
 
 def distributions_in(root: str) -> list[Distribution]:
+    from depcheck._importlib_compat import entries_in
+
     # pip puts "~" before the name of what it is about to remove, and sometimes leaves it there.
-    return [
-        Distribution(root, entry)
-        for entry in sorted(list_names(root))
-        if entry.endswith((".dist-info", ".egg-info", "EGG-INFO")) and not entry.startswith("~")
-    ]
+    return [Distribution(root, entry) for entry in entries_in(root) if not entry.startswith("~")]
 
 
 def has_digest(path: str, digest: str) -> bool:
@@ -135,43 +134,8 @@ def has_digest(path: str, digest: str) -> bool:
     import hashlib
 
     algorithm, _, expected = digest.partition("=")
-    data = read_bytes(path)
-    if data is None or algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
+    if algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
         return False
-    found = hashlib.new(algorithm, data, usedforsecurity=False).digest()
+    found = hashlib.new(algorithm, read_bytes(path), usedforsecurity=False).digest()
     encoded = binascii.b2a_base64(found).decode().rstrip("=\n").replace("+", "-").replace("/", "_")
     return expected.rstrip("=") in (encoded, found.hex())
-
-
-def _parse_row(line: str) -> list[str]:
-    if '"' not in line:
-        return line.split(",")
-    import csv
-
-    return next(csv.reader([line]))
-
-
-def _parse_headers(text: str) -> dict[str, list[str]]:
-    headers: dict[str, list[str]] = {}
-    values = [""]
-    for line in text.lstrip().partition("\n\n")[0].split("\n"):
-        if line.startswith((" ", "\t")):
-            values[-1] = f"{values[-1]} {line.strip()}".strip()
-        elif ":" in line:
-            field, _, value = line.partition(":")
-            values = headers.setdefault(field.strip().lower(), [])
-            values.append(value.strip())
-    return headers
-
-
-def _egg_requirements(path: str) -> list[str]:
-    """Turn an egg's `[extra:marker]` sections into markers."""
-    requirements, condition = [], ""
-    for line in read_lines(path):
-        if line.startswith("["):
-            extra, _, marker = line.strip("[]").partition(":")
-            parts = (extra and f'extra == "{extra}"', marker and f"({marker})")
-            condition = " and ".join(filter(None, parts))
-        else:
-            requirements.append(f"{line} ; {condition}" if condition else line)
-    return requirements

@@ -63,6 +63,9 @@ _NAMESPACES = {
     "zope",
 }
 _GENERIC_WORDS = {"py", "python"}
+# Modules that their distribution has dropped, with the versions that still have them.
+DROPPED = {"pkg_resources": "setuptools<82"}
+FOR_FILES = "Check a file with `depcheck -r FILE`, and a project with `depcheck --project DIR`"
 
 
 def public(obj: Exported) -> Exported:

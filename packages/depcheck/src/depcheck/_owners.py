@@ -61,6 +61,13 @@ def modules_of(distribution: Distribution) -> list[str]:
     return sorted(filter(is_import_name, names), key=rank)
 
 
+def main_module_of(distribution: Distribution) -> str | None:
+    namesake = distribution.key.replace("-", "_")
+    if distribution.records(f"{namesake}/__init__.py"):  # This spares parsing a long RECORD.
+        return namesake
+    return next(iter(modules_of(distribution)), None)
+
+
 def provides(distribution: Distribution, name: str) -> bool:
     """Say whether a distribution claims to have installed this module."""
     path = name.replace(".", "/")

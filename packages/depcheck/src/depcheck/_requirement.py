@@ -10,14 +10,14 @@ if TYPE_CHECKING:
     from packaging.markers import Marker
     from packaging.specifiers import SpecifierSet
 
-_OPERATORS = ("<", ">", "=", "!", "~")
+_COMPARISONS = ("<", "<=", "==", "!=", ">=", ">")
 
 
 class Requirement:
     """A PEP 508 requirement.
 
-    For speed, it imports as little of `packaging` as it can: nothing for a bare name, and only
-    `packaging.specifiers` for a name with a version.
+    For speed, it imports as little of `packaging` as it can: nothing for a bare name, and for
+    `name>=1.2,<2` only `packaging.specifiers`, once the specifier is used.
     """
 
     def __init__(self, text: str) -> None:
@@ -26,7 +26,7 @@ class Requirement:
         text = text.strip()
         self.text = redact(text)
         self.extras: list[str] = []
-        self.specifier: SpecifierSet | None = None
+        self._specifier: SpecifierSet | str | None = None
         self.marker: Marker | None = None
         self.url: str | None = None
         end = next((at for at, char in enumerate(text) if char in " \t[(;@<>=!~"), len(text))
@@ -39,6 +39,14 @@ class Requirement:
         except ValueError as error:
             # Don't chain the error: packaging's message repeats the URL, with its password.
             raise self._malformed(redact(str(error).partition("\n")[0])) from None
+
+    @property
+    def specifier(self) -> SpecifierSet | None:
+        if isinstance(self._specifier, str):
+            from packaging.specifiers import SpecifierSet
+
+            self._specifier = SpecifierSet(self._specifier)
+        return self._specifier
 
     def applies(self, extra: str = "") -> bool:
         return self.marker is None or self.marker.evaluate({"extra": extra})
@@ -57,19 +65,22 @@ class Requirement:
         return distribution + extras + (f" @ {self.url}" if self.url else str(self.specifier or ""))
 
     def _parse(self, rest: str) -> None:
-        if ";" not in rest and all(part.strip().startswith(_OPERATORS) for part in rest.split(",")):
-            from packaging.specifiers import SpecifierSet
-
-            self.specifier = SpecifierSet(rest)
+        if all(map(_is_plain_comparison, rest.split(","))):
+            self._specifier = rest
             return
         from packaging import requirements
 
         parsed = requirements.Requirement(f"name {rest}")
         self.extras = sorted(set(map(normalize, parsed.extras)))
-        self.specifier, self.marker, self.url = parsed.specifier, parsed.marker, parsed.url
+        self._specifier, self.marker, self.url = parsed.specifier, parsed.marker, parsed.url
 
     def _malformed(self, problem: str) -> ValueError:
         return ValueError(
             f"{self.text!r} is not a requirement. {problem}. "
             "Write one like 'yaml', 'ray[tune]>=2.43' or 'name @ URL'."
         )
+
+
+def _is_plain_comparison(text: str) -> bool:
+    operator = text.rstrip("0123456789.")
+    return operator.strip(" ") in _COMPARISONS and all(text[len(operator) :].split("."))

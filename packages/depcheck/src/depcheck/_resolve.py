@@ -7,13 +7,15 @@ import sys
 
 from depcheck._locate import Module, blocked_name, locate
 from depcheck._names import (
+    DROPPED,
+    FOR_FILES,
     alias_of,
     distribution_for,
     is_distribution_name,
     is_import_name,
     with_parents,
 )
-from depcheck._owners import installed, modules_of, owner_of, provides
+from depcheck._owners import installed, main_module_of, owner_of, provides
 from depcheck._status import Problem, Subject
 from depcheck._unowned import name_collision
 
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 def resolve(wanted: Requirement, module: str | None) -> Resolution:
     """Try the name as an import name first, and then as a distribution name."""
     name = module or wanted.name
-    if not is_import_name(name):
+    if not is_import_name(name) or name.lower() == "python":
         return resolve_distribution(wanted)
     found, conflict = _find(name)
     if found and not conflict:
@@ -41,9 +43,13 @@ def resolve(wanted: Requirement, module: str | None) -> Resolution:
 
 
 def resolve_distribution(wanted: Requirement) -> Resolution:
+    if wanted.name.lower() == "python":
+        python = Subject(None)
+        python.known_version = ".".join(map(str, sys.version_info[:3]))
+        return python, None
     if distribution := installed(wanted.name):
         return _verify_files(distribution)
-    return Subject(None), _not_installed(wanted, wanted.name)
+    return Subject(None), _as_file(wanted.name) or _not_installed(wanted, wanted.name)
 
 
 def broken(distribution: Distribution | None, detail: str) -> Problem:
@@ -82,16 +88,16 @@ def _verify_files(distribution: Distribution) -> Resolution:
     subject = Subject(None, distribution)
     detail = f"the files of {name_and_version(distribution)} are gone, except for its metadata"
     files_missing = broken(distribution, detail)
-    names = modules_of(distribution)
-    if not names:  # A metapackage, a program or data.
+    name = main_module_of(distribution)
+    if name is None:  # A metapackage, a program or data.
         if not distribution.has_record or distribution.project_folder():
             return subject, files_missing
         paths = [path for path in distribution.files() if "-info/" not in path]
         exists = any(os.path.exists(os.path.join(distribution.root, path)) for path in paths)
         is_intact = exists or (not paths and distribution.requirements)
         return subject, None if is_intact else files_missing
-    found, conflict = _find(names[0])
-    if conflict and (conflict.reason == "broken" or blocked_name(names[0])):
+    found, conflict = _find(name)
+    if conflict and (conflict.reason == "broken" or blocked_name(name)):
         return subject, conflict
     if found is None or conflict:
         return subject, files_missing
@@ -106,14 +112,19 @@ def _explain_missing(
     """Explain a module that can't be found."""
     if name.partition(".")[0] in sys.stdlib_module_names and not is_named:
         return Subject(None), Problem("missing", f"this Python's standard library has no {name}")
+    if problem := _as_file(name):
+        return Subject(None), problem
     expected = (alias_of(wanted.name) or wanted.name) if is_named else distribution_for(name)
     parent = next(filter(None, map(locate, reversed(with_parents(name)[:-1]))), None)
     is_inside = parent is not None and parent.file is not None and not conflict
     distribution = installed(expected) or (owner_of(parent) if parent and is_inside else None)
+    last_versions = None if parent else DROPPED.get(name.partition(".")[0])
     if distribution is None:
         if parent and is_inside and not is_named:
             return Subject(None), Problem("missing", f"{parent.file} has no submodule {name}")
         problem = _not_installed(wanted, expected)
+        if last_versions:
+            problem.remedy = "install", last_versions, None
         if conflict:
             problem.detail += f": {conflict.detail}"
         return Subject(None), problem
@@ -122,8 +133,18 @@ def _explain_missing(
         detail = f"{name_and_version(distribution)} is missing its module {name}"
         return subject, broken(distribution, detail)
     detail = f"{name_and_version(distribution)} has no module {name}"
+    if last_versions:
+        return Subject(None), Problem("missing", detail, ("install", last_versions, distribution))
     remedy = wanted.named(distribution.name)
     return subject, Problem("missing", detail, ("upgrade", remedy, distribution))
+
+
+def _as_file(name: str) -> Problem | None:
+    """Recognize the name of a file, for which `pip install` would fetch a stranger's package."""
+    is_typical = name.lower().endswith((".txt", ".in", "pyproject.toml"))
+    if is_typical or ("." in name and os.path.isfile(name)):
+        return Problem("missing", f"that is the name of a file. {FOR_FILES}")
+    return None
 
 
 def _not_installed(wanted: Requirement, name: str) -> Problem:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Subject:
     """The module or distribution that a requirement names. A module's owner is found on demand."""
 
-    pickled_version: str | None = None  # An unpickled status has only this.
+    known_version: str | None = None  # Python itself and an unpickled status have only this.
 
     def __init__(self, module: Module | None, distribution: Distribution | None = None) -> None:
         self.module = module
@@ -44,7 +44,7 @@ class Subject:
     def version(self) -> str | None:
         if self.distribution:
             return self.distribution.version
-        return declared_version(self.module.name) if self.module else self.pickled_version
+        return declared_version(self.module.name) if self.module else self.known_version
 
 
 class Problem:
@@ -163,7 +163,7 @@ class Status:
         self._problem = state["problem"] and Problem.from_data(state["problem"])
         self._subject = Subject(None) if state["is_needed"] else None
         if self._subject:
-            self._subject.pickled_version = state["version"]
+            self._subject.known_version = state["version"]
 
 
 @public

@@ -52,7 +52,7 @@ def declared_version(name: str, variable: str = "__version__", max_imports: int 
     module = locate(name)
     if module is None or not max_imports or not (module.file or "").endswith(".py"):
         return None
-    source = read_bytes(module.file or "") or b""
+    source = read_bytes(module.file or "")
     if variable.encode() not in source:
         return None
     import ast

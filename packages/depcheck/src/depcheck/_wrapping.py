@@ -1,12 +1,19 @@
 """Wrap a function, coroutine or generator in a context manager, and keep its kind."""
 
-import functools
-import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import AbstractContextManager
-from typing import Any
+from __future__ import annotations
 
-Context = Callable[[], AbstractContextManager[object]]
+import functools
+from types import FunctionType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import AsyncGenerator, Callable, Generator
+    from contextlib import AbstractContextManager
+    from typing import Any
+
+    Context = Callable[[], AbstractContextManager[object]]
+
+_SUSPENDS = 0x20 | 0x80 | 0x200  # inspect's CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR.
 
 
 def wrap(function: Any, start: Context, resume: Context) -> Any:
@@ -54,6 +61,11 @@ def wrap(function: Any, start: Context, resume: Context) -> Any:
                 context, step, given = resume, inner.asend, (yield item)
             except BaseException as error:
                 context, step, given = resume, inner.athrow, error
+
+    is_plain = type(function) is FunctionType and not vars(function)
+    if is_plain and not function.__code__.co_flags & _SUSPENDS:
+        return functools.wraps(function)(call)
+    import inspect  # This takes as long as all of depcheck.
 
     kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
         (inspect.iscoroutinefunction, await_call),

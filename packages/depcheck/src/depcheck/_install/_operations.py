@@ -10,6 +10,7 @@ import warnings
 from depcheck import _cache
 from depcheck._check import check_distribution
 from depcheck._files import list_names, real
+from depcheck._importlib_compat import forget_listings
 from depcheck._install._folder import merge, remove, restore_version_on_failure, temporary_folder_in
 from depcheck._install._installer import refuse_if_externally_managed, run_installer
 from depcheck._locate import search_path
@@ -158,6 +159,7 @@ def _activate(folders: list[str], known: set[tuple[str, str]]) -> None:
 
 def _refresh() -> None:
     importlib.invalidate_caches()
+    forget_listings()
     _cache.clear()
 
 

@@ -1,0 +1,5 @@
+"""The `depcheck` command."""
+
+from depcheck._cli._main import main
+
+__all__ = ["main"]
