@@ -8,31 +8,53 @@ theme:
 
 nav:
   - Home: index.md
-  - ckptio:
-      - ckptio.md
-      - resuming.md
-      - long-runs.md
-      - data.md
-      - restoring.md
-      - rehearse.md
-      - lightning.md
-      - transformers.md
-      - accelerate.md
-      - stores.md
-      - distributed.md
-      - command.md
-  - statecache: statecache.md
-  - schedcb: schedcb.md
-  - tunecb: tunecb.md
-  - depcheck: depcheck.md
+  - Install: installing.md
+  - Tutorial: tutorial.md
+  - How-to:
+      - how-to/preemption.md
+      - how-to/mid-epoch.md
+      - how-to/lora.md
+      - how-to/trainer.md
+      - how-to/lightning.md
+      - how-to/accelerate.md
+      - how-to/mirror.md
+      - how-to/evaluator.md
+      - how-to/partial-load.md
+      - how-to/averaging.md
+      - how-to/cooldown.md
+      - how-to/loss-spikes.md
+      - how-to/sweep.md
+      - how-to/optional-dependencies.md
   - Reference:
-      - folder.md
-      - guarantees.md
-      - benchmarks.md
-      - api.md
-  - Project:
-      - architecture.md
-      - contributing.md
+      - ckptio:
+          - reference/files.md
+          - reference/manager.md
+          - reference/long-runs.md
+          - reference/restoring.md
+          - reference/loader.md
+          - reference/lightning.md
+          - reference/trainer.md
+          - reference/stores.md
+          - reference/distributed.md
+          - reference/command.md
+          - reference/rehearse.md
+          - reference/folder.md
+      - reference/statecache.md
+      - reference/schedcb.md
+      - reference/tunecb.md
+      - reference/depcheck.md
+      - reference/moving.md
+      - API:
+          - reference/api/ckptio.md
+          - reference/api/statecache.md
+          - reference/api/schedcb.md
+          - reference/api/tunecb.md
+          - reference/api/depcheck.md
+  - Explanation:
+      - explanation/guarantees.md
+      - explanation/benchmarks.md
+      - explanation/architecture.md
+  - Contributing: contributing.md
 
 exclude_docs: __pycache__/
 

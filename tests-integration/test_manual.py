@@ -1,10 +1,15 @@
 """Every code block of the manual is run, or else checked against what it names."""
 
+import doctest
+import importlib
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,23 +17,34 @@ from nox.project import load_toml
 from packaging.requirements import Requirement
 
 import ckptio
-from testkit.kill import run_python, run_ranks
-from testkit.manual import PAGES, ROOT, blocks_in, code_blocks
+from testkit.cluster import local_ray
+from testkit.kill import Child, run_python, run_ranks
+from testkit.manual import PAGES, PUBLISHED, ROOT, blocks_in, code_blocks
 
 # What a page needs if it has this word, and a stock GPU image may lack.
 OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchdata")}
 OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib", "transformers": "accelerate"}
-OPTIONAL |= {"accelerate": "accelerate"}
+OPTIONAL |= {"accelerate": "accelerate", "peft": "peft"}
+INSTALLING, TUTORIAL = ROOT / "docs/installing.md", ROOT / "docs/tutorial.md"
 
 
-def pages_with(language):
-    pages = [page for page in PAGES if blocks_in(language, page)]
+def pages_with(language, but=None):
+    pages = [page for page in PAGES if blocks_in(language, page) and page != but]
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def running_ray(monkeypatch):
+    with local_ray(cpus=1, quiet=True):
+        address = importlib.import_module("ray").get_runtime_context().gcs_address
+        with monkeypatch.context() as patch:
+            patch.setenv("RAY_ADDRESS", address)
+            yield
 
 
 def provide_bucket(request):
@@ -71,6 +87,8 @@ def test_a_pages_python_runs(page, tmp_path, request):
             pytest.importorskip(OPTIONAL[name])
     if "s3://" in code:
         provide_bucket(request)
+    if 'ray.init("auto")' in code:
+        request.getfixturevalue("running_ray")
     if "group.WORLD" in code:
         lines = "from testkit import kill", "kill.join_ranks()", code, "kill.leave_ranks()"
         (tmp_path / "page.py").write_text("\n".join(lines))
@@ -81,7 +99,7 @@ def test_a_pages_python_runs(page, tmp_path, request):
     assert all("reached the end" in output for output in outputs)
 
 
-@pages_with("sh")
+@pages_with("sh", but=INSTALLING)
 @pytest.mark.slow
 def test_a_pages_commands_work(page, request):
     for line in "".join(blocks_in("sh", page)).splitlines():
@@ -89,13 +107,92 @@ def test_a_pages_commands_work(page, request):
             case ["ckptio", *arguments]:
                 run_ckptio(arguments, request)
             case ["depcheck", *arguments] | ["python", "-m", "depcheck", *arguments]:
-                assert status_of("-m", "depcheck", *arguments) in (0, 1)
+                Path("requirements.txt").write_text("torch>=2.6\n")
+                shutil.copy(ROOT / "packages/depcheck/pyproject.toml", ".")
+                assert status_of("-m", "depcheck", *arguments) == 0
             case ["nox", *arguments] | ["python3", "noxfile.py", *arguments]:
                 assert status_of(ROOT / "noxfile.py", "--list", *arguments) == 0
             case ["pip", "install", target]:
                 check_install_target(target)
             case words:
                 assert not words, f"No test knows the command {line!r}."
+
+
+@pytest.mark.slow
+def test_the_install_lines_work_as_written(repository, tmp_path):
+    subprocess.check_call(["git", "clone", "--quiet", repository, clone := tmp_path / "clone"])
+    offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    offline["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    for number, block in enumerate(blocks_in("sh", INSTALLING)):
+        settings = os.environ | offline | {"PIP_TARGET": str(target := tmp_path / str(number))}
+        subprocess.check_call(["bash", "-euc", block], cwd=clone, env=settings)
+        (origin,) = target.glob(f"ckptio-{ckptio.__version__}.dist-info/direct_url.json")
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=clone, text=True).strip()
+    assert json.loads(origin.read_text())["vcs_info"]["commit_id"] == commit
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_it_says():
+    faulty, (_, verdict, new_state, last_verdict) = (
+        blocks_in("python", TUTORIAL)[1],
+        blocks_in("text", TUTORIAL),
+    )
+    fixed = re.sub(r"(?m)^state = .*\n", new_state, faulty)
+    Path("train.py").write_text(fixed)
+    straight = run_python("train.py").splitlines()[-1]
+    for script, shown in (faulty, verdict), (fixed, last_verdict):
+        shutil.rmtree("runs")
+        Path("train.py").write_text(script)
+        with Child("-u", "train.py") as child:
+            child.kill_when(lambda: "epoch 3 done" in child.output)
+        first, *_, last = run_python("train.py").splitlines()
+        assert first != "starting after step 0"
+        assert (last == straight) == (script == fixed)
+        command = sys.executable, "-m", "ckptio", "rehearse", "train.py"
+        output = subprocess.run(command, capture_output=True, text=True).stdout
+        assert shown == f"$ ckptio rehearse train.py\n{output}"
+
+
+@pytest.mark.slow
+def test_the_page_for_library_authors_keeps_its_types():
+    pytest.importorskip("mypy")
+    (page,) = ROOT.glob("docs/how-to/optional-dependencies.md")
+    probes = "reveal_type(plot([]))", "reveal_type(color_of)", "reveal_type(Tokens().format_ticks)"
+    Path("mylib.py").write_text("\n".join([*blocks_in("python", page), *probes]))
+    output = run_python("-m", "mypy", "--strict", "mylib.py")
+    assert "matplotlib.figure.Figure" in output
+    assert "Any" not in output
+
+
+@pytest.mark.parametrize("package", PUBLISHED)
+def test_the_docstrings_examples_run(package):
+    if package == "tunecb":
+        pytest.importorskip("ray")
+    names = {"torch": torch, **vars(importlib.import_module(package))}
+    runner, source = doctest.DocTestRunner(), ROOT / "packages" / package / "src"
+    for path in source.rglob("*.py"):
+        # Exports name their public module, so doctest's finder would pass over them.
+        for text in re.findall(r'(?s)Examples:\n(.*?)(?:"""|\n\n)', path.read_text("utf-8")):
+            module = importlib.import_module(
+                ".".join(path.relative_to(source).with_suffix("").parts)
+            )
+            test = doctest.DocTestParser().get_doctest(
+                text, names | vars(module), path.name, None, 0
+            )
+            assert test.examples, path
+            runner.run(test)
+    assert runner.tries
+    assert not runner.failures
+
+
+@pytest.mark.parametrize("package", PUBLISHED)
+def test_a_packages_readme_has_no_link_that_would_break_in_its_wheel(package):
+    text = (ROOT / "packages" / package / "README.md").read_text("utf-8")
+    headings = {each.lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", text)}
+    assert set(re.findall(r"\]\((?!https:)#?([^)]+)", text)) <= headings
+    pages = re.findall(r"`(docs/\S+)`", text)
+    assert pages
+    assert [page for page in pages if not (ROOT / page).exists()] == []
 
 
 @pages_with("json")
@@ -127,11 +224,7 @@ def run_ckptio(arguments, request):
 
 
 def check_install_target(target):
-    """Check a folder of the checkout or a git URL, and the extras that are asked of it."""
-    if " @ git+" in target:
-        requirement, folder = Requirement(target), target.partition("#subdirectory=")[2]
-    else:
-        requirement, folder = Requirement(target.rpartition("/")[2]), target.partition("[")[0]
-    project = load_toml(ROOT / folder / "pyproject.toml")["project"]
-    assert requirement.name == (project["name"] if requirement.url else folder.split("/")[-1])
-    assert requirement.extras <= set(project.get("optional-dependencies", {}))
+    """Check a folder of the checkout, and the extras that are asked of it."""
+    project = load_toml(ROOT / target.partition("[")[0] / "pyproject.toml")["project"]
+    extras = Requirement(target.rpartition("/")[2]).extras
+    assert extras <= set(project.get("optional-dependencies", {}))

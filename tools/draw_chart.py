@@ -1,4 +1,4 @@
-"""Draw the main ratios in docs/benchmarks.md, and print the chart's labels.
+"""Draw the main ratios in docs/explanation/benchmarks.md, and print the chart's labels.
 
 Usage: python tools/draw_chart.py [OUTPUT.svg]
 """
@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 BARS: list[tuple[Any, ...]] = [
     (
         "ckptio: save and sync GPT-2, against torch.save",
-        "`ckptio.save`",
+        "`ckptio.save`, which syncs",
         1,
         1,
         "`torch.save`, not synced",
@@ -29,13 +29,13 @@ BARS: list[tuple[Any, ...]] = [
     ("statecache: restore GPT-2 from memory, against MONAI", "GPT-2, memory: restore", 1, 2),
     ("statecache: store GPT-2 on disk, against MONAI", "GPT-2, disk: store", 1, 2),
     ("schedcb: an idle step, against bare torch", "a step", 2, 1),
-    ("tunecb with ckptio: report 100 MB, against Ray", "in a Tune trial", 3, 1),
-    ("depcheck: a first check of a version, against lazy_loader", "with a version", 1, 2),
+    ("tunecb: report 100 MB, against Ray", "in a Tune trial", 2, 1),
+    ("depcheck: a first check of a version, against Lightning", "a check with a version", 1, 2),
 ]
 
 
 def seconds(first_cell: str, column: int) -> float:
-    lines = (DOCS / "benchmarks.md").read_text("utf-8").splitlines()
+    lines = (DOCS / "explanation/benchmarks.md").read_text("utf-8").splitlines()
     (cells,) = (line.split("|")[1:] for line in lines if line.startswith(f"| {first_cell} |"))
     return float(re.findall(r"\d+\.\d+", cells[column])[0])
 

@@ -1,6 +1,5 @@
 """The manual's scripts, run in this process because importing the frameworks takes seconds."""
 
-import doctest
 import inspect
 import re
 import runpy
@@ -22,13 +21,6 @@ def test_a_drivers_example_resumes_to_the_same_weights(driver, capsys, tmp_path,
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(DOCS / "examples" / f"schedule_{driver}.py"))
     assert "resumed run is identical: True" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["simulate", "InverseSqrt", "WarmupStableDecay"])
-def test_a_docstrings_example(name):
-    text, names = getattr(schedcb, name).__doc__, dict(vars(schedcb))
-    example = doctest.DocTestParser().get_doctest(text, names, name, None, None)
-    assert tuple(doctest.DocTestRunner().run(example)) == (0, 1)
 
 
 def test_the_picture_shows_each_schedule(tmp_path, monkeypatch):

@@ -18,7 +18,6 @@ import ckptio
 from ckptio._cli import main
 from ckptio._cli.rehearse import fingerprints, probe, runs
 from testkit.bench import extra_memory
-from testkit.manual import ROOT, blocks_in
 from testkit.zoo import ZOO
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs process groups")
@@ -297,17 +296,6 @@ def test_more_saves_find_a_fault_that_shows_later(rehearse):
     status, output = rehearse("bare", edits, "--saves", "6")
     assert status == 1
     assert "`seen` is 1 at step 6, and should be 6" in output
-
-
-@pytest.mark.slow
-def test_the_manuals_script_gets_the_verdicts_that_the_manual_shows(rehearse, capsys):
-    page = ROOT / "docs" / "rehearse.md"
-    faulty, fixed = blocks_in("text", page)[:2]
-    (script,) = blocks_in("python", page)
-    for text, shown in (script, faulty), (script.replace('"rng":', '"ema": ema, "rng":'), fixed):
-        Path("train.py").write_text(text)
-        main(["rehearse", "train.py"])
-        assert shown == f"$ ckptio rehearse train.py\n{capsys.readouterr().out}"
 
 
 @pytest.mark.parametrize("name", ZOO)

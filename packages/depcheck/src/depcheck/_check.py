@@ -32,6 +32,10 @@ def check(requirement: str, *, module: str | None = None, deep: bool = False) ->
 
     Raises:
         ValueError: The requirement or the module's name is malformed.
+
+    Examples:
+        >>> bool(check("packaging>=24")), check("no-such-package").reason
+        (True, 'missing')
     """
 
     def run_check() -> tuple[str, Status]:

@@ -21,7 +21,7 @@ def report(distribution: str) -> str:
         distribution: The distribution's name, or the name of a module that it provides.
 
     Examples:
-        >>> print(report("holdfast-depcheck"))  # doctest: +ELLIPSIS
+        >>> print(report("packaging"))  # doctest: +ELLIPSIS
         Python ...
     """
     if not isinstance(distribution, str) or not is_distribution_name(distribution):

@@ -47,9 +47,9 @@ class SpikeGuard:
         rollbacks: How often it has gone back in this run.
 
     Examples:
-        guard = SpikeGuard(model, optimizer, schedule)
-        for batch in loader:
-            guard.observe(train_on(batch))
+        >>> guard = SpikeGuard(model := torch.nn.Linear(2, 1))
+        >>> [guard.observe(loss) for loss in (0.5, 0.4, float("nan"))]
+        [False, False, True]
     """
 
     def __init__(

@@ -111,9 +111,10 @@ def rollback(
         cacher: The cacher for the snapshot, such as one on disk. By default it stays in memory.
 
     Examples:
-        with rollback(model, optimizer) as snapshot:
-            if try_something() < best_loss:
-                snapshot.keep()
+        >>> with rollback(weights := torch.zeros(2)):
+        ...     weights += 1
+        >>> weights
+        tensor([0., 0.])
     """
     objects = checked_objects(objects, "rollback")
     snapshot = Rollback(cacher or StateCacher())

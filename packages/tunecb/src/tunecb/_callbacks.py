@@ -50,6 +50,11 @@ class TuneReportCheckpointCallback(TuneCallback):
         checkpoint_every: Attach a checkpoint only to every Nth report.
         stop_on_nan: A metric to watch, by Tune's name or Lightning's. When it is NaN or infinite,
             the callback reports without a checkpoint and ends the fit.
+
+    Examples:
+        >>> import lightning
+        >>> report = TuneReportCheckpointCallback({"loss": "val_loss"}, stop_on_nan="loss")
+        >>> trainer = lightning.Trainer(devices=1, callbacks=[report])
     """
 
     def __init__(

@@ -68,13 +68,18 @@ class CheckpointManager:
         storage_options: Arguments for the fsspec file system of each URL.
 
     Examples:
-        state = {"model": model, "optimizer": optimizer, "rng": RNGState()}
-        with CheckpointManager("runs/a", save_every="10min") as manager:
-            done = manager.restore(state) or 0
-            for step in range(done + 1, 1001):
-                train_one_step()
-                if manager.should_save(step):
-                    manager.save(step, state)
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> state = {"model": model, "optimizer": optimizer, "rng": RNGState()}
+        >>> with CheckpointManager("runs/a", save_every=10) as manager:
+        ...     for step in range((manager.restore(state) or 0) + 1, 51):
+        ...         optimizer.zero_grad()
+        ...         model(torch.randn(4)).backward()
+        ...         optimizer.step()
+        ...         if manager.should_save(step):
+        ...             manager.save(step, state)
+        >>> CheckpointManager("runs/a").steps()
+        [30, 40, 50]
     """
 
     def __init__(
