@@ -10,7 +10,7 @@ class Schedule(PoutyneSchedule):
     same options.
 
     Examples:
-        >>> Schedule(lambda optimizer, length: SWALR(optimizer, 0.01, length), interval="epoch")
+        >>> swa = Schedule(lambda opt, length: SWALR(opt, 0.01, length), interval="epoch")
 
     Args:
         factory: Builds the scheduler from the optimizer and the run's length, in steps or epochs
