@@ -6,6 +6,8 @@ theme:
   font: false # Or every page loads its fonts from another host.
   features: [content.code.copy, navigation.sections]
 
+extra_css: [site.css]
+
 nav:
   - Home: index.md
   - Install: installing.md

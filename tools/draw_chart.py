@@ -51,7 +51,7 @@ def main(output: str | Path = DOCS / "images/benchmarks.svg") -> None:
     axes = figure.subplots()
     bars = axes.barh(labels, ratios, color="#3f6fb5")
     axes.bar_label(bars, texts, padding=-28, color="white")
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xlabel("times as fast as the peer")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
