@@ -20,7 +20,7 @@ Beta_Lib[fast] == 2.0 \\
     # via alpha
 absent; python_version < "3"
 -r "more files/dev.txt"
--e git+https://me:hunter2@127.0.0.1/alpha.git@main#egg=alpha
+-e git+https://me:hunter2@127.0.0.1/alpha.git@main#egg=alpha-1.5
 alpha @ https://127.0.0.1/alpha.zip#sha256=00 ; os_name != ""
 ./dist/alpha-2.0-py3-none-any.whl
 -e .
@@ -97,6 +97,7 @@ def test_deep_imports_what_a_file_names(env):
         (b"- alpha", "r.txt:1: '- alpha' is not a requirement"),
         (b"_alpha", "r.txt:1: '_alpha' is not the name of a distribution"),
         (b"alpha\n-r gone.txt", "r.txt:2: Can't read gone.txt"),
+        (b"a; 'x' in extras", "r.txt:1: \"a; 'x' in extras\" is not a requirement"),
         (b"-r", "r.txt:1: -r takes one file"),
         (b"\x1b[2J", "r.txt:1: '\\x1b[2J' is not"),
         ("alpha".encode("utf-16"), "r.txt:1: the text is not UTF-8"),
@@ -104,7 +105,7 @@ def test_deep_imports_what_a_file_names(env):
         ("alpha\n# é".encode("cp1252"), "r.txt:2: the text is not UTF-8"),
         (b"#" * (17 << 20), "over 16 MiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_requirements_file_is_refused_with_the_place(env, content, message):
     (env.work / "r.txt").write_bytes(content)

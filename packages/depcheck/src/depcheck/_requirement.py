@@ -49,7 +49,10 @@ class Requirement:
         return self._specifier
 
     def applies(self, extra: str = "") -> bool:
-        return self.marker is None or self.marker.evaluate({"extra": extra})
+        try:
+            return self.marker is None or self.marker.evaluate({"extra": extra})
+        except (KeyError, ValueError) as error:
+            raise self._malformed(f"Its marker can't be evaluated ({error})") from None
 
     def allows(self, version: str | None) -> bool:
         if not self.specifier:

@@ -97,7 +97,7 @@ def _requirement(option: str, value: str) -> str:
 
 def _distribution_at(location: str) -> str:
     if egg := re.search(r"[#&]egg=([^&\s]+)", location):
-        return egg[1]
+        return re.sub(r"-\d+\.\d.*", "", egg[1])  # Older tools add a version.
     if wheel := re.search(r"([^/\\]+\.whl)(\[.*\])?([?#].*)?$", location):
         try:
             name, version, *_ = parse_wheel_filename(wheel[1].replace("%2B", "+"))
