@@ -17,7 +17,6 @@ from nox.project import load_toml
 from packaging.requirements import Requirement
 
 import ckptio
-from testkit.cluster import local_ray
 from testkit.kill import Child, run_python, run_ranks
 from testkit.manual import PAGES, PUBLISHED, ROOT, blocks_in, code_blocks
 
@@ -26,6 +25,15 @@ OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchda
 OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib", "transformers": "accelerate"}
 OPTIONAL |= {"accelerate": "accelerate", "peft": "peft"}
 INSTALLING, TUTORIAL = ROOT / "docs/installing.md", ROOT / "docs/tutorial.md"
+# Not in pytest's own process, where Ray's native code can crash the children that later tests fork.
+BESIDE_A_RAY = """
+import os, subprocess, sys
+from testkit.cluster import local_ray
+
+with local_ray(cpus=1, quiet=True):
+    os.environ["RAY_ADDRESS"] = sys.modules["ray"].get_runtime_context().gcs_address
+    subprocess.check_call([sys.executable, sys.argv[1]])
+"""
 
 
 def pages_with(language, but=None):
@@ -36,15 +44,6 @@ def pages_with(language, but=None):
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def running_ray(monkeypatch):
-    with local_ray(cpus=1, quiet=True):
-        address = importlib.import_module("ray").get_runtime_context().gcs_address
-        with monkeypatch.context() as patch:
-            patch.setenv("RAY_ADDRESS", address)
-            yield
 
 
 def provide_bucket(request):
@@ -87,15 +86,14 @@ def test_a_pages_python_runs(page, tmp_path, request):
             pytest.importorskip(OPTIONAL[name])
     if "s3://" in code:
         provide_bucket(request)
-    if 'ray.init("auto")' in code:
-        request.getfixturevalue("running_ray")
     if "group.WORLD" in code:
         lines = "from testkit import kill", "kill.join_ranks()", code, "kill.leave_ranks()"
         (tmp_path / "page.py").write_text("\n".join(lines))
         outputs = run_ranks(2, "page.py")
     else:
         (tmp_path / "page.py").write_text(code)
-        outputs = [run_python("page.py")]
+        starter = ["-c", BESIDE_A_RAY] if 'ray.init("auto")' in code else []
+        outputs = [run_python(*starter, "page.py")]
     assert all("reached the end" in output for output in outputs)
 
 
