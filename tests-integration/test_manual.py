@@ -166,7 +166,8 @@ def test_the_page_for_library_authors_keeps_its_types():
 def test_the_docstrings_examples_run(package):
     if package == "tunecb":
         pytest.importorskip("ray")
-    names = {"torch": torch, **vars(importlib.import_module(package))}
+    top = importlib.import_module(package)
+    names = {"torch": torch} | {name: getattr(top, name) for name in top.__all__}
     runner, source = doctest.DocTestRunner(), ROOT / "packages" / package / "src"
     for path in source.rglob("*.py"):
         # Exports name their public module, so doctest's finder would pass over them.
