@@ -513,3 +513,10 @@ def test_metadata_is_read_however_it_was_saved(env, rewrite):
     for file in info.rename(info.with_name("other.dist-info")).iterdir():
         file.write_bytes(rewrite(file.read_text()))
     assert env.facts("odd>=1", "other", "odd[x]") == [(None, "1.5")] * 2 + [("missing", "1.5")]
+
+
+def test_a_file_that_is_gone_does_not_pass_for_an_empty_one(env):
+    env.add("twice", "1.0", {"twice/__init__.py": "", "twice/dropped.py": ""})
+    (env.site / "twice/dropped.py").unlink()
+    os.utime(env.add("twice", "2.0", {"twice/__init__.py": ""}), (0, 0))
+    assert env.facts("twice") == [(None, "2.0")]

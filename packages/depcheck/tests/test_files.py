@@ -195,3 +195,9 @@ def test_a_bad_project_is_refused_with_the_place(env, text, message):
     write_files(env.work, {"pyproject.toml": text})
     done = depcheck(env, "--project", ".")
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_a_requirement_for_another_platform_does_not_hide_its_missing_twin(env):
+    twins = ["absent; os_name != 'none'", "absent; os_name == 'none'"]
+    write_files(env.work, {"pyproject.toml": f"project.optional-dependencies.x = {twins}"})
+    assert "extra x   no      absent\n" in depcheck(env, "--project", ".").stdout

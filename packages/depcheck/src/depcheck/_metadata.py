@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from depcheck._files import read_bytes, read_lines, read_text
+from depcheck._files import read_bytes, read_lines, read_text, traversable
 from depcheck._names import normalize
 
 
@@ -134,7 +134,8 @@ def has_digest(path: str, digest: str) -> bool:
     import hashlib
 
     algorithm, _, expected = digest.partition("=")
-    if algorithm not in hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}:
+    known = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
+    if algorithm not in known or not traversable(path).is_file():
         return False
     found = hashlib.new(algorithm, read_bytes(path), usedforsecurity=False).digest()
     encoded = binascii.b2a_base64(found).decode().rstrip("=\n").replace("+", "-").replace("/", "_")

@@ -109,4 +109,5 @@ class Project:
 
 
 def _unique(*findings: Finding) -> list[Finding]:
-    return list({each.text: each for each in findings}.values())
+    # The text has no marker, so the same text may be needed here once and not needed once.
+    return list({(each.text, each.fails): each for each in findings}.values())
