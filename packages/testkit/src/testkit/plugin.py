@@ -27,6 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --device=cuda")
     config.addinivalue_line("markers", "slow: left out of `nox -s quick`")
     config.addinivalue_line("markers", "compat: runs on the oldest torch even if it is slow")
+    config.option.loadscopereorder = False  # Or pytest-xdist would undo the order set below.
     if not config.pluginmanager.hasplugin("xdist"):
         config.addinivalue_line("markers", "xdist_group: has an effect only with pytest-xdist")
     if config.getoption("device") == "cuda":
@@ -49,6 +50,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if config.getoption("device") != "cuda":
         config.hook.pytest_deselected(items=[item for item in items if _needs_gpu(item)])
         items[:] = [item for item in items if not _needs_gpu(item)]
+    # Once Ray has run in a process, its native code can crash the children that the process forks.
+    items.sort(key=lambda item: pytest.mark.xdist_group("ray").mark in item.iter_markers())
 
 
 @pytest.hookimpl(wrapper=True)
