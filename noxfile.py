@@ -110,9 +110,8 @@ def install(
     editables = (f"--editable={package}" for package in PACKAGES)
     # Name torch again, or a dependency that wants a newer one would replace it.
     session.install(torch, "--no-compile", *options, *group(group_name), *editables)
-    if group_name.startswith(
-        "test"
-    ):  # Its schedulers need no torchvision, which may not fit torch.
+    if group_name.startswith("test"):
+        # Its schedulers need no torchvision, which may not fit torch.
         session.install("--no-compile", "--no-deps", "timm")
 
 
@@ -186,9 +185,8 @@ def tests_cuda(session: nox.Session, torch: str) -> None:
     """Run the suites on the GPU, with the tests that only a GPU can run."""
     if ON_THE_CPU not in session.posargs and not has_gpu():
         session.error(NO_GPU)
-    install(
-        session, "test" if torch == CUDA_TORCHES[0] else "test-recent", f"torch==={torch}"
-    )  # `==` would also accept a `+cpu` build.
+    # `==` would also accept a `+cpu` build.
+    install(session, "test" if torch == CUDA_TORCHES[0] else "test-recent", f"torch==={torch}")
     pytest(session, "--device=cuda", *WITHOUT_REPOSITORY)
 
 

@@ -159,9 +159,7 @@ class LongRun(RuleBasedStateMachine):
         if milestones := [step for step in self.committed if step % KEEP_EVERY == 0]:
             self.end_following()
             REMOTE.is_down = False
-            if (
-                has_outage
-            ):  # Then the mirror has later steps, and does not learn that they are stale.
+            if has_outage:  # The mirror then has later steps, and never learns they are stale.
                 self.save(2, waits=True)
                 self.close_and_restart()
             self.serials = self.call("restore", step := milestones[choice % len(milestones)])

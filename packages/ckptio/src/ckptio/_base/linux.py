@@ -88,10 +88,8 @@ class Mapping:
         assert libc
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0)
-        self.address, self.size = (
-            _checked(libc.mmap(None, size, protection, flags, fd, offset)),
-            size,
-        )
+        self.address = _checked(libc.mmap(None, size, protection, flags, fd, offset))
+        self.size = size
         self._libc, self._unmap = libc, weakref.finalize(self, libc.munmap, self.address, size)
         self._unmap.atexit = False
 

@@ -91,9 +91,8 @@ def _inspect(options: argparse.Namespace) -> int:
     """Show a checkpoint's keys, shapes, dtypes, sizes and metrics."""
     from ckptio._cli import checkpoints, inspect
 
-    with checkpoints.open_contents(
-        found := checkpoints.choose(options.file, options.step)
-    ) as contents:
+    found = checkpoints.choose(options.file, options.step)
+    with checkpoints.open_contents(found) as contents:
         inspect.show(contents, checkpoints.metrics_of(found), options.depth, in_json=options.json)
     return FINE
 

@@ -14,6 +14,7 @@ from ckptio._training import ddp
 from ckptio._training.loader import ResumableLoader
 from ckptio._training.restore.optimizers import keeping_saved_dtypes
 from ckptio._training.rng import RNGState
+from ckptio._training.stateful_loader import keeps_its_order
 
 _VERSION = 1
 
@@ -208,10 +209,7 @@ def _forgets_its_order(sampler: Any) -> bool:
     """Tell whether a sampler would draw a new order for the rest of an interrupted epoch."""
     if (inner := wrapped_sampler(sampler)) is not None:
         return hasattr(inner, "generator")
-    # torchdata's own sampler keeps its state in its iterator.
-    is_stateful = hasattr(sampler, "state_dict") or type(sampler).__module__.startswith(
-        "torchdata."
-    )
+    is_stateful = hasattr(sampler, "state_dict") or keeps_its_order([sampler])
     return hasattr(sampler, "generator") and not is_stateful
 
 

@@ -129,9 +129,8 @@ def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
     # Callbacks come before the module, except for the monitoring ones at the end of an epoch.
     call = next(_locals_of_calls("_call_callback_hooks"), {})
     running = None if call.get("monitoring_callbacks") else call.get("hook_name")
-    hooks = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}.get(
-        stage, []
-    )
+    following = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}
+    hooks = following.get(stage, [])
     if (stage, running) in {
         (EPOCH_END, "on_train_epoch_end"),
         (VALIDATION_END, "on_validation_epoch_end"),

@@ -16,9 +16,8 @@ def pin(memory: torch.Tensor, device: torch.device, owner: object) -> None:
 
     torch's pinned allocator would round up to a power of two, and keep the memory.
     """
-    memory[
-        :: mmap.PAGESIZE
-    ].zero_()  # The driver would fault the pages in one by one, under a lock.
+    # The driver would fault the pages in one by one, under a lock.
+    memory[:: mmap.PAGESIZE].zero_()
     runtime = torch.cuda.cudart()
     with torch.cuda.device(device):  # Or this thread would make a context on GPU 0.
         status = runtime.cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)

@@ -34,9 +34,8 @@ def restore_newest(
             problem = (
                 f"has steps {listing.numbers()}, and all are damaged. To start afresh, move them."
             )
-            raise unreadable(str(run.folders[copies[0].place].store), problem) from errors[
-                copies[0]
-            ]
+            folder = run.folders[copies[0].place].store
+            raise unreadable(str(folder), problem) from errors[copies[0]]
         try:
             restore(copy)
             return listing, copy

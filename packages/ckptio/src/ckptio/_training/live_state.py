@@ -124,9 +124,7 @@ def storages_held(state: Mapping[str, Any]) -> set[object]:
     found = set()
     for value in state.values():
         if not is_loader(value):  # Asking for its state would start its workers.
-            with contextlib.suppress(
-                Exception
-            ):  # Some objects have no state before their first use.
+            with contextlib.suppress(Exception):  # Some have no state before their first use.
                 found |= storages_in(_state_of(value))
     return found
 

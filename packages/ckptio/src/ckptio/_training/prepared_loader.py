@@ -83,10 +83,8 @@ def load(loader: Prepared, saved: Any, rngs: Sequence[RNGState]) -> None:
     if stateful_loader.has_finished(saved):
         stateful_loader.start_iterator(inner)  # It may draw an order, which must not count.
     if recorder:
-        recorder.start, recorder.is_replaying = (
-            own["order"],
-            not stateful_loader.has_finished(saved),
-        )
+        recorder.start = own["order"]
+        recorder.is_replaying = not stateful_loader.has_finished(saved)
         for generator, state in zip(recorder.generators, own["generators"], strict=False):
             generator.set_state(state.cpu())
 

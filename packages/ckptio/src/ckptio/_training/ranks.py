@@ -102,10 +102,8 @@ class Ranks:
         # Not `new_group`, which ranks outside the user's group would have to call too.
         store: Any = self._store
         number = store.add(f"ckptio/groups-of-rank-{self.rank}", 1)
-        keys, timeout = (
-            dist.PrefixStore(f"ckptio/{number}", store),
-            max(self._timeout, store.timeout),
-        )
+        keys = dist.PrefixStore(f"ckptio/{number}", store)
+        timeout = max(self._timeout, store.timeout)
         try:
             return dist.ProcessGroupGloo(keys, self.rank, self.size, timeout)
         except RuntimeError as error:

@@ -43,9 +43,8 @@ class _Pickler(pickle.Pickler):
             )
             return MARKER
         if obj is OrderedDict or (kind is tuple and not (obj and id(obj) in self._tuples)):
-            self._tuples[id(obj)] = (
-                obj  # One that comes again may contain itself, which is refused.
-            )
+            # One that comes again may contain itself, which is refused.
+            self._tuples[id(obj)] = obj
             return None
         if isinstance(obj, torch.UntypedStorage):
             return self._identify(obj, torch.uint8, torch.UntypedStorage)

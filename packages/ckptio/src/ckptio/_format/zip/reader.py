@@ -140,10 +140,7 @@ class Reader:
                 part = None if view is None else view[start - first : end - first]
                 parts.append((self._pool.submit(read, part, start, end), end - start))
             pending.append((record, parts))
-        for (
-            _,
-            parts,
-        ) in pending:  # Take part, and don't wait while there is work that has not begun.
+        for _, parts in pending:  # Take part, and don't wait while there is work left.
             for task, _ in parts:
                 task.run()
         for record, parts in pending:

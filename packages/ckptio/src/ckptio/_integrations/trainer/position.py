@@ -37,9 +37,7 @@ class Position:
         self._no_loader_reason = "the Trainer's class has a training loop of its own"
         self._epoch = self._batches = self._epoch_length = 0
         self._is_over = False  # Whether the epoch has no more batches.
-        self._has_ended = (
-            False  # Whether the Trainer has run the end of an epoch that is cut short.
-        )
+        self._has_ended = False  # Whether the Trainer has ended an epoch that is cut short.
         self._rng_at_cut: dict[str, Any] | None = None
         if folder and os.path.exists(file := os.path.join(folder, RESUME_STATE)):
             self._saved = saved = load(file, "cpu")

@@ -119,10 +119,8 @@ class Training:
     def save(self, write: Callable[[], None], *, is_extended: bool) -> None:
         is_read = self._ranks.any(is_extended or self._has_reader())
         state = self.position.collect()
-        self._saved_step, self._rng_at_save = (
-            self._trainer.state.global_step,
-            RNGState().state_dict(),
-        )
+        self._saved_step = self._trainer.state.global_step
+        self._rng_at_save = RNGState().state_dict()
         self.saver.save(write, state, is_read=is_read, is_extended=is_extended)
 
     def path(self, step: int) -> str:
