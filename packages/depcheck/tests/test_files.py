@@ -83,6 +83,20 @@ def test_the_fix_installs_from_the_file_and_so_from_its_index(env, tmp_path):
     assert depcheck(env, "-r", "my list.txt").returncode == 0
 
 
+def test_the_fix_for_a_damaged_package_reinstalls_the_file(env):
+    env.offer("damaged", "1.0")
+    write_files(env.work, {"r.txt": "damaged"})
+
+    def run_the_fix():
+        (fix,) = depcheck(env, "-r", "r.txt").stdout.split("Run: ")[1:]
+        subprocess.run(fix, shell=True, check=True, cwd=env.work, env=env.variables)
+
+    run_the_fix()
+    (env.site / "damaged" / "__init__.py").unlink()
+    run_the_fix()
+    assert depcheck(env, "-r", "r.txt", "--deep").returncode == 0
+
+
 def test_deep_imports_what_a_file_names(env):
     env.add("sick", files={"unwell.py": "raise OSError('no driver')"})
     write_files(env.work, {"r.txt": "sick"})
@@ -177,6 +191,12 @@ def test_dependencies_that_only_a_build_knows_are_listed_as_such(env):
     output = depcheck(env, "--project", ".").stdout
     assert "dependencies was not checked: the build computes them" in output
     assert "extra x   unknown" in output
+
+
+def test_poetrys_own_table_is_listed_as_not_checked(env):
+    text = "[tool.poetry.dependencies]\nabsent = '*'\n[dependency-groups]\nlint = []"
+    write_files(env.work, {"pyproject.toml": text})
+    assert "not checked: the format is Poetry's" in depcheck(env, "--project", ".").stdout
 
 
 @pytest.mark.parametrize(

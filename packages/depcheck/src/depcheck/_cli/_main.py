@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -74,16 +73,13 @@ def _run(options: argparse.Namespace) -> tuple[str, bool]:
         return report(options.report), bool(installed(options.report) or check(options.report))
     if options.project:
         project = Project(options.project, deep=options.deep)
-        findings, data, text = (
-            project.dependencies,
-            project_as_json(project),
-            project_as_text(project),
-        )
+        findings = project.dependencies
+        text = project_as_json(project) if options.json else project_as_text(project)
     else:
         findings = [_check_argument(each, options.deep) for each in options.requirements]
         findings += check_files(options.files, deep=options.deep)
-        data, text = findings_as_json(findings), findings_as_text(findings)
-    return json.dumps(data, indent=2) if options.json else text, not any(f.fails for f in findings)
+        text = findings_as_json(findings) if options.json else findings_as_text(findings)
+    return text, not any(each.fails for each in findings)
 
 
 def _check_argument(requirement: str, deep: bool) -> Finding:

@@ -1,7 +1,7 @@
 """Format the command's findings as text and as JSON."""
 
+import json
 from collections.abc import Iterator
-from typing import Any
 
 from depcheck._cli._declared import Finding
 from depcheck._cli._project import Project
@@ -25,16 +25,17 @@ def project_as_text(project: Project) -> str:
     return "\n\n".join([*required, *options, *_explanations(project.dependencies)])
 
 
-def findings_as_json(findings: list[Finding]) -> Any:
-    return [_as_json(each) for each in findings]
+def findings_as_json(findings: list[Finding]) -> str:
+    return json.dumps(_all_as_json(findings), indent=2)
 
 
-def project_as_json(project: Project) -> Any:
-    return {
-        "dependencies": findings_as_json(project.dependencies),
-        "extras": {name: findings_as_json(each) for name, each in project.extras.items()},
-        "groups": {name: findings_as_json(each) for name, each in project.groups.items()},
+def project_as_json(project: Project) -> str:
+    parts = {
+        "dependencies": _all_as_json(project.dependencies),
+        "extras": {name: _all_as_json(each) for name, each in project.extras.items()},
+        "groups": {name: _all_as_json(each) for name, each in project.groups.items()},
     }
+    return json.dumps(parts, indent=2)
 
 
 def _table_of(findings: list[Finding]) -> str:
@@ -69,6 +70,10 @@ def _message(finding: Finding) -> str:
         if problem
         else str(finding.status)
     )
+
+
+def _all_as_json(findings: list[Finding]) -> list[dict[str, object]]:
+    return [_as_json(each) for each in findings]
 
 
 def _as_json(finding: Finding) -> dict[str, object]:

@@ -31,9 +31,10 @@ def check_files(paths: list[Path], *, deep: bool) -> list[Finding]:
 
 def _with_fix_from(path: Path, finding: Finding) -> Finding:
     """Install from the file. It may name a private index, and a name there may not be public."""
-    if finding.status is None or finding.fix is None:
+    problem = None if finding.status is None else finding.status._problem
+    if not (problem and problem.remedy):
         return finding
-    is_broken = finding.status.reason == "broken" and "--force-reinstall" in finding.fix
+    is_broken = problem.remedy[0] == "reinstall"  # An upgrade would move all that the file names.
     return finding._replace(fix=command_for_file("reinstall" if is_broken else "install", path))
 
 
