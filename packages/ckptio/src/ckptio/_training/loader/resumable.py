@@ -55,10 +55,6 @@ class ResumableLoader:
         ([tensor([2, 3]), tensor([4, 5])], 1)
     """
 
-    # The manager gives each rank its own state if there is one, and otherwise rank 0's.
-    _is_per_rank = True
-    _handles_other_ranks = True
-
     def __init__(self, loader: DataLoader[Any], *, seed: int | None = None) -> None:
         self._given = prepared(loader) or Prepared(loader)
         _check_loader(loader := self._given.own_share())
