@@ -178,12 +178,6 @@ def main(folder):
     del weights, state
     fine_tune(report, folder)
 
-    if weights := workloads.gpu_weights():
-        pauses(report, "GPT-2 on the GPU", weights, folder, ["a"])
-        state = workloads.with_adamw(workloads.holding(weights))
-        managers_pause(report, "GPT-2 with AdamW on the GPU", state, folder)
-        fine_tune(report, folder, "cuda")
-
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")

@@ -51,7 +51,7 @@ def asking(report, folder):
     )
 
 
-def lora(report, title, place, device):
+def lora(report, title, place, device="cpu"):
     """Time whole saves, each to its commit."""
     base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     model = peft.get_peft_model(base, peft.LoraConfig(fan_in_fan_out=True)).to(device)
@@ -92,11 +92,10 @@ def main():
         steps_kept(report, folder)
         asking(report, folder)
         command(report, folder)
-        for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-            lora(report, f"from {device} to the disk", str(folder / device), device)
+        lora(report, "to the disk", str(folder / "lora"))
         if S3Server.is_installed():
             with S3Server(folder / "s3") as server:
-                lora(report, "to MinIO", server.new_bucket(), "cpu")
+                lora(report, "to MinIO", server.new_bucket())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptio
 from testkit.bench import Report, empty, peak_anonymous_memory, set_cached
-from testkit.workloads import gpt2_weights, gpu_weights, holding, with_adamw
+from testkit.workloads import gpt2_weights, holding, with_adamw
 
 TORCH = "torch.load and load_state_dict"
 
@@ -53,11 +53,9 @@ def restores(report, title, state, folder, rounds):
 
 
 def main(folder):
-    report = Report()
-    for title, weights in ("GPT-2", gpt2_weights()), ("GPT-2 on the GPU", gpu_weights()):
-        if weights:
-            restores(report, title, {"model": (model := holding(weights))}, folder, rounds=5)
-            restores(report, f"{title}, with AdamW", with_adamw(model), folder, rounds=3)
+    report, model = Report(), holding(gpt2_weights())
+    restores(report, "GPT-2", {"model": model}, folder, rounds=5)
+    restores(report, "GPT-2, with AdamW", with_adamw(model), folder, rounds=3)
 
 
 if __name__ == "__main__":

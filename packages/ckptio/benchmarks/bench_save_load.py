@@ -14,7 +14,7 @@ from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
 
 import ckptio
 from testkit.bench import Report, empty, extra_memory, race, set_cached
-from testkit.workloads import bare_writing, copying, gpt2_weights, gpu_weights, many_tensors
+from testkit.workloads import bare_writing, copying, gpt2_weights, many_tensors
 
 COPY, BARE = "one memory copy", ["bare buffered write, synced", "bare direct write, synced"]
 
@@ -102,11 +102,6 @@ def main(path):
     scaling(report, "2,000 and 20,000 tensors", many_tensors(2_000), state, path)
     small, large = many_tensors(50, 4_000_000), many_tensors(50, 40_000_000)
     scaling(report, "200 MB and 2 GB", small, large, path)
-
-    if state := gpu_weights():
-        saves(report, "GPT-2 on the GPU", state, path)
-        for is_cached in True, False:
-            loads(report, "GPT-2 on the GPU", state, path, is_cached=is_cached)
 
 
 if __name__ == "__main__":

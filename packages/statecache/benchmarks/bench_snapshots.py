@@ -11,14 +11,7 @@ from monai.utils import StateCacher as MonaiCacher
 
 from statecache import SpikeGuard, StateCacher
 from testkit.bench import Report, race
-from testkit.workloads import (
-    bare_writing,
-    copying,
-    gpt2_weights,
-    gpu_weights,
-    holding,
-    many_tensors,
-)
+from testkit.workloads import bare_writing, copying, gpt2_weights, holding, many_tensors
 
 COPY = "one memory copy"
 
@@ -79,10 +72,6 @@ def main():
     guard, losses = SpikeGuard(torch.zeros(1), every=10**9), (torch.rand(100_000) + 1).tolist()
     seconds = race({"observe": lambda: sum(map(guard.observe, losses))})["observe"]
     report.at_most("SpikeGuard between snapshots, µs a step", 1e6 * seconds / len(losses), 20)
-
-    if weights := gpu_weights():
-        title = "GPT-2 on the GPU, where MONAI and deepcopy keep their copies"
-        measure(report, title, holding(weights), in_memory=True)
 
 
 if __name__ == "__main__":

@@ -151,9 +151,14 @@ def describe_machine() -> str:
 
 
 class Report:
-    """Prints a benchmark's figures, and whether each target holds."""
+    """Prints a benchmark's figures, and whether each target holds.
 
-    def __init__(self) -> None:
+    Args:
+        is_brief: Whether a race has only three rounds, and none back to back.
+    """
+
+    def __init__(self, *, is_brief: bool = False) -> None:
+        self._is_brief = is_brief
         self._print(describe_machine())
 
     def times(self, title: str, seconds: Mapping[str, float]) -> None:
@@ -168,15 +173,17 @@ class Report:
         before: Job = lambda: None,
     ) -> dict[str, Timing]:
         """Time the contenders after gaps and back to back, print both, and return the first."""
-        real = race_after_gaps(contenders, rounds=rounds, before=before)
-        self.columns(title, real, race(contenders, rounds=min(rounds, 3), before=before))
+        real = race_after_gaps(contenders, rounds=3 if self._is_brief else rounds, before=before)
+        repeated = {} if self._is_brief else race(contenders, rounds=min(rounds, 3), before=before)
+        self.columns(title, real, repeated)
         return real
 
     def columns(
         self, title: str, real: Mapping[str, Timing], repeated: Mapping[str, float]
     ) -> None:
         rows = {
-            name: f"{wall:11.3f} {f'±{spread:.0%}':>7} {cpu:7.3f} {repeated[name]:13.3f}"
+            name: f"{wall:11.3f} {f'±{spread:.0%}':>7} {cpu:7.3f} "
+            + (f"{repeated[name]:13.3f}" if repeated else " " * 13)
             for name, (wall, cpu, spread) in real.items()
         }
         self.figures(title, {"seconds": "after a gap  spread     CPU  back to back", **rows})

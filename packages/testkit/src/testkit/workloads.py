@@ -20,10 +20,7 @@ def gpt2_weights() -> dict[str, torch.Tensor]:
     return {name: t.clone() for name, t in tensors.items() if not name.endswith(".attn.bias")}
 
 
-def gpu_weights() -> dict[str, torch.Tensor] | None:
-    """Return GPT-2's weights on the GPU, if there is one."""
-    if not torch.cuda.is_available():
-        return None
+def gpu_weights() -> dict[str, torch.Tensor]:
     return {name: tensor.cuda() for name, tensor in gpt2_weights().items()}
 
 
