@@ -109,6 +109,16 @@ def test_a_parameter_that_shares_its_storage_with_a_buffer_is_copied_at_once(gat
         assert not torch.load(manager.path(1))["model"]["count"].any()
 
 
+def test_an_optimizer_that_a_cuda_graph_may_replay_is_copied_at_once(gate, path):
+    weight = nn.Parameter(torch.zeros(80_000))
+    state = {"weight": weight, "optimizer": torch.optim.Adam([weight], capturable=True)}
+    with ckptio.CheckpointManager(path, overlap=True) as manager:
+        manager.save(1, state)
+        weight.data.add_(1)  # As in a replay, no hook runs and no version counter moves.
+        gate.set()
+        assert not torch.load(manager.path(1))["weight"].any()
+
+
 @pytest.mark.compat
 def test_closing_removes_the_hook_and_a_pickled_manager_keeps_the_setting(path):
     state = make_state("cpu")

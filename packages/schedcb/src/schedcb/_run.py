@@ -20,6 +20,7 @@ from schedcb._groups import (
     changed_slots,
     hyperparameters,
     slots,
+    warn_if_captured,
     write,
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
@@ -269,6 +270,8 @@ class Run:
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_in_step = True
+        if self.spec.interval == "step" or self.is_warming_up:
+            warn_if_captured()
         if len(optimizer.param_groups) != len(self.initial_groups):
             self.add_new_groups()
 

@@ -162,7 +162,7 @@ def _run_and_kill(job: Job, at_tick: int, delay: float) -> None:
 
 @contextlib.contextmanager
 def start_ranks(count: int, *arguments: object, timeout: float = 180) -> Iterator[list[Child]]:
-    """Start `count` children, each of which calls `join_ranks` to form a gloo group."""
+    """Start `count` children, each of which calls `join_ranks` to form a group."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(
@@ -180,16 +180,17 @@ def run_ranks(count: int, *arguments: object) -> list[str]:
         return [child.output for child in children]
 
 
-def join_ranks() -> None:
+def join_ranks(backend: str = "gloo") -> None:
     """In a child of `start_ranks`: take the last argument, and join the group over loopback."""
     import torch.distributed as dist
 
     rank, count, store = sys.argv.pop().split(",", 2)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
     # With these, Lightning sees a group that is already running, and opens no port of its own.
     os.environ |= {"LOCAL_RANK": rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     dist.init_process_group(
-        "gloo", f"file://{store}", datetime.timedelta(seconds=90), int(count), int(rank)
+        backend, f"file://{store}", datetime.timedelta(seconds=90), int(count), int(rank)
     )
 
 

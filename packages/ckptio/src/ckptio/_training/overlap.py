@@ -26,7 +26,12 @@ class Overlap:
     def prepare(self, state: Mapping[str, Any]) -> "LateCopy":
         """Choose the tensors of `state` that a save may copy after it has returned."""
         self._settle()
-        optimizers = set(live_state.optimizers_in(state))
+        # A CUDA graph's replay runs no hook, so nothing would make that step wait.
+        optimizers = {
+            optimizer
+            for optimizer in live_state.optimizers_in(state)
+            if not any(group.get("capturable") for group in optimizer.param_groups)
+        }
         for optimizer in optimizers - self._hooks.keys():
             # It stays until `close`, since removing a hook while the hooks run is an error.
             hook = torch.compiler.disable(lambda *arguments: self._settle())

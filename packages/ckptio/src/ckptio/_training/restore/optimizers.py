@@ -114,7 +114,33 @@ def keeping_saved_dtypes(state: Mapping[str, Any]) -> Iterator[None]:
 
 def _load(optimizer: Optimizer, saved: Any) -> None:
     with torch.inference_mode(False):  # Or its next step could not update what it has copied.
+        before = _dicts(optimizer)
         optimizer.load_state_dict(saved)
+        _keep_gpu_tensors(before, _dicts(optimizer))
+
+
+def _dicts(optimizer: Optimizer) -> dict[object, Any]:
+    """Return the param groups by number, and each parameter's state."""
+    found = {**children(optimizer.param_groups), **children(getattr(optimizer, "state", None))}
+    return {owner: each for owner, each in found.items() if isinstance(each, dict)}
+
+
+def _keep_gpu_tensors(before: dict[object, Any], after: dict[object, Any]) -> None:
+    """Move the loaded values into the tensors that they replace, which a CUDA graph may use."""
+    sources: dict[torch.Tensor, torch.Tensor] = {}  # Groups may share one tensor as their rate.
+    for owner, loaded in after.items():
+        for key, old in before.get(owner, {}).items():
+            new = loaded.get(key)
+            if _is_interchangeable(old, new) and sources.setdefault(old, new) is new:
+                old.detach().copy_(new)
+                loaded[key] = old
+
+
+def _is_interchangeable(*values: Any) -> bool:
+    return (
+        all(type(v) is torch.Tensor and v.is_cuda and v.layout is torch.strided for v in values)
+        and len({(v.device, v.dtype, v.shape, v.stride()) for v in values}) == 1
+    )
 
 
 def _flat(optimizer: Optimizer) -> list[torch.Tensor]:
