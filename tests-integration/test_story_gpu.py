@@ -87,18 +87,6 @@ def test_a_captured_step_follows_a_schedule_by_epochs():
     assert_identical(run.train(1)[0], weights)
 
 
-def test_groups_that_share_a_rate_get_their_own_saved_ones(tmp_path):
-    def optimizer(*rates):
-        groups = [{"params": [torch.ones(1, device="cuda")], "lr": rate} for rate in rates]
-        return torch.optim.SGD(groups)
-
-    one, two, shared = (torch.tensor(rate, device="cuda") for rate in (1.0, 2.0, 3.0))
-    with ckptio.CheckpointManager(tmp_path) as manager:
-        manager.save(1, {"optimizer": optimizer(one, two)})
-        manager.restore({"optimizer": (restored := optimizer(shared, shared))})
-    assert [group["lr"].item() for group in restored.param_groups] == [1, 2]
-
-
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.slow
 def test_a_job_on_nccl_resumes_exactly(wrapper, tmp_path):

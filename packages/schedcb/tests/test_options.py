@@ -1,6 +1,8 @@
 """Steps that really happen, lengths, warm-up, `param=`, the added schedules and `simulate`."""
 
 import math
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -269,3 +271,16 @@ def test_plot_draws_the_simulated_values():
     assert plot(StepLR(1, 0.25), initial=1, epochs=2, ax=axes) is axes
     assert [list(line.get_ydata()) for line in axes.lines] == [[0.8, 0.4, 0.2], [1, 0.25]]
     pyplot.close(axes.figure)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"), [({}, 0), ({"interval": "step"}, 1), ({"warmup": 5}, 1)]
+)
+def test_only_a_schedule_that_needs_each_step_warns_of_a_capture(options, count, rig, monkeypatch):
+    (run := rig()).attach(ExponentialLR(0.5, **options))
+    capturing = SimpleNamespace(is_initialized=lambda: True, is_current_stream_capturing=lambda: 1)
+    monkeypatch.setattr("schedcb._groups.cuda", capturing)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run.optimizer.step()
+    assert sum("will not advance" in str(each.message) for each in caught) == count

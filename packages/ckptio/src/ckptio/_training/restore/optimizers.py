@@ -21,6 +21,8 @@ from ckptio._training import live_state
 from ckptio._training.restore.plan import Plan, describe, refused
 from ckptio._training.restore.wrappers import unwrapped
 
+_DEVICES_WITH_GRAPHS = {"cuda"}
+
 
 class Parameter(NamedTuple):
     """One parameter of an optimizer, as it is recorded. The name starts with its entry's."""
@@ -131,14 +133,15 @@ def _keep_gpu_tensors(before: dict[object, Any], after: dict[object, Any]) -> No
     for owner, loaded in after.items():
         for key, old in before.get(owner, {}).items():
             new = loaded.get(key)
-            if _is_interchangeable(old, new) and sources.setdefault(old, new) is new:
+            is_kept = _is_interchangeable(old, new) and old.device.type in _DEVICES_WITH_GRAPHS
+            if is_kept and sources.setdefault(old, new) is new:
                 old.detach().copy_(new)
                 loaded[key] = old
 
 
 def _is_interchangeable(*values: Any) -> bool:
     return (
-        all(type(v) is torch.Tensor and v.is_cuda and v.layout is torch.strided for v in values)
+        all(type(v) is torch.Tensor and v.layout is torch.strided for v in values)
         and len({(v.device, v.dtype, v.shape, v.stride()) for v in values}) == 1
     )
 
