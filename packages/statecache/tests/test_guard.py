@@ -11,7 +11,7 @@ from torch import nn
 
 from statecache import SpikeGuard, StateCacher
 from testkit.compare import assert_identical
-from testkit.kill import join_ranks, run_ranks
+from testkit.kill import join_ranks, leave_ranks, run_ranks
 
 
 def feed(guard, counter, losses):
@@ -150,4 +150,4 @@ if __name__ == "__main__":
     group, rank = torch.distributed.group.WORLD, torch.distributed.get_rank()
     guard = SpikeGuard(count := torch.zeros(()), every=10, process_group=group)
     print("landed:", feed(guard, count, [1.0 + rank] * 33 + [50.0 if rank else 1.0]))
-    torch.distributed.destroy_process_group()
+    leave_ranks()
