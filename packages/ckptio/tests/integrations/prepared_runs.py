@@ -1,9 +1,11 @@
 """Loops under accelerate and Fabric, which test_prepared.py runs here and on two ranks."""
 
+import contextlib
 import sys
 import warnings
 from pathlib import Path
 
+import accelerate
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -17,6 +19,8 @@ from testkit.compare import differences
 from testkit.kill import join_ranks, leave_ranks
 
 SAMPLES = 14
+# On several ranks, its stateful loader raises a KeyError if it has workers.
+HAS_WORKERS_BUG = accelerate.__version__.startswith("1.10.")
 
 
 class Points(Dataset):
@@ -31,8 +35,12 @@ class Points(Dataset):
 
 
 class Stream(IterableDataset):
+    def __init__(self, is_random):
+        self.is_random = is_random
+
     def __iter__(self):
-        return (Points(noise=True)[index] for index in torch.randperm(SAMPLES).tolist())
+        order = torch.randperm(SAMPLES).tolist() if self.is_random else range(SAMPLES)
+        return (Points(self.is_random)[index] for index in order)
 
 
 CASES = {
@@ -46,6 +54,13 @@ CASES = {
     "stateful, seedable": {"seedable": True},
     "stateful, torchdata's": {"kind": StatefulDataLoader},
 }
+# Stateful loaders of accelerate's, which are exact from some steps or from all.
+DOUBTFUL = {
+    "dispatched": {"dispatch": True},
+    "dispatched stream": {"stream": "fixed"},
+    "random stream": {"stream": True, "dispatch": False},
+    "fixed stream": {"stream": "fixed", "dispatch": False},
+}
 
 
 def build(framework, case, device="cpu"):
@@ -58,7 +73,7 @@ def build(framework, case, device="cpu"):
     kind = option(
         "kind", StatefulDataLoader if is_stateful and framework == "fabric" else DataLoader
     )
-    data = Stream() if option("stream") else Points(option("noise"))
+    data = Stream(option("stream") != "fixed") if option("stream") else Points(option("noise"))
     shuffle = option("shuffle", not option("stream"))
     loader = kind(data, batch_size=2, shuffle=shuffle, num_workers=option("workers", 0))
 
@@ -81,6 +96,7 @@ def build(framework, case, device="cpu"):
         config = DataLoaderConfiguration(
             use_stateful_dataloader=is_stateful,
             use_seedable_sampler=option("seedable", False),
+            dispatch_batches=option("dispatch"),
             data_seed=7,
         )
         accelerator = Accelerator(
@@ -148,12 +164,27 @@ def inexact_steps(framework, case, folder, device="cpu"):
     return inexact, seen[: len(seen) // 3]
 
 
+def check_warnings(case, folder, device="cpu"):
+    """Check that in the first epoch, and just after it, exactly the inexact resumes warn."""
+    expected, steps, _ = train("accelerate", case, folder, device=device)
+    for step in steps[: len(steps) // 2 + 1]:
+        is_exact = False
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", ".*resume exactly")
+            with contextlib.suppress(ValueError):  # A dispatcher refuses an empty loop.
+                outcome = train("accelerate", case, folder, resume=step, device=device)[0]
+                is_exact = not differences(outcome, expected)
+        assert any("resume exactly" in str(each.message) for each in caught) != is_exact, step
+
+
 def on_ranks(framework, folder):
     warnings.filterwarnings("error", ".*(resume exactly|bit for bit|bit-identical|sampler's order)")
     for name, case in CASES.items():
         if name in ("resumable", "stateful, in order"):
             continue
         if framework == "fabric" and case.keys() & {"stream", "seedable", "kind", "accumulate"}:
+            continue
+        if (framework, name) == ("accelerate", "stateful, workers") and HAS_WORKERS_BUG:
             continue
         inexact, seen = inexact_steps(framework, case, Path(folder, name))
         assert inexact == [], name
@@ -162,6 +193,8 @@ def on_ranks(framework, folder):
         dist.all_gather_object(everyone, [index for batch in seen for index in batch])
         assert {*everyone[0], *everyone[1]} == set(range(SAMPLES)), name
         assert len(everyone[0]) <= 8, name
+    for name, case in DOUBTFUL.items() if framework == "accelerate" else ():
+        check_warnings(case, Path(folder, name))
 
 
 if __name__ == "__main__":

@@ -30,8 +30,16 @@ def test_a_resume_from_inside_or_between_epochs_is_exact(framework, case, tmp_pa
     assert inexact_steps(framework, CASES[case], tmp_path, device)[0] == []
 
 
+@pytest.mark.parametrize("case", prepared_runs.DOUBTFUL)
+@pytest.mark.slow
+@pytest.mark.compat
+def test_a_dispatcher_or_a_stream_warns_exactly_where_it_is_inexact(case, tmp_path, device):
+    prepared_runs.check_warnings(prepared_runs.DOUBTFUL[case], tmp_path, device)
+
+
 @frameworks
 @pytest.mark.slow
+@pytest.mark.compat
 def test_on_two_ranks_too(framework, tmp_path):
     assert len(run_ranks(2, prepared_runs.__file__, framework, tmp_path)) == 2
 

@@ -66,9 +66,12 @@ def state_of(loader: Prepared) -> dict[str, Any]:
     recorder = _recorder(loader)
     state = stateful_loader.state_of(loader.inner)
     epoch, is_open = loader.place(has_finished=stateful_loader.has_finished(state))
+    is_last = False
     if is_open and loader.loads_ahead:
-        state = stateful_loader.unfinished(loader.wrapper.state_dict())
+        state, is_last = loader.state_in_loop()
+        state = stateful_loader.unfinished(state)
     own: dict[str, Any] = {"epoch": epoch, "is_open": is_open, "order": recorder and recorder.start}
+    own["is_last"] = is_last
     own["generators"] = [each.get_state() for each in recorder.generators] if recorder else []
     return dict(state) | {_KEY: own}
 
@@ -78,7 +81,7 @@ def load(loader: Prepared, saved: Any, rngs: Sequence[RNGState]) -> None:
     if not (own := _own_part(saved)):
         stateful_loader.load(inner, saved, rngs)
         return
-    loader.go_to(own["epoch"], is_used_up=own["is_open"] and stateful_loader.is_last(inner, saved))
+    loader.go_to(own["epoch"], is_used_up=_is_used_up(loader, saved))
     stateful_loader.load(inner, saved, rngs)
     if stateful_loader.has_finished(saved):
         stateful_loader.start_iterator(inner)  # It may draw an order, which must not count.
@@ -92,6 +95,14 @@ def load(loader: Prepared, saved: Any, rngs: Sequence[RNGState]) -> None:
 def inexact_reason(loader: Prepared, saved: Any, rngs: Sequence[RNGState]) -> str | None:
     if not (own := _own_part(saved)):
         return "it was saved without its epoch and its order."
+    is_used_up, (rank, ranks) = _is_used_up(loader, saved), layout.rank_of(loader.inner)
+    if loader.is_dispatcher and (is_used_up or (ranks > 1 and own["epoch"] and not own["is_open"])):
+        return (
+            "accelerate's dispatch_batches, which is its default for an iterable dataset, can't go "
+            "on from the end of an epoch. Pass dispatch_batches=False."
+        )
+    if loader.is_dispatcher and rank:
+        return None  # It reads nothing.
     recorder = _recorder(loader)
     if recorder and own["is_open"] and not own["order"]:
         return (
@@ -99,9 +110,16 @@ def inexact_reason(loader: Prepared, saved: Any, rngs: Sequence[RNGState]) -> st
             "the loop, also in the first run."
         )
     is_settled = bool(recorder) or any(map(is_seeded_by_epoch, layout.samplers(loader.inner)))
+    is_ahead = loader.loads_ahead and own["is_open"] and not is_used_up
     return stateful_loader.inexact_reason(
-        loader.inner, saved, rngs, is_order_known=is_settled, loads_ahead=loader.loads_ahead
+        loader.inner, saved, rngs, is_order_known=is_settled, is_ahead=is_ahead
     )
+
+
+def _is_used_up(loader: Prepared, saved: Any) -> bool:
+    """Tell whether the state is from inside a loop, at its last batch."""
+    own = saved[_KEY]
+    return bool(own["is_open"] and own.get("is_last", stateful_loader.is_last(loader.inner, saved)))
 
 
 def _own_part(saved: Any) -> Any:

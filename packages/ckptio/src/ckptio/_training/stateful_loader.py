@@ -5,6 +5,7 @@ It has every private name of torchdata that ckptio uses. They were checked again
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -83,11 +84,14 @@ def inexact_reason(
     rngs: Sequence[RNGState],
     *,
     is_order_known: bool = False,
-    loads_ahead: bool = False,
+    is_ahead: bool = False,
 ) -> str | None:
     """Say why the batches after a restore will differ from the saved run's, if that can be seen."""
-    is_known = "next_iter_state" in vars(loader) and isinstance(saved, dict)
-    if not is_known or isinstance(loader.dataset, IterableDataset):
+    if "next_iter_state" not in vars(loader) or not isinstance(saved, dict):
+        return None
+    if is_ahead and not loader.num_workers and _has_random_workers(loader):
+        return f"its samples are random, and accelerate had loaded a batch ahead. {_ADVICE}"
+    if isinstance(loader.dataset, IterableDataset):
         return None
     done = _batches_done(saved)
     is_mid_epoch = done > 0 and not (has_finished(saved) or is_last(loader, saved))
@@ -102,8 +106,6 @@ def inexact_reason(
     workers_have_drawn = is_mid_epoch or (done > 0 and loader.persistent_workers)
     if loader.num_workers and workers_have_drawn and _has_random_workers(loader):
         return f"its workers draw random numbers, and their generators can't be saved. {_ADVICE}"
-    if loads_ahead and is_mid_epoch and not loader.num_workers and _has_random_workers(loader):
-        return f"its samples are random, and accelerate had loaded a batch ahead. {_ADVICE}"
     return None
 
 
@@ -142,15 +144,19 @@ def _has_random_workers(loader: Any) -> bool:
     """
     probe = _WorkerProbe(loader.worker_init_fn, loader.collate_fn)
     with contextlib.suppress(Exception):  # The dataset's keys need not be numbers from 0.
-        samples = range(min(len(loader.dataset), _PROBED_SAMPLES))
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        count = _PROBED_SAMPLES if is_stream else min(len(loader.dataset), _PROBED_SAMPLES)
+        is_batched = loader.batch_sampler is not None
         options: dict[str, Any] = {
-            "batch_size": None if loader.batch_sampler is None else len(samples),
+            "batch_size": count if is_batched else None,
+            "sampler": None if is_stream else range(count),
             "multiprocessing_context": loader.multiprocessing_context,
             "worker_init_fn": probe.start,
             "collate_fn": probe.has_drawn,
             "generator": torch.Generator(),
         }
-        return any(DataLoader(loader.dataset, sampler=samples, num_workers=1, **options))
+        answers = DataLoader(loader.dataset, num_workers=1, **options)
+        return any(itertools.islice(answers, 1 if is_batched else count))
     return False
 
 

@@ -21,9 +21,10 @@ class Prepared:
     Attributes:
         inner: The DataLoader inside the wrapper.
         loads_ahead: Whether the wrapper loads a batch before it hands out the one before.
+        is_dispatcher: Whether rank 0 reads for all ranks.
     """
 
-    loads_ahead = False
+    loads_ahead = is_dispatcher = False
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = self.inner = wrapper
@@ -43,6 +44,10 @@ class Prepared:
     def deliver(self, batch: Any, *, is_last: bool) -> Any:
         """Do what the wrapper does to a batch, such as moving it to the device."""
         return batch
+
+    def state_in_loop(self) -> tuple[Any, bool]:
+        """If it `loads_ahead`: `inner`'s state at the current batch, and if that is the last."""
+        raise NotImplementedError
 
     def place(self, *, has_finished: bool) -> tuple[int, bool]:
         """Return the wrapper's epoch, and whether a loop is in it. `has_finished` is `inner`'s."""
@@ -74,11 +79,11 @@ class _Accelerate(Prepared):
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper, self.inner = wrapper, wrapper.base_dataloader
-        self._is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
-        self._device = wrapper.state.device if self._is_dispatcher else wrapper.device
+        self.is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
+        self._device = wrapper.state.device if self.is_dispatcher else wrapper.device
 
     def own_share(self) -> Any:
-        if not self._is_dispatcher or (state := self.wrapper.state).num_processes == 1:
+        if not self.is_dispatcher or (state := self.wrapper.state).num_processes == 1:
             return self.inner
         # A dispatcher reads on rank 0 and sends out the parts. Here each rank reads for itself.
         loader, splits = copy.copy(self.inner), self.wrapper.split_batches
@@ -112,6 +117,14 @@ class _Accelerate(Prepared):
             return batch
         send = sys.modules["accelerate.utils"].send_to_device
         return send(batch, self._device, non_blocking=self.wrapper._non_blocking)
+
+    def state_in_loop(self) -> tuple[Any, bool]:
+        state = dict(self.wrapper.state_dict())
+        if not (self.is_dispatcher or "adjust_state_dict_for_prefetch" in vars(type(self.wrapper))):
+            # Older versions take off a batch for each other rank, as only a dispatcher must.
+            for count in state.keys() & {"_num_yielded", "_sampler_iter_yielded"}:
+                state[count] += sys.modules["accelerate"].PartialState().num_processes - 1
+        return state, self.wrapper.end_of_dataloader
 
     def place(self, *, has_finished: bool) -> tuple[int, bool]:
         open_loaders = self.wrapper.gradient_state.dataloader_references
