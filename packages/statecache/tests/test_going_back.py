@@ -179,7 +179,6 @@ def is_interrupted(action, point):
 
 @linux_only
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("options", [{"in_memory": False}, {"max_memory": "3MB"}])
 def test_ctrl_c_in_a_store_leaves_the_old_value_or_the_new_and_no_leak(options, tmp_path):
     shared = torch.randn(500)

@@ -96,5 +96,5 @@ def _block() -> memoryview:
 
 def _copy(target: memoryview, source: memoryview) -> None:
     """Copy without the GIL, and without torch's own threads."""
-    addresses = (ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (target, source))
-    ctypes.memmove(next(addresses), next(addresses), len(source))
+    to, origin = (ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (target, source))
+    ctypes.memmove(to, origin, len(source))
