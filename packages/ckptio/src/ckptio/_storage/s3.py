@@ -25,7 +25,7 @@ from ckptio._storage.store import NO_CACHE, Download, Piece, Produce, Stat
 
 _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
-# The client copies each body once more, so the memory used is over twice this.
+# With the client's buffers, the memory used is up to twice this.
 _IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
 _NO_TIMEOUT = 86_400
 _ATTEMPTS_IN_A_STALL = 3  # Often only one connection hangs, so a new one is tried.
@@ -245,6 +245,10 @@ class _WatchedBody(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
         self._feed()
         return super().read(size)
+
+    def getbuffer(self) -> memoryview:
+        """Return the bytes read-only. aiohttp asks for their length, and BytesIO would copy."""
+        return memoryview(self.getvalue())
 
 
 class _Parts:
