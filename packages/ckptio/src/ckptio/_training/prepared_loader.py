@@ -68,8 +68,8 @@ def state_of(loader: Prepared) -> dict[str, Any]:
     epoch, is_open = loader.place(has_finished=stateful_loader.has_finished(state))
     is_last = False
     if is_open and loader.loads_ahead:
-        state, is_last = loader.state_in_loop()
-        state = stateful_loader.unfinished(state)
+        state, missing, is_last = loader.state_in_loop()
+        state = stateful_loader.unfinished(stateful_loader.advanced(state, missing))
     own: dict[str, Any] = {"epoch": epoch, "is_open": is_open, "order": recorder and recorder.start}
     own["is_last"] = is_last
     own["generators"] = [each.get_state() for each in recorder.generators] if recorder else []

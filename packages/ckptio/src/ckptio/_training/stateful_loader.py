@@ -69,6 +69,11 @@ def unfinished(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"_iterator_finished": False}
 
 
+def advanced(saved: dict[str, Any], batches: int) -> dict[str, Any]:
+    counts = saved.keys() & {"_num_yielded", "_sampler_iter_yielded"}
+    return saved | {count: saved[count] + batches for count in counts}
+
+
 def is_last(loader: Any, saved: Any) -> bool:
     return _batches_done(saved) == layout.length(loader)
 

@@ -45,8 +45,8 @@ class Prepared:
         """Do what the wrapper does to a batch, such as moving it to the device."""
         return batch
 
-    def state_in_loop(self) -> tuple[Any, bool]:
-        """If it `loads_ahead`: `inner`'s state at the current batch, and if that is the last."""
+    def state_in_loop(self) -> tuple[Any, int, bool]:
+        """If it `loads_ahead`: its state, the batches that it lacks, and if none is left."""
         raise NotImplementedError
 
     def place(self, *, has_finished: bool) -> tuple[int, bool]:
@@ -118,13 +118,12 @@ class _Accelerate(Prepared):
         send = sys.modules["accelerate.utils"].send_to_device
         return send(batch, self._device, non_blocking=self.wrapper._non_blocking)
 
-    def state_in_loop(self) -> tuple[Any, bool]:
-        state = dict(self.wrapper.state_dict())
+    def state_in_loop(self) -> tuple[Any, int, bool]:
+        missing = 0
         if not (self.is_dispatcher or "adjust_state_dict_for_prefetch" in vars(type(self.wrapper))):
             # Older versions take off a batch for each other rank, as only a dispatcher must.
-            for count in state.keys() & {"_num_yielded", "_sampler_iter_yielded"}:
-                state[count] += sys.modules["accelerate"].PartialState().num_processes - 1
-        return state, self.wrapper.end_of_dataloader
+            missing = sys.modules["accelerate"].PartialState().num_processes - 1
+        return self.wrapper.state_dict(), missing, self.wrapper.end_of_dataloader
 
     def place(self, *, has_finished: bool) -> tuple[int, bool]:
         open_loaders = self.wrapper.gradient_state.dataloader_references

@@ -133,16 +133,17 @@ def _keep_gpu_tensors(before: dict[object, Any], after: dict[object, Any]) -> No
     for owner, loaded in after.items():
         for key, old in before.get(owner, {}).items():
             new = loaded.get(key)
-            is_kept = _is_interchangeable(old, new) and old.device.type in _DEVICES_WITH_GRAPHS
-            if is_kept and sources.setdefault(old, new) is new:
+            if _can_keep(old, new) and sources.setdefault(old, new) is new:
                 old.detach().copy_(new)
                 loaded[key] = old
 
 
-def _is_interchangeable(*values: Any) -> bool:
+def _can_keep(old: Any, new: Any) -> bool:
     return (
-        all(type(v) is torch.Tensor and v.layout is torch.strided for v in values)
-        and len({(v.device, v.dtype, v.shape, v.stride()) for v in values}) == 1
+        type(old) is type(new) is torch.Tensor
+        and old.device.type in _DEVICES_WITH_GRAPHS
+        and old.layout is new.layout is torch.strided
+        and len({(v.device, v.dtype, v.shape, v.stride()) for v in (old, new)}) == 1
     )
 
 
