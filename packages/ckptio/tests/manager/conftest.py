@@ -5,7 +5,6 @@ import time
 import pytest
 
 from ckptio._manager import copying
-from ckptio._storage import leases
 from testkit.outage import Remote
 
 
@@ -19,12 +18,6 @@ def remote(tmp_path, monkeypatch):
     """A store that can go down. A mirror tries it again after milliseconds."""
     monkeypatch.setattr(copying, "FIRST_RETRY_SECONDS", 0.01)
     return Remote(tmp_path / "remote", monkeypatch.setattr)
-
-
-@pytest.fixture
-def short_leases(monkeypatch):
-    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.1)
-    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 2)
 
 
 @pytest.fixture

@@ -57,8 +57,14 @@ class Other:
             time.sleep(0.01)
 
 
+@pytest.fixture(autouse=True)
+def quick_renewals(monkeypatch):
+    """The expiry stays long. On a busy machine, a short one would end a live process's lease."""
+    monkeypatch.setattr(leases, "RENEWAL_SECONDS", 0.1)
+
+
 @pytest.fixture
-def other(short_leases):
+def other():
     with contextlib.ExitStack() as stack:
 
         def start(*arguments, **options):
@@ -146,9 +152,10 @@ def test_an_old_machine_stops_once_a_new_one_writes_to_its_mirror(folder, remote
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])
 @pytest.mark.slow
-def test_a_dead_owner_does_not_block_a_restart_that_goes_back(host, place, other):
+def test_a_dead_owner_does_not_block_a_restart_that_goes_back(host, place, other, monkeypatch):
     save(first := other(place, host), 1, 2, 3)
     first.kill()
+    monkeypatch.setattr(leases, "EXPIRY_SECONDS", 2)
     with CheckpointManager(place) as second:
         second.restore({}, 1)
         save(second, 2)
@@ -212,17 +219,19 @@ def test_a_stop_signal_ends_the_following(folder):
 
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])
-@pytest.mark.slow
-def test_a_hold_lasts_as_long_as_its_follower(host, folder, other):
+def test_a_hold_lasts_as_long_as_its_follower(host, folder, other, until):
     follower = other(folder, host)
     with CheckpointManager(folder, keep_last=1) as trainer:
         save(trainer, 1)
         assert follower.next() == 1
-        time.sleep(2.2 if host else 0)  # Longer than a lease that is not renewed.
+        (hold,) = folder.glob(".ckptio/hold-*")
+        os.utime(hold, (0, 0))
+        until(lambda: hold.stat().st_mtime)  # It is renewed.
         save(trainer, 2)
         assert trainer.steps() == [1, 2]
         follower.kill()
-        time.sleep(2.2 if host else 0)
+        if host:  # Only the lease's age shows that a process on another host has ended.
+            os.utime(hold, (0, time.time() - leases.EXPIRY_SECONDS))
         save(trainer, 3)
     assert os.listdir(folder) == ["step-000003.pt"]
 
@@ -268,7 +277,6 @@ def test_restore_looks_again_when_its_step_has_just_gone(request_name, folder, o
     assert CheckpointManager(folder).restore(state := {"n": None}) == state["n"] == 3
 
 
-@pytest.mark.usefixtures("short_leases")
 def test_a_renewal_that_is_under_way_does_not_bring_a_released_lease_back(remote, monkeypatch):
     manager = CheckpointManager(remote)
     save(manager, 1)
