@@ -1,18 +1,21 @@
 """Object stores keep the promises of a disk. S3 is a real server, the others emulators."""
 
 import functools
+import gc
 import io
 import logging
 import multiprocessing
 import threading
 import traceback
 import uuid
+import weakref
 
 import fsspec
 import lightning.pytorch as pl
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
+from torch.utils.data import DataLoader
 
 import ckptio
 from ckptio._format.zip import writer
@@ -264,6 +267,22 @@ def test_a_forked_child_can_use_s3(bucket):
     child.start()
     child.join(60)
     assert (child.exitcode, manager.steps()) == (0, [1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("scheme", ["s3", "gs"])  # adlfs never lets go of a client.
+def test_a_worker_that_reads_a_store_does_not_close_its_parents_client(scheme, request):
+    ckptio.save(7, url := f"{request.getfixturevalue(scheme).new_bucket()}/a.pt")
+    client = weakref.ref(ckptio.get_filesystem(url))
+
+    def read(urls):
+        value = ckptio.load(urls[0])
+        gc.collect()
+        return value, client() is not None
+
+    loader = DataLoader([url], num_workers=1, collate_fn=read, multiprocessing_context="fork")
+    assert list(loader) == [(7, True)]
+    assert ckptio.load(url) == 7
 
 
 @pytest.mark.slow

@@ -12,12 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 import fsspec
-import fsspec.asyn
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ckptio._base.threads import ThreadPool
-from ckptio._storage import stalls
+from ckptio._storage import fsspec_compat, stalls
 from ckptio._storage.local import LocalStore
 from ckptio._storage.network import ReplacedError, StalledError, Url, translating_errors
 from ckptio._storage.progress import SILENT, Progress
@@ -30,9 +29,7 @@ from ckptio._storage.streams import write_pieces
 _VERSION_FIELDS = ("size", "etag", "generation", "blob_id", "xet_hash")
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 
-if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
-    # With an older fsspec, a forked child would wait forever for the parent's event loop.
-    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
+fsspec_compat.register_fork_hooks()
 
 
 class FsspecStore(Url, Store):
