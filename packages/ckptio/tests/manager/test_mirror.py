@@ -135,6 +135,9 @@ def test_an_unreachable_mirror_never_starts_a_run_from_scratch(folder, remote):
     manager = CheckpointManager(folder, mirror=remote)
     with pytest.warns(UserWarning, match="mirror can't be read"):
         assert restored(manager) == (1, 1)
+    remote.is_down = False
+    manager.close()  # Or it would go on trying to copy the step, and warn in a later test.
+    remote.is_down = True
     shutil.rmtree(folder)
     with pytest.raises(ConnectionError, match="does not start from scratch"):
         restored(manager)
