@@ -80,7 +80,10 @@ class Child:
 
     def wait(self) -> int:
         """Wait for the child to end, and return its exit status."""
-        return self._process.wait(max(0, self._deadline - time.monotonic()))
+        try:
+            return self._process.wait(max(0, self._deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            raise RuntimeError(f"The child ran out of time:\n{self.output}") from None
 
     def is_writing_in(self, folder: Path) -> bool:
         """Tell whether the child has a file in `folder` open for writing, with bytes in it."""

@@ -30,6 +30,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.option.loadscopereorder = False  # Or pytest-xdist would undo the order set below.
     if not config.pluginmanager.hasplugin("xdist"):
         config.addinivalue_line("markers", "xdist_group: has an effect only with pytest-xdist")
+    # By default Ray lowers its workers' priority, so the tests beside them would starve them.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     if config.getoption("device") == "cuda":
         # cuBLAS is deterministic only with a fixed workspace, set before it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
