@@ -11,9 +11,9 @@ if _typing.TYPE_CHECKING:
     from ckptio._io.load import load
     from ckptio._io.save import atomic_save, release_buffers, save, save_async
     from ckptio._io.verify import Verification, verify
+    from ckptio._loader import ResumableLoader
     from ckptio._manager.manager import CheckpointManager
     from ckptio._storage.locate import get_filesystem
-    from ckptio._training.loader import ResumableLoader
     from ckptio._training.rng import RNGState
 else:
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptio._integrations import lightning_compat, lightning_flags
 from ckptio._integrations.lightning_compat import ELSEWHERE, MID_EPOCH, Loops, wrapped_sampler
+from ckptio._loader import ResumableLoader
 from ckptio._training import ddp
-from ckptio._training.loader import ResumableLoader
 from ckptio._training.restore.optimizers import keeping_saved_dtypes
 from ckptio._training.rng import RNGState
 from ckptio._training.stateful_loader import keeps_its_order

@@ -16,12 +16,12 @@ from ckptio._format.pickles.trial import capture_loadable
 from ckptio._format.zip.reader import Reader
 from ckptio._io.save import ArchiveWriter
 from ckptio._io.switches import is_restricted
+from ckptio._loader import ResumableLoader
+from ckptio._loader.prepared import prepared
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.streams import Stream
 from ckptio._training import live_state
 from ckptio._training.layout import FileLayout, Layout
-from ckptio._training.loader import ResumableLoader
-from ckptio._training.loader.prepared import prepared
 from ckptio._training.ranks import Ranks
 from ckptio._training.reading import PARAMETERS_RECORD, Saved, rank_record, read_step
 from ckptio._training.restore.optimizers import record_parameters

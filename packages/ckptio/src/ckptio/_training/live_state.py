@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from ckptio._base import torch_compat
 from ckptio._format.pickles.keys import children
+from ckptio._loader.prepared import prepared
 from ckptio._training import prepared_loader, stateful_loader
-from ckptio._training.loader.prepared import prepared
 from ckptio._training.rng import RNGState
 
 _LEAVES = {torch.Tensor, torch.nn.Parameter, int, float, str}  # Asking `Mapping` is slow.

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from ckptio._training import stateful_loader
-from ckptio._training.loader import layout
-from ckptio._training.loader.prepared import (
+from ckptio._loader import layout
+from ckptio._loader.prepared import (
     Prepared,
     is_seeded_by_epoch,
     place_of_sampler,
     prepared,
 )
+from ckptio._training import stateful_loader
 from ckptio._training.rng import RNGState
 
 _KEY = "ckptio"  # Beside torchdata's own keys. Its fields are part of the stored format.

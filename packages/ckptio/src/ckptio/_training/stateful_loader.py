@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ckptio._base.crc import crc32
 from ckptio._format.pickles.pickling import capture
-from ckptio._training.loader import layout
+from ckptio._loader import layout
 from ckptio._training.rng import RNGState, is_generator
 
 _ADVICE = "Use ckptio.ResumableLoader around a plain DataLoader."

@@ -10,9 +10,9 @@ import torch
 
 from ckptio._integrations.trainer import compat
 from ckptio._io.load import load
+from ckptio._loader import ResumableLoader
+from ckptio._loader.progress import checksum
 from ckptio._training import ddp
-from ckptio._training.loader import ResumableLoader
-from ckptio._training.loader.progress import checksum
 from ckptio._training.ranks import Ranks
 from ckptio._training.rng import RNGState
 

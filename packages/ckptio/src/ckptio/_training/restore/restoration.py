@@ -11,9 +11,9 @@ import torch
 
 from ckptio._base.errors import MismatchError, printable
 from ckptio._format.zip.mapped import MappedRecords
+from ckptio._loader import ResumableLoader
+from ckptio._loader.prepared import prepared
 from ckptio._training import live_state, prepared_loader, stateful_loader
-from ckptio._training.loader import ResumableLoader
-from ckptio._training.loader.prepared import prepared
 from ckptio._training.reading import Saved
 from ckptio._training.restore import optimizers
 from ckptio._training.restore.modules import plan_module

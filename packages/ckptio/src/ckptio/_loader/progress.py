@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ckptio._training.loader.reachable import attributes
+from ckptio._loader.reachable import attributes
 
 _MOST_ELEMENTS = 256
 _MOST_DEPTH = 6

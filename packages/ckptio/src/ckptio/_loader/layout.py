@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from ckptio._training.loader.reachable import attributes
+from ckptio._loader.reachable import attributes
 
 _WRAPPED = "sampler", "batch_sampler", "dataset", "datasets"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ckptio._training.loader.reachable import attributes, reachable
+from ckptio._loader.reachable import attributes, reachable
 
 
 def set_worker_info(**fields: object) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ckptio._training.loader import compat
+from ckptio._loader import compat
 
 _CAN_TELL_SENDER = hasattr(signal, "sigtimedwait")  # Not on macOS or Windows.
 _STOP_SIGNALS = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"

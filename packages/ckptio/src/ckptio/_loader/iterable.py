@@ -11,12 +11,12 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ckptio._format.pickles.trial import require_loadable
-from ckptio._training.loader import compat, layout
-from ckptio._training.loader.prepared import is_split_by_reading
-from ckptio._training.loader.progress import Progress, checksum
-from ckptio._training.loader.reachable import reachable
-from ckptio._training.loader.seeding import Generators, Seeded, derive
-from ckptio._training.loader.workers import Workers
+from ckptio._loader import compat, layout
+from ckptio._loader.prepared import is_split_by_reading
+from ckptio._loader.progress import Progress, checksum
+from ckptio._loader.reachable import reachable
+from ckptio._loader.seeding import Generators, Seeded, derive
+from ckptio._loader.workers import Workers
 
 # A dataset's own state is taken every so many batches, and the one before the newest is saved.
 # Replaying the batches since then shows whether that state is exact.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
-from ckptio._training.loader.reachable import reachable
+from ckptio._loader.reachable import reachable
 
 T = TypeVar("T")
 

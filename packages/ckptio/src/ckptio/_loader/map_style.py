@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
-from ckptio._training.loader import compat, layout
-from ckptio._training.loader.progress import Progress, checksum
-from ckptio._training.loader.reachable import attributes
-from ckptio._training.loader.seeding import Generators, Seeded, derive
-from ckptio._training.loader.workers import Workers, handled_signals
+from ckptio._loader import compat, layout
+from ckptio._loader.progress import Progress, checksum
+from ckptio._loader.reachable import attributes
+from ckptio._loader.seeding import Generators, Seeded, derive
+from ckptio._loader.workers import Workers, handled_signals
 
 # Indices are drawn this many batches at a time, as a sampler may be endless. A stored checksum
 # covers the first chunk.

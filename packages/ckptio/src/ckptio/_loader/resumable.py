@@ -19,12 +19,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ckptio._training.loader import compat, layout
-from ckptio._training.loader.iterable import IterableStyle, loadable
-from ckptio._training.loader.map_style import MapStyle
-from ckptio._training.loader.prepared import Prepared, prepared
-from ckptio._training.loader.progress import Progress, checksum
-from ckptio._training.loader.workers import handled_signals
+from ckptio._loader import compat, layout
+from ckptio._loader.iterable import IterableStyle, loadable
+from ckptio._loader.map_style import MapStyle
+from ckptio._loader.prepared import Prepared, prepared
+from ckptio._loader.progress import Progress, checksum
+from ckptio._loader.workers import handled_signals
 
 _VERSION = 1
 _FIELDS = [field.name for field in dataclasses.fields(Progress)]

@@ -1,5 +1,5 @@
 """`ResumableLoader`, a layer over torch's DataLoader that resumes at any batch."""
 
-from ckptio._training.loader.resumable import ResumableLoader
+from ckptio._loader.resumable import ResumableLoader
 
 __all__ = ["ResumableLoader"]
