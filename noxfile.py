@@ -111,8 +111,8 @@ def install(
     # Name torch again, or a dependency that wants a newer one would replace it.
     session.install(torch, "--no-compile", *options, *group(group_name), *editables)
     if group_name.startswith("test"):
-        # Its schedulers need no torchvision, which may not fit torch.
-        session.install("--no-compile", "--no-deps", "timm")
+        # The parts that are tested need no torchvision, which may not fit torch.
+        session.install("--no-compile", "--no-deps", "timm", "litdata")
 
 
 def server_settings() -> dict[str, str]:

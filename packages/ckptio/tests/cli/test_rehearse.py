@@ -186,6 +186,7 @@ def test_a_correct_script_is_exact(rehearse, script, edits, says):
         "trainer",
         {
             ', "rng": ckptio.RNGState()': "",
+            "ResumableLoader(self.loader)": "ResumableLoader(self.loader, seed=0)",
             "self.model(batch)": "self.model(batch + torch.rand(4))",
         },
         "torch's generator is not what it was at step 4. Add `ckptio.RNGState()` to the state.",

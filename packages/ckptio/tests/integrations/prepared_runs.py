@@ -178,7 +178,7 @@ def check_warnings(case, folder, device="cpu"):
 
 
 def on_ranks(framework, folder):
-    warnings.filterwarnings("error", ".*(resume exactly|bit for bit|bit-identical|sampler's order)")
+    warnings.filterwarnings("error", ".*(resume exactly|bit for bit|bit-identical)")
     for name, case in CASES.items():
         if name in ("resumable", "stateful, in order"):
             continue

@@ -170,11 +170,14 @@ def test_early_stopping_keeps_its_count_and_its_verdict(train, tmp_path):
     assert_identical(outcome(train(True, **options)), expected)
 
 
+class OwnIteration(torch.utils.data.DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
 class OwnLoader(transformers.Trainer):
     def get_train_dataloader(self):
-        return torch.utils.data.DataLoader(
-            self.train_dataset, 2, collate_fn=self.data_collator, num_workers=1, in_order=False
-        )
+        return OwnIteration(self.train_dataset, 2, collate_fn=self.data_collator)
 
 
 class OwnLoop(transformers.Trainer):
@@ -194,12 +197,11 @@ def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer_and_is_told(trai
         ({"save_only_model": True}, {}, "saved with save_only_model"),
         ({}, {"per_device_train_batch_size": 3}, "batch size was 2 and is now 3"),
         ({}, {"data": lambda: Rows(count=15)}, "dataset length was 13 and is now 15"),
-        ({"kind": OwnLoader}, {"kind": OwnLoader}, "loader can't be resumed.*in_order"),
+        ({"kind": OwnLoader}, {"kind": OwnLoader}, "loader can't be resumed.*not a plain torch DataLoader"),
     ],
 )
 def test_where_it_cannot_be_exact_it_says_why(first, second, reason, train):
     train(max_steps=3, **first)
-    warnings.filterwarnings("ignore", "The sampler's order")
     with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
         assert train(True, max_steps=9, **second).state.global_step == 9
 

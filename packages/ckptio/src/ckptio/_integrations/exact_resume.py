@@ -99,6 +99,9 @@ class ExactResume(lightning_compat.CallbackBase):
                 "use_distributed_sampler=False.",
                 stacklevel=2,
             )
+        for loader in loops.loaders:
+            if isinstance(loader, ResumableLoader) and loops.has_fetched_ahead:
+                loader._keep_state_one_batch_back()
         if saved is None:
             return
         lightning_flags.write(pl_module, saved.get("flags", {}))
@@ -182,6 +185,11 @@ def _is_unsharded(loader: object) -> bool:
     return isinstance(loader, ResumableLoader) and loader._is_same_on_all_ranks()
 
 
+def _unwrapped(loaders: list[Any]) -> list[Any]:
+    """Leave out each `ResumableLoader`, which saves its own generators, order and workers."""
+    return [loader for loader in loaders if not isinstance(loader, ResumableLoader)]
+
+
 def _state_of(loader: Any, *, is_ahead: bool) -> Any:
     if is_ahead and isinstance(loader, ResumableLoader):
         return loader._state_one_batch_back()
@@ -198,7 +206,7 @@ def _samplers_of(loader: Any) -> list[Any]:
 
 
 def _generators_of(loaders: list[Any]) -> Iterator[torch.Generator]:
-    for loader in loaders:
+    for loader in _unwrapped(loaders):
         samplers = _samplers_of(loader)
         for holder in loader, *samplers, *map(wrapped_sampler, samplers):
             if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
@@ -219,7 +227,8 @@ def _inexact_reasons(
     """Yield each reason why a resume from this moment may differ from the uninterrupted run."""
     if stage == ELSEWHERE:
         yield "the checkpoint was taken inside a batch or a validation, or before an epoch began"
-    if any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
+    others = _unwrapped(loops.loaders)
+    if any(getattr(loader, "persistent_workers", False) for loader in others):
         yield "the random state of persistent workers can't be saved"
     if ddp.has_first_step_order(trainer.strategy.model):
         yield f"{ddp.REASON}. Use DDPStrategy(find_unused_parameters=True)"
@@ -242,16 +251,14 @@ def _inexact_reasons(
                 "the checkpoint is from the middle of an epoch, and the training loader has no "
                 "state_dict. Wrap it in ckptio.ResumableLoader, or save at the ends of epochs"
             )
-        elif any(_forgets_its_order(s) for loader in loops.loaders for s in _samplers_of(loader)):
+        elif any(_forgets_its_order(s) for loader in others for s in _samplers_of(loader)):
             yield (
                 "in the middle of an epoch, the loader's sampler draws a new order. Use a stateful "
                 "one, or under DDP give the loader a DistributedSampler yourself"
             )
-        elif loops.has_fetched_ahead and not all(
-            isinstance(each, ResumableLoader) for each in loops.loaders
-        ):
+        elif loops.has_fetched_ahead and others:
             yield "the loader has no length, so Lightning had fetched a batch ahead, which is lost"
-        elif any(getattr(loader, "num_workers", 0) for loader in loops.loaders):
+        elif any(getattr(loader, "num_workers", 0) for loader in others):
             yield "in the middle of an epoch, the random state of loader workers can't be saved"
         if trainer.should_stop:
             yield "the run was stopped in the middle of an epoch, which adds a validation"

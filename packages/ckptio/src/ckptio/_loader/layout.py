@@ -62,15 +62,20 @@ def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-def set_epoch(target: Any, epoch: int, *, skip: object = None) -> None:
-    """Call `set_epoch` on a sampler or a dataset, or else on what it wraps, as a Subset does."""
+def epoch_takers(target: Any, *, skip: object = None) -> Iterator[Any]:
+    """Yield a sampler or a dataset if it has `set_epoch`, or else those that it wraps and do."""
     if hasattr(target, "set_epoch"):
-        target.set_epoch(epoch)
+        yield target
         return
-    for name, inner in attributes(target).items():
+    for name, inner in list(attributes(target).items()):
         if name in _WRAPPED and inner is not skip:
             for each in inner if name == "datasets" and isinstance(inner, list) else [inner]:
-                set_epoch(each, epoch, skip=skip)
+                yield from epoch_takers(each, skip=skip)
+
+
+def set_epoch(target: Any, epoch: int, *, skip: object = None) -> None:
+    for each in epoch_takers(target, skip=skip):
+        each.set_epoch(epoch)
 
 
 def length(value: Any) -> int | None:

@@ -22,9 +22,11 @@ class Prepared:
         inner: The DataLoader inside the wrapper.
         loads_ahead: Whether the wrapper loads a batch before it hands out the one before.
         is_dispatcher: Whether rank 0 reads for all ranks.
+        passes_on: Whether it gives one batch for each of `inner`'s.
     """
 
     loads_ahead = is_dispatcher = False
+    passes_on = True
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = self.inner = wrapper
@@ -80,6 +82,7 @@ class _Accelerate(Prepared):
     def __init__(self, wrapper: Any) -> None:
         self.wrapper, self.inner = wrapper, wrapper.base_dataloader
         self.is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
+        self.passes_on = not self.is_dispatcher or wrapper.state.num_processes == 1
         self._device = wrapper.state.device if self.is_dispatcher else wrapper.device
 
     def own_share(self) -> Any:

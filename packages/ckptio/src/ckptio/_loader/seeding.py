@@ -1,17 +1,19 @@
-"""Seed the generators that loading draws from, and leave them as the training loop had them."""
+"""Seed generators by position, for `seed=`, and leave them as the training loop had them."""
 
 import contextlib
+import dataclasses
 import hashlib
+import itertools
 import pickle
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import get_worker_info
 
-from ckptio._loader.reachable import reachable
+from ckptio._base.generators import get_state, set_state
+from ckptio._loader.generators import Generators, Search, State
+from ckptio._loader.tape import Tape
 
 T = TypeVar("T")
 
@@ -21,74 +23,90 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
-class Generators(dict[str, Any]):
-    """Random number generators by name."""
+@dataclasses.dataclass
+class Seeds:
+    """What a seeded run derives its seeds from. The field names are part of the stored format.
+
+    Attributes:
+        seed: The seed of the global generators, and of those that a batch draws from.
+        own_seeds: The seed of each generator that the sampler or an iterable dataset holds.
+        twins: For a generator that started equal to another, the other's name. They get the same
+            seeds. It is None in a run whose state was of version 1, where each gets its own.
+    """
+
+    seed: int
+    own_seeds: dict[str, int]
+    twins: dict[str, str] | None
 
     @classmethod
-    def globals(cls) -> "Generators":
-        """Return Python's, NumPy's and torch's on the CPU."""
-        found = cls(python=random, torch=torch.default_generator)
-        if numpy := sys.modules.get("numpy"):
-            found["numpy"] = numpy.random
-        return found
+    def new(cls, seed: int | None, own: Generators, of_batches: Generators) -> "Seeds":
+        """Derive them. `seed` is None if only a restored state has made this a seeded run."""
+        own_seeds = {}
+        for name, generator in own.items():
+            state = get_state(generator)
+            plain = state.tolist() if torch.is_tensor(state) else state
+            own_seeds[name] = derive(seed, pickle.dumps(plain, 4))
+        return cls(
+            torch.initial_seed() if seed is None else seed, own_seeds, twins_among(of_batches)
+        )
 
-    @classmethod
-    def of(cls, owner: object, *, skip: object = None) -> "Generators":
-        """Return those that `owner` holds, such as `self.rng` in one of a dataset's transforms."""
-        return cls(item for item in reachable(owner, skip=skip) if _is_own_generator(item[1]))
-
-    def with_globals(self) -> "Generators":
-        return Generators(self | self.globals())
-
-    def seed(self, *parts: object) -> None:
-        for name, generator in self.items():
-            _seed(generator, derive(name, *parts))
-
-    def seed_each(self, seeds: Mapping[str, int], epoch: int) -> None:
+    def seed_own(self, generators: Generators, epoch: int) -> None:
         """Seed each one from its own seed, so that those that were equal on two ranks stay so."""
-        for name, generator in self.items():
-            _seed(generator, derive(seeds.get(name), epoch))
+        for name, generator in generators.items():
+            _seed(generator, derive(self.own_seeds.get(name), epoch))
 
-    def own_seeds(self, seed: int | None) -> dict[str, int]:
-        """Return a seed for each, which stands for its present state."""
-        states = self.states().items()
-        plain = {name: each.tolist() if torch.is_tensor(each) else each for name, each in states}
-        return {name: derive(seed, pickle.dumps(state, 4)) for name, state in plain.items()}
 
-    def states(self) -> dict[str, Any]:
-        return {name: _get_state(generator) for name, generator in self.items()}
+def seed_all(
+    generators: Generators, *parts: object, twins: Mapping[str, str] | None = None
+) -> None:
+    for name, generator in generators.items():
+        _seed(generator, derive((twins or {}).get(name, name), *parts))
 
-    def set_states(self, states: Mapping[str, Any]) -> None:
-        for name in states.keys() & self.keys():
-            _set_state(self[name], states[name])
 
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undo the block's seeding and draws. A worker has no training loop to undo them for."""
-        states = {} if get_worker_info() else self.states()
-        try:
-            yield
-        finally:
-            self.set_states(states)
+def twins_among(generators: Generators) -> dict[str, str]:
+    first_with: dict[State, str] = {}
+    firsts = {n: first_with.setdefault(state, n) for n, state in generators.states().items()}
+    return {name: first for name, first in firsts.items() if first != name}
 
-    def isolate(self, items: Iterator[T]) -> Iterator[T]:
-        """Run `items` as if it had these generators to itself. It must not yield None."""
-        states: dict[str, Any] = {}
-        while True:
-            with self.preserved():
-                self.set_states(states)
-                if (item := next(items, None)) is None:
-                    return
-                states = self.states()
-            yield item
+
+def undone(generators: Generators) -> contextlib.AbstractContextManager[None]:
+    """Undo the block's seeding and draws. A worker has no training loop to undo them for."""
+    return contextlib.nullcontext() if get_worker_info() else generators.preserved()
+
+
+class Isolation(Tape):
+    """Runs its steps as if they had the generators to themselves, so there is nothing to record."""
+
+    def __init__(self, generators: Generators) -> None:
+        super().__init__(generators)
+        self._states: dict[str, Any] = {}
+
+    def run(self, action: Callable[[], T]) -> T:
+        with undone(self.generators):
+            for name in self._states.keys() & self.generators.keys():
+                set_state(self.generators[name], self._states[name])
+            result = action()
+            self._states = {name: get_state(each) for name, each in self.generators.items()}
+        return result
+
+    def skip(self, items: Iterator[Any], count: int) -> None:
+        self.run(lambda: next(itertools.islice(items, count - 1, None)))
+
+    def record(self) -> None:
+        return None
 
 
 class Seeded:
-    """Calls a function with the global generators and all of its own under a seed."""
+    """Calls a function with the global generators and those of its owner under a seed."""
 
-    def __init__(self, function: Callable[[Any], Any], owner: object) -> None:
-        self._function, self._owner = function, owner
+    def __init__(self, function: Callable[[Any], Any], owner: Search, seeds: Seeds) -> None:
+        self._function, self._owner, self._twins = function, owner, seeds.twins
         self._generators: Generators | None = None
+
+    def add_twins(self) -> None:
+        """Take in the generators that `worker_init_fn` has made equal."""
+        if self._twins is not None:
+            self._twins = self._twins | twins_among(self._owner.find())
 
     def forget_generators(self) -> None:
         """Look for them again at the next call."""
@@ -99,26 +117,15 @@ class Seeded:
             return self._call(self._generators, seed, argument)
         # Some create their generator on first use, as transformers' collators do. That call ran
         # with an unseeded generator, so it is repeated.
-        before = Generators.of(self._owner).with_globals()
+        before = self._owner.find().with_globals()
         result = self._call(before, seed, argument)
-        self._generators = after = Generators.of(self._owner).with_globals()
+        self._generators = after = self._owner.current().with_globals()
         return result if after.keys() <= before.keys() else self._call(after, seed, argument)
 
     def _call(self, generators: Generators, seed: int, argument: Any) -> Any:
-        with generators.preserved():
-            generators.seed(seed)
+        with undone(generators):
+            seed_all(generators, seed, twins=self._twins)
             return self._function(argument)
-
-
-def _is_own_generator(value: Any) -> bool:
-    kind, numpy = type(value), sys.modules.get("numpy")
-    if issubclass(kind, torch.Generator):
-        return value.device.type == "cpu" and value is not torch.default_generator
-    if issubclass(kind, random.Random):
-        return not issubclass(kind, random.SystemRandom) and value.random != random.random
-    if numpy and issubclass(kind, numpy.random.RandomState):
-        return bool(value.rand != numpy.random.rand)
-    return numpy is not None and issubclass(kind, numpy.random.Generator)
 
 
 def _seed(generator: Any, seed: int) -> None:
@@ -130,22 +137,3 @@ def _seed(generator: Any, seed: int) -> None:
         generator.seed(divmod(seed, 2**32))
     else:
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    if hasattr(generator, "get_state"):
-        return generator.get_state(legacy=False)
-    return generator.bit_generator.state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if hasattr(generator, "setstate"):
-        generator.setstate(state)
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.bit_generator.state = state

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ckptio._loader import compat
+from ckptio._loader.reader import Answer, Reader, Task
 
 _CAN_TELL_SENDER = hasattr(signal, "sigtimedwait")  # Not on macOS or Windows.
 _STOP_SIGNALS = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"
@@ -32,36 +32,38 @@ def handled_signals() -> frozenset[int]:
 
 
 class Workers:
-    """A DataLoader with the settings of the user's, over a dataset that returns whole batches.
+    """A DataLoader with the settings of the user's, which hands tasks to readers in turn."""
 
-    That dataset has the user's as `dataset`, and a method `init_worker(worker_id)`.
-    """
-
-    def __init__(self, like: DataLoader[Any], batches: Any, **options: Any) -> None:
+    def __init__(
+        self, like: DataLoader[Any], reader: Reader, generator: Any, *, is_persistent: bool
+    ) -> None:
         self.signals = handled_signals()
+        self._tasks = _Tasks()
         self._context = like.multiprocessing_context
-        self._generator = torch.Generator()
         if like.num_workers and self.signals:
             self._context = self._context or multiprocessing.get_context()
             if self._context.get_start_method() == "forkserver":
                 # The signal would end the server, and torch ends a worker whose parent is gone.
                 self._context = multiprocessing.get_context("spawn")
         self._loader = DataLoader(
-            batches,
+            reader,
             batch_size=None,
+            sampler=self._tasks,
             collate_fn=_unchanged,
-            generator=self._generator,
+            generator=generator,
             worker_init_fn=functools.partial(_init_worker, self.signals),
             multiprocessing_context=self._context,
             num_workers=like.num_workers,
+            persistent_workers=is_persistent,
             prefetch_factor=like.prefetch_factor,
+            timeout=like.timeout,
             pin_memory=like.pin_memory,
             pin_memory_device=like.pin_memory_device,
-            **options,
         )
 
-    def start(self, seed: int) -> Iterator[Any]:
-        self._generator.manual_seed(seed)
+    def start(self, tasks: Iterator[Task]) -> Iterator[Answer]:
+        """Return the answers, in the order of the tasks. The first task goes to worker 0."""
+        self._tasks.left = tasks
         if not (self._loader.num_workers and self.signals):
             return iter(self._loader)
         # A worker inherits the mask, so it is safe even while it imports torch.
@@ -75,17 +77,26 @@ class Workers:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _unchanged(batch: object) -> object:
-    return batch
+class _Tasks:
+    """The inner DataLoader's sampler. With persistent workers, it lasts for many loops."""
+
+    left: Iterable[Task] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self.left)
 
 
-def _init_worker(signals: Iterable[int], worker_id: int) -> None:
+def _unchanged(answer: Answer) -> Answer:
+    return answer
+
+
+def _init_worker(signals: Iterable[int], worker: int) -> None:
     if _CAN_TELL_SENDER:
         threading.Thread(target=_end_with_parent, args=(signals, os.getppid()), daemon=True).start()
     info: Any = get_worker_info()
-    batches = info.dataset
-    compat.set_worker_info(dataset=batches.dataset)
-    batches.init_worker(worker_id)
+    reader = info.dataset
+    compat.set_worker_info(dataset=reader.dataset)
+    reader.init_worker(worker)
 
 
 def _end_with_parent(signals: Iterable[int], started_by: int) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ckptio._base.generators import get_state, set_state
+
 _VERSION = 1
 
 
@@ -47,7 +49,7 @@ class RNGState:
             "torch": torch.get_rng_state(),
             "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
             "generators": [
-                {"kind": _kind_of(generator), "state": _get_state(generator)}
+                {"kind": _kind_of(generator), "state": _plain(get_state(generator))}
                 for generator in self._generators
             ],
         } | _other_accelerator_states()
@@ -55,14 +57,14 @@ class RNGState:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Put every generator back. State for other generators raises before any is changed."""
         self._check(state_dict)
-        random.setstate(_as_tuples(state_dict["python"]))
+        set_state(random, state_dict["python"])
         if state_dict["numpy"] is not None and importlib.util.find_spec("numpy"):
             importlib.import_module("numpy").random.set_state(state_dict["numpy"])
-        torch.set_rng_state(state_dict["torch"].cpu())  # map_location may have moved it.
+        set_state(torch.default_generator, state_dict["torch"])
         for kind, states in {"cuda": state_dict["cuda"], **state_dict.get("devices", {})}.items():
             _set_device_states(kind, states)
         for generator, saved in zip(self._generators, state_dict["generators"], strict=True):
-            _set_state(generator, saved["state"])
+            set_state(generator, saved["state"])
 
     def _check(self, state_dict: Mapping[str, Any]) -> None:
         version = state_dict.get("version")
@@ -103,27 +105,6 @@ def _kind_of(generator: object) -> str:
     )
 
 
-def _get_state(generator: Any) -> object:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if hasattr(generator, "bit_generator"):
-        return _plain(generator.bit_generator.state)
-    return _plain(generator.get_state(legacy=False))
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state.cpu())
-    elif isinstance(generator, random.Random):
-        generator.setstate(_as_tuples(state))
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
 def _other_accelerator_states() -> dict[str, Any]:
     """Return the "devices" entry for an accelerator other than CUDA, if one is in use."""
     # In a CUDA build, asking for the accelerator could start the driver, which breaks a later fork.
@@ -161,10 +142,5 @@ def _plain(value: Any) -> Any:
     """Replace NumPy's arrays and scalars, which `weights_only` refuses, by lists and numbers."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _as_tuples(state: Any) -> tuple[Any, ...]:
-    """Give `random` its tuples back; a framework that walks a checkpoint may have made lists."""
-    version, words, gaussian = state
-    return version, tuple(words), gaussian
+    is_numpys = hasattr(value, "tolist") and not torch.is_tensor(value)
+    return value.tolist() if is_numpys else value

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ckptio._base.crc import crc32
 from ckptio._format.pickles.pickling import capture
 from ckptio._loader import layout
+from ckptio._loader.reachable import attributes
 from ckptio._training.rng import RNGState, is_generator
 
 _ADVICE = "Use ckptio.ResumableLoader around a plain DataLoader."
@@ -37,8 +38,9 @@ def load(loader: Any, saved: Any, rngs: Sequence[RNGState]) -> None:
     Building one draws a seed. The saved run had made that draw before it saved its generators.
     """
     loader.load_state_dict(saved)
-    if "next_iter_state" not in vars(loader):  # Another kind of loader, perhaps around torchdata's.
-        start_iterator(loader)
+    if "next_iter_state" not in vars(loader):
+        if any("next_iter_state" in attributes(each) for each in vars(loader).values()):
+            start_iterator(loader)  # It is around torchdata's.
         return
 
     def build_once() -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from ckptio._base.crc import crc32
 from ckptio._cli.rehearse.records import Kind, Value, Values
+from ckptio._loader import ResumableLoader
 from ckptio._training import live_state
 from ckptio._training.rng import RNGState
 
@@ -26,6 +27,8 @@ def of_state(state: Mapping[str, Any]) -> Values:
     """Fingerprint all that a manager saves of `state`, to the last bit."""
     values = {}
     for entry, saved in live_state.collect(state).items():
+        if isinstance(state[entry], ResumableLoader):  # The rest is its way back there.
+            saved = {name: saved[name] for name in ("epoch", "position")}  # noqa: PLW2901
         for name, value in _leaves(str(entry), saved, frozenset(), is_entry=True):
             kind = Kind.GENERATOR if isinstance(state[entry], RNGState) else value.kind
             values[name] = Value(value.digest, value.text, kind, owner=str(entry))

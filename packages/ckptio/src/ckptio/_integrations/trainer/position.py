@@ -11,7 +11,8 @@ import torch
 from ckptio._integrations.trainer import compat
 from ckptio._io.load import load
 from ckptio._loader import ResumableLoader
-from ckptio._loader.progress import checksum
+from ckptio._loader.checksum import checksum
+from ckptio._loader.sources import require_plain
 from ckptio._training import ddp
 from ckptio._training.ranks import Ranks
 from ckptio._training.rng import RNGState
@@ -169,6 +170,7 @@ class Position:
         args = self._trainer.args
         own_seed = args.seed if args.data_seed is None else args.data_seed
         try:
+            require_plain(given)
             return ResumableLoader(given, seed=own_seed if seed is None else seed)
         except (TypeError, ValueError) as error:
             self._no_loader_reason = f"the training loader can't be resumed: {error}".rstrip(".")

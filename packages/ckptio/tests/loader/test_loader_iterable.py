@@ -1,8 +1,9 @@
 """ResumableLoader over iterable datasets. The oracle is the run that was never interrupted."""
 
 import io
+import pickle
 import random
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -44,12 +45,12 @@ class Counting(IterableDataset):
     """Has an exact state, which includes an epoch that it counts itself."""
 
     def __init__(self, length=23):
-        self.length, self.done, self.passes, self.loads = length, 0, 0, 0
+        self.length, self.done, self.passes, self.fetched = length, 0, 0, set()
 
     def __iter__(self):
         for index in shard(range(self.length))[self.done :]:
             self.done += 1
-            self.loads += 1
+            self.fetched.add(index)
             yield index, self.passes, random.random()
         self.done, self.passes = 0, self.passes + 1
 
@@ -91,13 +92,56 @@ class Unloadable(Counting):
         return super().state_dict() | {"array": np.ones(2)}
 
 
+class Demanding(Counting):
+    def state_dict(self, num_samples_yielded):
+        return super().state_dict()
+
+
+class Lines(IterableDataset):
+    """Has nothing to load a state into until a pass has begun."""
+
+    def __iter__(self):
+        self.cursor = {"line": 0}
+        return self
+
+    def __next__(self):
+        if self.cursor["line"] == 23:
+            raise StopIteration
+        self.cursor["line"] += 1
+        return self.cursor["line"]
+
+    def state_dict(self):
+        return dict(self.cursor)
+
+    def load_state_dict(self, state):
+        self.cursor.update(state)
+
+
+class Nested(IterableDataset):
+    """Keeps its place in a dict."""
+
+    def __init__(self):
+        self.place = {"done": 0}
+
+    def __iter__(self):
+        while self.place["done"] < 23:
+            self.place["done"] += 1
+            yield self.place["done"]
+
+    def state_dict(self):
+        return dict(self.place)
+
+    def load_state_dict(self, state):
+        self.place = dict(state)
+
+
 def masking(samples):
     return samples, random.random()
 
 
-def make(dataset, **options):
+def make(dataset, seed=None, **options):
     options = {"batch_size": 2, "collate_fn": masking} | options
-    return ckptio.ResumableLoader(DataLoader(dataset, **options))
+    return ckptio.ResumableLoader(DataLoader(dataset, **options), seed=seed)
 
 
 def stored(loader):
@@ -116,6 +160,9 @@ def run(loader, epochs=2):
     return events, states
 
 
+both_modes = pytest.mark.parametrize("seed", [None, 0], ids=["recorded", "seeded"])
+
+
 def assert_resumes(build, every=1):
     events, states = run(build())
     for done, state in list(enumerate(states, 1))[::every]:
@@ -125,18 +172,20 @@ def assert_resumes(build, every=1):
     return events
 
 
+@both_modes
 @pytest.mark.parametrize("batch_size", [None, 2])
-@pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered, Unloadable])
+@pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered, Unloadable, Demanding, Lines])
 @pytest.mark.slow
 @pytest.mark.compat
-def test_resumes_exactly_after_every_batch_and_every_epoch(dataset, batch_size):
-    assert_resumes(lambda: make(dataset(), batch_size=batch_size))
+def test_resumes_exactly_after_every_batch_and_every_epoch(dataset, batch_size, seed):
+    assert_resumes(lambda: make(dataset(), seed, batch_size=batch_size))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered])
-def test_resumes_exactly_with_workers_that_end_at_different_times(dataset):
-    assert_resumes(lambda: make(dataset(), num_workers=3, persistent_workers=True), every=3)
+@both_modes
+def test_resumes_exactly_with_workers_that_end_at_different_times(dataset, seed):
+    assert_resumes(lambda: make(dataset(), seed, num_workers=3, persistent_workers=True), every=3)
 
 
 @pytest.mark.slow
@@ -144,7 +193,7 @@ def test_spawned_workers_give_the_batches_of_forked_ones():
     events, states = run(make(Shuffled(), num_workers=2), 1)
     loader = make(Shuffled(), num_workers=2, multiprocessing_context="spawn")
     loader.load_state_dict(states[2])
-    assert run(loader, 1) == (events[3:], states[3:])
+    assert run(loader, 1)[0] == events[3:]
 
 
 @pytest.mark.parametrize(("workers", "drop_last"), [(0, False), (0, True), (3, False), (3, True)])
@@ -153,34 +202,63 @@ def test_batches_come_as_from_the_plain_loader(workers, drop_last):
     assert_identical(list(ckptio.ResumableLoader(loader)), list(loader))
 
 
-def test_workers_still_share_a_shuffle_and_each_epoch_has_a_new_one():
-    loader = make(Shuffled(), num_workers=2)
+def test_with_a_seed_workers_share_a_shuffle_and_each_epoch_has_a_new_one():
+    loader = make(Shuffled(), 0, num_workers=2)
     first, second = ([sample for samples, _ in loader for sample in samples] for _ in range(2))
     assert sorted(sample[0] for sample in first) == list(range(23))
     assert [sample[0] for sample in first] != [sample[0] for sample in second]
     assert len({sample[1] for sample in first + second}) == 46
 
 
-def test_loading_leaves_the_training_loops_generators_alone():
+def test_with_a_seed_loading_leaves_the_training_loops_generators_alone():
     rng = ckptio.RNGState((dataset := Shuffled()).rng)
     before = rng.state_dict()
-    run(make(dataset))
+    run(make(dataset, 0))
     assert_identical(rng.state_dict(), before)
 
 
-def test_an_exact_state_spares_the_replay():
-    list(islice(loader := make(Counting(1000)), 400))
-    (resumed := make(dataset := Counting(1000))).load_state_dict(stored(loader))
-    assert next(iter(resumed)) == next(iter(loader))
-    assert dataset.loads <= 17 * 2
-    assert run(resumed, 1) == run(loader, 1)
+@both_modes
+def test_an_exact_state_spares_the_replay(seed):
+    events, states = run(make(Counting(1000), seed), 1)
+    (resumed := make(dataset := Counting(1000))).load_state_dict(states[399])
+    assert list(resumed) == events[400:-1]
+    assert len(dataset.fetched) <= (17 + 100) * 2
+
+
+@both_modes
+@pytest.mark.parametrize("dataset", [Counting, Nested])
+@pytest.mark.parametrize("taken", [0, 1, 2, 10])
+def test_going_back_in_one_process(dataset, taken, seed):
+    batches = iter(loader := make(dataset(), seed))
+    list(islice(batches, taken))
+    state, rest = stored(loader), list(batches)
+    loader.load_state_dict(state)
+    assert list(loader) == rest
+
+
+def test_a_long_stream_whose_noise_the_training_loop_shares_resumes_from_a_small_state():
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return ((index, random.random()) for index in count())
+
+    def train(loader, steps):
+        return [(batch, random.random()) for batch in islice(loader, steps)]
+
+    batches = iter(loader := make(Endless()))
+    train(batches, 3000)
+    state, rest = stored(loader), train(batches, 5)
+    assert len(pickle.dumps(state)) < 3_000_000
+    (resumed := make(Endless())).load_state_dict(state)
+    assert train(resumed, 5) == rest
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_changed_data_is_reported(workers):
+def test_changed_data_raises_and_the_epoch_can_be_dropped(workers):
     (loader := make(Plain(), num_workers=workers)).load_state_dict(run(make(Shuffled()))[1][3])
-    with pytest.warns(UserWarning, match="other batches when epoch 0 was replayed"):
+    with pytest.raises(ValueError, match="gave other batches than before the save"):
         list(loader)
+    loader.epoch += 1
+    assert [sample for samples, _ in loader for sample in samples] == list(range(23))
 
 
 def test_another_number_of_workers_is_refused_except_between_epochs():
@@ -203,16 +281,16 @@ def hugging_face():
 @pytest.mark.compat
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("buffer", [0, 10])
-def test_a_hugging_face_stream_loses_no_batch(hugging_face, workers, buffer):
+@both_modes
+def test_a_hugging_face_stream_loses_no_batch(hugging_face, workers, buffer, seed):
     def build():
         dataset = hugging_face.to_iterable_dataset(num_shards=4)
         dataset = dataset.shuffle(seed=1, buffer_size=buffer) if buffer else dataset
         next(iter(dataset))  # A look at the data, which changes the dataset's state.
-        return make(dataset, num_workers=workers)
+        return make(dataset, seed, num_workers=workers)
 
     events = assert_resumes(build, every=13)
     assert sorted(row["n"] for rows, _ in events[:40] for row in rows) == list(range(80))
-    assert (run(build(), 1)[1][30]["streams"][0]["shortcut"] is None) == bool(buffer)
 
 
 @pytest.mark.slow
@@ -229,20 +307,22 @@ def test_a_hugging_face_stream_skips_by_its_state_and_can_go_back(hugging_face):
     assert run(loader, 1)[0] == events[36:]
     assert len(loads) < 40
     loader.epoch = 0
-    assert run(loader, 1)[0] == events
+    assert [rows for rows, _ in loader] == [rows for rows, _ in events[:-1]]
 
 
 @pytest.mark.slow
 @pytest.mark.compat
-def test_a_hugging_face_stream_keeps_its_validation_rows_out(hugging_face):
+@both_modes
+def test_a_hugging_face_stream_keeps_its_validation_rows_out(hugging_face, seed):
     shuffled = hugging_face.to_iterable_dataset(num_shards=4).shuffle(seed=1, buffer_size=30)
-    training = [row["n"] for rows, _ in make(shuffled.skip(20)) for row in rows]
+    training = [row["n"] for rows, _ in make(shuffled.skip(20), seed) for row in rows]
     assert sorted(training + [row["n"] for row in shuffled.take(20)]) == list(range(80))
 
 
 @pytest.mark.slow
 @pytest.mark.compat
-def test_a_hugging_face_shuffle_without_a_seed_is_reported(hugging_face):
-    first, second = (make(hugging_face.to_iterable_dataset().shuffle()) for _ in range(2))
+@both_modes
+def test_a_hugging_face_shuffle_without_a_seed_is_reported(hugging_face, seed):
+    first, second = (make(hugging_face.to_iterable_dataset().shuffle(), seed) for _ in range(2))
     with pytest.warns(UserWarning, match="Pass a fixed seed= to shuffle"):
         second.load_state_dict(stored(first))

@@ -1,0 +1,301 @@
+"""Count a loader's epochs, from the loops that a script starts, ends and drops."""
+
+import dataclasses
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ckptio._loader.looks import Look
+from ckptio._loader.source import Loop, Record, Source
+from ckptio._loader.workers import handled_signals
+
+
+class _Clock:
+    """Tells which loops run side by side, as in a `zip`, over all loaders of the process.
+
+    Attributes:
+        now: How many batches were handed out.
+        ended: When the loop that has just ended began, until another batch is handed out.
+    """
+
+    now = 0
+    ended: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Pass:
+    """A loop, and what the script has done with it.
+
+    Attributes:
+        saved: Its record, if it comes from a restore. It has no `loop` until a batch is asked for.
+        is_held: Whether an iterator gives its batches.
+        is_dropped: Whether that iterator is gone, as after a `break`.
+        is_aside: Whether another loop has started since it last gave a batch.
+        has_returned: Whether it has gone on after such a loop.
+        taken: How many batches the iterator has given.
+        before: The state to go back to if it is only a look after a restore.
+    """
+
+    saved: Record | None = None
+    loop: Loop | None = None
+    is_held: bool = False
+    is_dropped: bool = False
+    is_aside: bool = False
+    has_returned: bool = False
+    is_finished: bool = False
+    taken: int = 0
+    began: int = 0
+    look: Look | None = None
+    before: Record | None = None
+    signals: frozenset[int] = frozenset()
+
+    def record(self) -> Record:
+        return self.loop.record() if self.loop else dict(self.saved or {})
+
+    def number(self, name: str) -> int:
+        return int(getattr(self.loop, name) if self.loop else (self.saved or {})[name])
+
+    @property
+    def is_look(self) -> bool:
+        return self.taken == 1 and bool(self.look)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it will go on after a loop inside it. An iterator in a variable may be stale."""
+        return self.has_returned or (self.look is not None and not self.look.is_by_hand)
+
+    @property
+    def is_an_epoch(self) -> bool:
+        return not self.is_look and bool(self.taken or self.saved)
+
+
+class Epochs:
+    """The loops over a source that have not ended, oldest first.
+
+    Attributes:
+        restarts: How often a restore or a new `epoch` has replaced them. Iterators then follow.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.restarts = 0
+        self._passes: list[Pass] = []
+        self._next_epoch = 0
+        self._is_just_restored = False
+        # Whether the run looks at batches as it goes, so that a resumed run's look is one of those.
+        self._keeps_looking = self._has_just_looked = False
+
+    @property
+    def epoch(self) -> int:
+        current = self._current()
+        return current[0].number("epoch") if current else self._next_epoch
+
+    @property
+    def position(self) -> int:
+        current = self._current()
+        if current and current[0].is_dropped:  # Only a look after a restore leaves a loop open.
+            saved = current[0].saved if current[0].is_look else None
+            return saved["position"] if saved else 0
+        return current[0].number("position") if current else 0
+
+    def go_to(self, epoch: int) -> None:
+        """Make the next loop start this epoch, unless one is in it."""
+        if epoch == self.epoch:
+            self._settle_looks(each for each in self._current() if each.is_dropped)
+            if not any(each.is_dropped for each in self._passes):
+                return
+        for each in self._passes:
+            self._finish(each)
+        self._replace([])
+        self._next_epoch = epoch
+
+    def state(self) -> Record:
+        loops = [each.record() for each in self._current()]
+        return {
+            "epoch": self.epoch,
+            "position": loops[0]["position"] if loops else 0,
+            "loops": loops,
+            "source": self.source.state(),
+            "keeps_looking": self._keeps_looking,
+            "has_just_looked": self._has_just_looked,
+        }
+
+    def load(self, state: Record) -> None:
+        self._replace([Pass(record) for record in state["loops"]])
+        self.source.load(state["source"])
+        self._next_epoch = state["epoch"]
+        self._keeps_looking = state["keeps_looking"]
+        self._has_just_looked = state["has_just_looked"]
+        self._is_just_restored = True
+
+    def look_again(self) -> list[Any]:
+        """Return a batch for a look after a restore, if the source can't go back after one."""
+        is_in_step = self._keeps_looking or self._has_just_looked
+        return self.source.earlier_look() if self._is_just_restored and not is_in_step else []
+
+    def begin(self) -> Pass:
+        """Return the loop for a new iterator: a restored one, or that of the next epoch."""
+        self._settle_looks(self._current())
+        is_in_step = self._keeps_looking or self._has_just_looked
+        waiting = [each for each in self._passes if not (each.is_held or each.is_dropped)]
+        undoes_look = self._is_just_restored and bool(waiting or not is_in_step)
+        before = self.state() if undoes_look else None
+        begun = waiting[0] if waiting else self._start()
+        begun.is_held, begun.began, begun.before = True, _Clock.now, before
+        begun.signals = handled_signals()
+        self._is_just_restored = False
+        return begun
+
+    def fetch(self, one: Pass, caller: FrameType) -> Any:
+        if one not in self._passes or (one.is_aside and not self.source.allows_overlap):
+            raise RuntimeError(
+                "Another loop has started over this ResumableLoader, and has taken over its "
+                "persistent workers or its iterator. Give the other loop a loader of its own."
+            )
+        if one.look is None:
+            one.look = Look(caller)
+            self._make_ready(one)
+        elif one.taken == 1:
+            one.look.stop_watching()
+            one.before = None
+        if one.is_aside:
+            self._return_to(one)
+        self._has_just_looked = False
+        try:
+            batch = next(one.loop)  # type: ignore[arg-type]
+        except StopIteration:
+            if not (one.before and one.saved and _is_certain_look(one)):
+                self._end(one)
+                _Clock.ended = one.began
+                raise
+        else:
+            one.taken += 1
+            _Clock.now, _Clock.ended = _Clock.now + 1, None
+            return batch
+        self._roll_over(one)
+        return self.fetch(one, caller)
+
+    def drop(self, one: Pass) -> None:
+        """Note that the iterator is gone. The loop's place stays, as the script may now save."""
+        if one not in self._passes:
+            return
+        one.is_held, one.is_dropped = False, True
+        if one.loop:
+            one.loop.release()
+        if one.is_aside:
+            self._remove(one)
+        elif _Clock.ended == one.began and (one.taken or one.saved) and not _is_certain_look(one):
+            self._end(one)  # `zip` has stopped at the end of another loader.
+        elif one.is_look and (_is_certain_look(one) or self._outer()):
+            self._settle_look(one)
+        elif self._outer():
+            self._end(one)
+
+    def _current(self) -> list[Pass]:
+        return [each for each in self._passes if not each.is_aside]
+
+    def _outer(self) -> Pass | None:
+        """Return the loop that goes on when the current one, which ran inside it, is over."""
+        outer = [each for each in self._passes if each.is_aside and each.is_running]
+        return outer[-1] if outer and self.source.allows_overlap else None
+
+    def _start(self) -> Pass:
+        epoch = self.epoch + any(each.is_an_epoch for each in self._current())
+        for each in list(self._passes):
+            self._finish(each)
+            each.is_aside = True
+            if each.is_dropped:
+                self._remove(each)
+        self._next_epoch = epoch
+        self._passes.append(started := Pass(loop=self.source.start(epoch)))
+        return started
+
+    def _make_ready(self, one: Pass) -> None:
+        if one.loop and one.signals != handled_signals() and not one.is_finished:
+            one.saved = one.loop.record()  # Its workers would die of the new signals.
+            one.loop.release()
+            one.loop = None
+            self.source.load(self.source.state())
+        if one.loop is None:
+            try:
+                one.loop = self.source.resume(one.record())
+            except BaseException:
+                one.is_held = False
+                self.restarts += 1
+                self._stop_watching(one)
+                one.look = None
+                raise
+
+    def _settle_looks(self, passes: Iterable[Pass]) -> None:
+        for each in passes:
+            if each.is_look:
+                self._settle_look(each)
+
+    def _settle_look(self, one: Pass) -> None:
+        """After a restore, leave no trace of it: the run that is resumed had its look long ago."""
+        if one.before is not None:
+            self.load(one.before)
+            return
+        outer = self._outer()
+        self._next_epoch = one.number("epoch")
+        self._keeps_looking |= self._next_epoch > 0 and outer is None
+        self._has_just_looked = outer is None
+        self._finish(one)
+        one.is_aside = True
+        if one.is_dropped:
+            self._remove(one)
+        self._return_to(outer)
+
+    def _end(self, one: Pass) -> None:
+        self._next_epoch = one.number("epoch") + 1
+        self._finish(one)
+        self._remove(one)
+        if not self._current():
+            self._return_to(self._outer())
+
+    def _return_to(self, outer: Pass | None) -> None:
+        if outer is None:
+            return
+        for each in self._current():
+            if each.is_dropped:
+                self._finish(each)
+                self._remove(each)
+        if outer.taken:
+            outer.has_returned = True
+            self.source.return_to(outer.number("epoch"))
+        outer.is_aside = False
+
+    def _roll_over(self, one: Pass) -> None:
+        """Let a look at a restored epoch that has no batch left see the next epoch's first."""
+        self._finish(one)
+        one.loop = self.source.start(one.number("epoch") + 1)
+        one.saved, one.is_finished = None, False
+
+    def _finish(self, one: Pass) -> None:
+        self._stop_watching(one)
+        if not one.is_finished:
+            one.is_finished = True
+            if one.loop:
+                one.loop.finish()
+            else:
+                self.source.pass_over(one.record())
+
+    def _remove(self, one: Pass) -> None:
+        self._stop_watching(one)
+        if one.loop:
+            one.loop.release()
+        self._passes.remove(one)
+
+    def _replace(self, passes: list[Pass]) -> None:
+        self.restarts += 1
+        for each in list(self._passes):
+            self._remove(each)
+        self._passes = passes
+
+    def _stop_watching(self, one: Pass) -> None:
+        if one.look is not None:
+            one.look.stop_watching()
+
+
+def _is_certain_look(one: Pass) -> bool:
+    return one.look is not None and one.look.is_certain
