@@ -15,6 +15,7 @@ nav:
   - How-to:
       - how-to/preemption.md
       - how-to/mid-epoch.md
+      - how-to/stream.md
       - how-to/lora.md
       - how-to/trainer.md
       - how-to/lightning.md

@@ -16,15 +16,15 @@ def test_the_demo_survives_its_kills():
     output = run_python(ROOT / "docs/examples/demo.py")
     assert output.count("SIGKILL") == 2
     starts = re.findall(r"starting at batch (\d+) of epoch", output)
-    assert [batch != "1" for batch in starts] == [False, False, True, True]
+    assert [batch != "1" for batch in starts] == [False, True, True]
     assert "equal, bit for bit" in output
     assert re.search(r"load: ckptio [\d.]+ s, torch [\d.]+ s", output)
 
 
-def test_the_demo_fails_when_the_random_state_is_not_restored(tmp_path):
+def test_the_demo_fails_when_the_optimizer_is_not_restored(tmp_path):
     shutil.copytree(ROOT / "docs/examples", tmp_path, dirs_exist_ok=True)
     script = tmp_path / "train_digits.py"
-    script.write_text(script.read_text().replace(', "rng": ckptio.RNGState()', ""))
+    script.write_text(script.read_text().replace(', "optimizer": optimizer', ""))
     with pytest.raises(RuntimeError, match=r"status 1(.|\n)*The final weights differ"):
         run_python(tmp_path / "demo.py")
 

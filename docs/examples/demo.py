@@ -1,4 +1,4 @@
-"""Kill a training run twice, and show that it ends with the same bits as an undisturbed one.
+"""Kill a training run twice, and show that it ends with the same bits as one without Holdfast.
 
 With --sweep, go on to do the same to a trial of a Ray Tune sweep.
 """
@@ -16,6 +16,7 @@ from testkit.bench import race
 from testkit.compare import differences
 from testkit.kill import Child, run_python
 
+PLAIN = Path(__file__).with_name("digits.py")
 TRAIN = Path(__file__).with_name("train_digits.py")
 
 
@@ -62,11 +63,11 @@ def show_sweep(folder):
 
 
 def main(root, *, with_sweep):
-    print("An undisturbed run, with random augmentation in two DataLoader workers:")
-    tell(run_python(TRAIN, root / "calm"), "finished")
-    print("The same run, killed twice:")
+    print("A run without Holdfast, with random augmentation in two DataLoader workers:")
+    tell(run_python(PLAIN, root / "plain.pt"), "finished")
+    print("The same run with ckptio, killed twice:")
     train_with_two_kills(root / "killed")
-    if found := differences(final_weights(root / "killed"), final_weights(root / "calm")):
+    if found := differences(final_weights(root / "killed"), torch.load(root / "plain.pt")):
         sys.exit("\n".join(["The final weights differ:", *found]))
     print("The final weights are equal, bit for bit.")
     show_speed(root / "timing.pt")

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import warnings
 
 import pytest
 import torch
@@ -197,7 +196,11 @@ def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer_and_is_told(trai
         ({"save_only_model": True}, {}, "saved with save_only_model"),
         ({}, {"per_device_train_batch_size": 3}, "batch size was 2 and is now 3"),
         ({}, {"data": lambda: Rows(count=15)}, "dataset length was 13 and is now 15"),
-        ({"kind": OwnLoader}, {"kind": OwnLoader}, "loader can't be resumed.*not a plain torch DataLoader"),
+        (
+            {"kind": OwnLoader},
+            {"kind": OwnLoader},
+            "loader can't be resumed.*not a plain torch DataLoader",
+        ),
     ],
 )
 def test_where_it_cannot_be_exact_it_says_why(first, second, reason, train):

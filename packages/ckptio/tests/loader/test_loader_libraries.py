@@ -140,7 +140,9 @@ def test_litdatas_dataset_in_a_plain_loader(streaming, workers):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_litdatas_loader(streaming, workers):
     litdata, dataset = streaming
-    assert_invisible(lambda: litdata.StreamingDataLoader(dataset(), batch_size=4, num_workers=workers))
+    assert_invisible(
+        lambda: litdata.StreamingDataLoader(dataset(), batch_size=4, num_workers=workers)
+    )
 
 
 def test_litdatas_loader_goes_straight_into_the_manager(streaming, tmp_path):

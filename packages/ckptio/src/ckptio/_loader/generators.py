@@ -131,10 +131,13 @@ class Search:
         self.awaited = {name: states[name] for name in states if name not in found}
 
     def go_back(self, states: States) -> None:
-        """Set all the states. A generator that was created after them is removed, to be so again."""
+        """Set all the states, and remove any generator that was created after they were read."""
         for path in self.current().keys() - states.keys():
             owner, _, name = path.rpartition(".")
-            first, now = (self._first_attributes or {}).get(owner), attributes(self.objects.get(owner))
+            first, now = (
+                (self._first_attributes or {}).get(owner),
+                attributes(self.objects.get(owner)),
+            )
             if first is not None and first.get(name, True) and name in now:
                 del now[name]
                 now.update({name: None} if name in first else {})

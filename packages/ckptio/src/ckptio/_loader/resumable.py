@@ -245,7 +245,7 @@ class _Sampler:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._own)
+        yield from self._own
 
 
 def _integer(name: str, value: Any) -> int:

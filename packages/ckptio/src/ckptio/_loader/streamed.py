@@ -35,9 +35,10 @@ class Streamed(Direct):
         return super().state() | {"variables": self.variables.changes()}
 
     def load(self, state: Record) -> None:
+        dataset: Any = self.loader.dataset
         if self._first_state is not None:
             with contextlib.suppress(Exception):  # As in `Stream`, the state is only a help.
-                self.loader.dataset.load_state_dict(copy.deepcopy(self._first_state))
+                dataset.load_state_dict(copy.deepcopy(self._first_state))
             compat.forget_loaded_state(self.search.objects)
         self.variables.set(state.get("variables", {}))
         super().load(state)

@@ -57,7 +57,7 @@ class Variables:
 
     def changes(self) -> dict[str, Any]:
         """Return each changed integer, and each shuffled list's order as indices into the first."""
-        changes = {}
+        changes: dict[str, Any] = {}
         for key, (owner, name, first) in self._first.items():
             value = getattr(owner, name, None)
             if type(first) is int:

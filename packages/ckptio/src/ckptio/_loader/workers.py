@@ -86,7 +86,7 @@ class _Tasks:
         return iter(self.left)
 
 
-def _unchanged(answer: Answer) -> Answer:
+def _unchanged(answer: object) -> object:
     return answer
 
 

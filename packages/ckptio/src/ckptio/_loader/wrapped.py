@@ -144,7 +144,7 @@ class _Loop(Loop):
         self._workers = [tap.source.loader.num_workers for tap in source.taps]
         self._held_before = source.held_iterators()
         self._is_continued: bool = record.get("is_continued", bool(self._held_before))
-        self._holds_iterator: bool = record.get("holds_iterator", self._is_continued)
+        self._holds_iterator = bool(record.get("holds_iterator", self._is_continued))
         self._lead: int = record.get("lead", 0)  # How far the DataLoader has been ahead.
         self._marks: collections.deque[Record] = collections.deque(maxlen=_MOST_MARKS)
         cursor = record.get("cursor")

@@ -28,7 +28,7 @@ def of_state(state: Mapping[str, Any]) -> Values:
     values = {}
     for entry, saved in live_state.collect(state).items():
         if isinstance(state[entry], ResumableLoader):  # The rest is its way back there.
-            saved = {name: saved[name] for name in ("epoch", "position")}  # noqa: PLW2901
+            saved = {name: saved[name] for name in ("epoch", "position")}
         for name, value in _leaves(str(entry), saved, frozenset(), is_entry=True):
             kind = Kind.GENERATOR if isinstance(state[entry], RNGState) else value.kind
             values[name] = Value(value.digest, value.text, kind, owner=str(entry))
