@@ -48,6 +48,8 @@ CASES = {
     "resumable, workers": {"resumable": True, "noise": True, "workers": 1},
     "resumable, accumulating": {"resumable": True, "accumulate": 3},
     "resumable, stream": {"resumable": True, "stream": True},
+    "seeded": {"resumable": True, "noise": True, "seed": 1},
+    "seeded, stream": {"resumable": True, "stream": True, "seed": 1},
     "stateful": {},
     "stateful, workers": {"workers": 1},
     "stateful, in order": {"shuffle": False},
@@ -118,7 +120,8 @@ def build(framework, case, device="cpu"):
                 optimizer.zero_grad()
             return accelerator.sync_gradients
 
-    loader = ckptio.ResumableLoader(loader) if option("resumable") else loader
+    if option("resumable") is True:
+        loader = ckptio.ResumableLoader(loader, seed=option("seed"))
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     return state | {"loader": loader, "rng": ckptio.RNGState(), "epoch": 0}, train_on
 
@@ -164,6 +167,18 @@ def inexact_steps(framework, case, folder, device="cpu"):
     return inexact, seen[: len(seen) // 3]
 
 
+def check_same_as_bare(framework, case, device="cpu"):
+    def run(case):
+        torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+        state, train_on = build(framework, case, device)
+        for _ in range(3):
+            for batch in state["loader"]:
+                train_on(batch)
+        return state["model"].state_dict(), torch.get_rng_state()
+
+    assert not differences(run(case), run(case | {"resumable": "bare"}))
+
+
 def check_warnings(case, folder, device="cpu"):
     """Check that in the first epoch, and just after it, exactly the inexact resumes warn."""
     expected, steps, _ = train("accelerate", case, folder, device=device)
@@ -188,6 +203,8 @@ def on_ranks(framework, folder):
             continue
         inexact, seen = inexact_steps(framework, case, Path(folder, name))
         assert inexact == [], name
+        if name.startswith("resumable"):
+            check_same_as_bare(framework, case)
         # The ranks divide each epoch, although their seeds differ.
         everyone = [None, None]
         dist.all_gather_object(everyone, [index for batch in seen for index in batch])

@@ -158,6 +158,13 @@ CASES = {
     "each step, resumable": (EACH_STEP, {"loader": {"resumable": "noisy", "workers": 2}}),
     "each step, resumable stream": (EACH_STEP, {"loader": {"resumable": "stream", "workers": 1}}),
     "epoch end, resumable": ({}, {"loader": {"resumable": "noisy"}, "limit_train_batches": 3}),
+    "epoch end, persistent workers": (
+        {},
+        {
+            "loader": {"resumable": "noisy", "workers": 1, "persistent": True},
+            "limit_train_batches": 2,
+        },
+    ),
     "epoch end, resumable stream": ({}, {"loader": {"resumable": "stream"}}),
     "validation, resumable stream": (
         AT_VALIDATION,
@@ -248,6 +255,19 @@ def test_where_it_cannot_be_exact_it_says_why(options, reason, fit, path):
     fit(ExactResume(), callback, max_epochs=1, **options)
     with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
         assert fit(ExactResume(), resume=min(path.parent.iterdir()), **options).global_step == 12
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1, "persistent": True}], ids=str)
+@pytest.mark.parametrize("data", ["noisy", "stream"])
+def test_a_resumable_loader_changes_nothing_in_a_fit(data, options, device, tmp_path):
+    def fit(unwrap):
+        pl.seed_everything(0, verbose=False)
+        loaders = [unwrap(make_loader(resumable=data, **options)) for _ in range(2)]
+        trainer = make_trainer(pl, device, tmp_path, [], val_check_interval=2)
+        trainer.fit(make_model(pl), *loaders)
+        return outcome(trainer)
+
+    assert not differences(fit(lambda loader: loader), fit(lambda loader: loader._loader))
 
 
 @pytest.mark.parametrize("base", [pl.Callback, pl.callbacks.Checkpoint])

@@ -30,6 +30,12 @@ def test_a_resume_from_inside_or_between_epochs_is_exact(framework, case, tmp_pa
     assert inexact_steps(framework, CASES[case], tmp_path, device)[0] == []
 
 
+@frameworks
+@pytest.mark.parametrize("case", [name for name in CASES if name.startswith("resumable")])
+def test_a_resumable_loader_changes_nothing_in_a_run(framework, case, device):
+    prepared_runs.check_same_as_bare(framework, CASES[case], device)
+
+
 @pytest.mark.parametrize("case", prepared_runs.DOUBTFUL)
 @pytest.mark.slow
 @pytest.mark.compat

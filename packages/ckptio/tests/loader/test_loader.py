@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import weakref
 from collections import Counter, deque
 from functools import partial
 from itertools import count, islice
@@ -358,6 +359,19 @@ def test_many_parts_with_a_generator_each_resume_exactly(workers, is_late):
     for done in 3, 27:
         (loader := build()).load_state_dict(states[done - 1])
         assert list(loader) == events[done:-1]
+
+
+def test_a_list_of_samples_that_the_dataset_replaces_is_freed():
+    class Samples(list):
+        pass
+
+    loader = make(dataset := Noisy())
+    dataset.samples = Samples(range(200))
+    first = weakref.ref(dataset.samples)
+    list(loader)
+    dataset.samples = Samples(range(200))
+    list(loader)
+    assert first() is None
 
 
 def test_getitems_is_used():

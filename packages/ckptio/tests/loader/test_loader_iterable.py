@@ -4,6 +4,7 @@ import io
 import pickle
 import random
 from itertools import count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -234,6 +235,21 @@ def test_going_back_in_one_process(dataset, taken, seed):
     state, rest = stored(loader), list(batches)
     loader.load_state_dict(state)
     assert list(loader) == rest
+
+
+def test_a_replay_leaves_alone_what_the_training_loop_has_set():
+    class Annotated(Plain):
+        def __init__(self):
+            self.step, self.trainer = 0, SimpleNamespace(epoch=0)
+
+    batches = iter(loader := make(dataset := Annotated()))
+    list(islice(batches, 3))
+    dataset.step = 3
+    resumed = make(dataset := Annotated())
+    dataset.trainer.epoch = 5
+    resumed.load_state_dict(stored(loader))
+    assert len(list(resumed)) == 9
+    assert (dataset.step, dataset.trainer.epoch) == (3, 5)
 
 
 def test_a_long_stream_whose_noise_the_training_loop_shares_resumes_from_a_small_state():

@@ -57,6 +57,31 @@ def test_the_loop_after_a_break_starts_an_epoch_and_adding_one_skips_none():
     assert seen == [(0, 3), (1, 3), (2, 3)]
 
 
+def orders(wrap, epochs, *, rebuilds, saved=None):
+    """Return each epoch's order in a script that calls `set_epoch` itself, counting from 1."""
+    sampler, loader, found = DistributedSampler(range(12), 1, 0), None, []
+    for epoch in epochs:
+        sampler.set_epoch(epoch + 1)
+        if rebuilds or loader is None:
+            loader = wrap(DataLoader(range(12), 2, sampler=sampler, collate_fn=list))
+        if saved and not found:
+            loader.load_state_dict(saved)
+        batches = iter(loader)
+        found.append(
+            [list(islice(batches, 2)), getattr(loader, "state_dict", dict)(), list(batches)]
+        )
+    return found
+
+
+@pytest.mark.parametrize("rebuilds", [False, True])
+def test_a_script_that_calls_set_epoch_keeps_its_own_numbers(rebuilds):
+    expected = [first + rest for first, _, rest in orders(lambda x: x, range(3), rebuilds=rebuilds)]
+    wrapped = orders(ResumableLoader, range(3), rebuilds=rebuilds)
+    assert [first + rest for first, _, rest in wrapped] == expected
+    resumed = orders(ResumableLoader, range(1, 3), rebuilds=rebuilds, saved=wrapped[1][1])
+    assert [first + rest for first, _, rest in resumed] == [expected[1][2:], expected[2]]
+
+
 def test_a_save_after_a_break_goes_on_with_the_next_batch():
     expected = list(bare())
     loader = ResumableLoader(bare())
@@ -114,6 +139,20 @@ def test_a_run_that_takes_each_batch_by_a_look_resumes():
     expected = [next(iter(loader)) for _ in range(3)]
     (resumed := ResumableLoader(bare())).load_state_dict(state)
     assert [next(iter(resumed)) for _ in range(3)] == expected
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_the_looks_of_a_run_that_has_trained_since_the_restore_are_its_own(passes):
+    def looks(loader):
+        torch.optim.SGD([torch.ones(1)]).step()
+        return [next(iter(loader)) for _ in range(3)]
+
+    loader = ResumableLoader(bare())
+    for _ in range(passes):
+        list(loader)
+    state, expected = loader.state_dict(), looks(loader)
+    (resumed := ResumableLoader(bare())).load_state_dict(state)
+    assert looks(resumed) == expected
 
 
 def nested(loader, save=lambda: None):

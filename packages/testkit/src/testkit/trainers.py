@@ -87,6 +87,7 @@ def make_loader(
     workers: int = 0,
     sampler: Any = None,
     resumable: str = "",
+    persistent: bool = False,
 ) -> Any:
     """Build a loader of four batches, the last one short. `sampler` is called with the data.
 
@@ -105,7 +106,8 @@ def make_loader(
 
         order = {} if resumable == "stream" else order
         noisy = _Stream(data) if resumable == "stream" else _Noisy(data)
-        return ckptio.ResumableLoader(DataLoader(noisy, 4, **order, num_workers=workers))
+        loader = DataLoader(noisy, 4, **order, num_workers=workers, persistent_workers=persistent)
+        return ckptio.ResumableLoader(loader)
     return kind(data, batch_size=4, **order, generator=own, num_workers=workers)
 
 

@@ -39,6 +39,7 @@ class Direct(Source):
         self.loader = loader
         self.kept: Record | None = None
         self.workers: Workers | None = None
+        self._takers: list[Any] = []  # The datasets that have `set_epoch`.
         self.search = Search(self._loading_parts())
         self.searches = {"dataset": self.search, "loader": Search([loader.generator])}
 
@@ -57,10 +58,6 @@ class Direct(Source):
         super().load(state)
         self.kept, self.workers = state.get("kept"), None
 
-    def return_to(self, epoch: int) -> None:
-        with self.search.current().with_globals().preserved():
-            layout.set_epoch(self.loader.dataset, epoch)
-
     def has_workers_of(self, record: Record) -> bool:
         return bool(record.get("workers") == self.loader.num_workers)
 
@@ -72,14 +69,13 @@ class Direct(Source):
         self.search.root = self._loading_parts()
         self.searches["loader"].root = [self.loader.generator]
         found = self.search.find()
-        has_epochs = any(True for _ in layout.epoch_takers(self.loader.dataset))
-        return Tape((found if has_epochs else found.nearest()).with_globals(), saved)
+        self._takers = list(layout.epoch_takers(self.loader.dataset))
+        return Tape((found if self._takers else found.nearest()).with_globals(), saved)
 
     def set_epoch(self, epoch: int) -> States | None:
         """Return the states that persistent workers need to do the same, if they have to."""
-        takers = list(layout.epoch_takers(self.loader.dataset))
-        states = all_states(self.search) if takers and self.is_persistent else None
-        if takers and self.calls_set_epoch:
+        states = all_states(self.search) if self._takers and self.is_persistent else None
+        if self._takers and self.calls_set_epoch:
             layout.set_epoch(self.loader.dataset, epoch)
             self.search.forget()
         return states
@@ -115,6 +111,12 @@ class Direct(Source):
             loop.start = {"seed": seed, "inherited": self.search.states()}
         yield generator
 
+    def _epoch_takers(self) -> list[Any]:
+        if not self.calls_set_epoch:
+            return []
+        sampler, dataset = layout.index_sampler(self.loader), self.loader.dataset
+        return [*layout.epoch_takers(sampler, skip=dataset), *layout.epoch_takers(dataset)]
+
     def _loading_parts(self) -> tuple[object, ...]:
         return self.loader.dataset, self.loader.collate_fn, self.loader.worker_init_fn
 
@@ -134,7 +136,8 @@ class DirectLoop(Loop):
         self._source, self._is_resumed = source, is_resumed
         self.workers = source.loader.num_workers
         self.turns = self.workers or 1
-        if source.workers is not None and source.workers.signals != handled_signals():
+        self._signals = handled_signals() if self.workers else frozenset()
+        if source.workers is not None and source.workers.signals != self._signals:
             source.workers = None  # They would die of the new signals.
         self.start: Record | None = None
         self.readers: list[Record] = [{"memory": None}] * self.turns
@@ -150,6 +153,9 @@ class DirectLoop(Loop):
     def record(self) -> Record:
         own = {"workers": self.workers, "start": self.start, "readers": list(self.readers)}
         return super().record() | own
+
+    def is_exposed(self) -> bool:
+        return bool(self.workers) and self._signals != handled_signals()
 
     def release(self) -> None:
         if not self._source.is_persistent:
@@ -171,15 +177,17 @@ class DirectLoop(Loop):
         else:
             source.workers = None
 
-    def _begin(self, told: States | None, seeking: list[Task], tasks: Iterator[Task]) -> None:
+    def _begin(
+        self, before_set_epoch: States | None, seeking: list[Task], tasks: Iterator[Task]
+    ) -> None:
         """Start the readers, and wait until they have done what comes before `tasks`."""
         source = self._source
         are_new = source.workers is None
         opening: list[Task] = []
         if are_new and self.start and not self._is_resumed:
             opening += [("recall", reader["memory"]) for reader in self.readers]
-        if told is not None and (opening or not are_new):
-            opening += [("set_epoch", self.epoch, told)] * self.turns
+        if before_set_epoch is not None and (opening or not are_new):
+            opening += [("set_epoch", self.told, before_set_epoch)] * self.turns
         opening += seeking
         closing: list[Task] = [("end",)] * self.turns if source.is_persistent else []
         self._feed = _Feed(opening, tasks, closing)

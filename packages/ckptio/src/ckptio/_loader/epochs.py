@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ckptio._loader.looks import Look
+from ckptio._loader.looks import Look, training
 from ckptio._loader.source import Loop, Record, Source
-from ckptio._loader.workers import handled_signals
 
 
 class _Clock:
@@ -47,7 +46,6 @@ class Pass:
     began: int = 0
     look: Look | None = None
     before: Record | None = None
-    signals: frozenset[int] = frozenset()
 
     def record(self) -> Record:
         return self.loop.record() if self.loop else dict(self.saved or {})
@@ -81,7 +79,8 @@ class Epochs:
         self.restarts = 0
         self._passes: list[Pass] = []
         self._next_epoch = 0
-        self._is_just_restored = False
+        # What `training` gave at a restore, until a loop begins.
+        self._restored_at: int | None = None
         # Whether the run looks at batches as it goes, so that a resumed run's look is one of those.
         self._keeps_looking = self._has_just_looked = False
 
@@ -100,6 +99,7 @@ class Epochs:
 
     def go_to(self, epoch: int) -> None:
         """Make the next loop start this epoch, unless one is in it."""
+        self.source.renumber()
         if epoch == self.epoch:
             self._settle_looks(each for each in self._current() if each.is_dropped)
             if not any(each.is_dropped for each in self._passes):
@@ -126,24 +126,20 @@ class Epochs:
         self._next_epoch = state["epoch"]
         self._keeps_looking = state["keeps_looking"]
         self._has_just_looked = state["has_just_looked"]
-        self._is_just_restored = True
+        self._restored_at = training() if state["epoch"] or state["loops"] else None
 
     def look_again(self) -> list[Any]:
         """Return a batch for a look after a restore, if the source can't go back after one."""
-        is_in_step = self._keeps_looking or self._has_just_looked
-        return self.source.earlier_look() if self._is_just_restored and not is_in_step else []
+        return self.source.earlier_look() if self._undoes_look() else []
 
     def begin(self) -> Pass:
         """Return the loop for a new iterator: a restored one, or that of the next epoch."""
         self._settle_looks(self._current())
-        is_in_step = self._keeps_looking or self._has_just_looked
-        waiting = [each for each in self._passes if not (each.is_held or each.is_dropped)]
-        undoes_look = self._is_just_restored and bool(waiting or not is_in_step)
-        before = self.state() if undoes_look else None
+        waiting = self._waiting()
+        before = self.state() if self._undoes_look() else None
         begun = waiting[0] if waiting else self._start()
         begun.is_held, begun.began, begun.before = True, _Clock.now, before
-        begun.signals = handled_signals()
-        self._is_just_restored = False
+        self._restored_at = None
         return begun
 
     def fetch(self, one: Pass, caller: FrameType) -> Any:
@@ -156,7 +152,6 @@ class Epochs:
             one.look = Look(caller)
             self._make_ready(one)
         elif one.taken == 1:
-            one.look.stop_watching()
             one.before = None
         if one.is_aside:
             self._return_to(one)
@@ -194,6 +189,16 @@ class Epochs:
     def _current(self) -> list[Pass]:
         return [each for each in self._passes if not each.is_aside]
 
+    def _waiting(self) -> list[Pass]:
+        return [each for each in self._passes if not (each.is_held or each.is_dropped)]
+
+    def _undoes_look(self) -> bool:
+        """Tell whether a look now would be one that the resumed run has made at its start."""
+        if self._restored_at is None:
+            return False
+        is_in_step = self._keeps_looking or self._has_just_looked or self._restored_at != training()
+        return bool(self._waiting()) or not is_in_step
+
     def _outer(self) -> Pass | None:
         """Return the loop that goes on when the current one, which ran inside it, is over."""
         outer = [each for each in self._passes if each.is_aside and each.is_running]
@@ -211,8 +216,8 @@ class Epochs:
         return started
 
     def _make_ready(self, one: Pass) -> None:
-        if one.loop and one.signals != handled_signals() and not one.is_finished:
-            one.saved = one.loop.record()  # Its workers would die of the new signals.
+        if one.loop and one.loop.is_exposed() and not one.is_finished:
+            one.saved = one.loop.record()
             one.loop.release()
             one.loop = None
             self.source.load(self.source.state())
@@ -222,7 +227,6 @@ class Epochs:
             except BaseException:
                 one.is_held = False
                 self.restarts += 1
-                self._stop_watching(one)
                 one.look = None
                 raise
 
@@ -262,7 +266,7 @@ class Epochs:
                 self._remove(each)
         if outer.taken:
             outer.has_returned = True
-            self.source.return_to(outer.number("epoch"))
+            self.source.return_to(outer.number("told"))
         outer.is_aside = False
 
     def _roll_over(self, one: Pass) -> None:
@@ -272,7 +276,6 @@ class Epochs:
         one.saved, one.is_finished = None, False
 
     def _finish(self, one: Pass) -> None:
-        self._stop_watching(one)
         if not one.is_finished:
             one.is_finished = True
             if one.loop:
@@ -281,7 +284,6 @@ class Epochs:
                 self.source.pass_over(one.record())
 
     def _remove(self, one: Pass) -> None:
-        self._stop_watching(one)
         if one.loop:
             one.loop.release()
         self._passes.remove(one)
@@ -291,10 +293,6 @@ class Epochs:
         for each in list(self._passes):
             self._remove(each)
         self._passes = passes
-
-    def _stop_watching(self, one: Pass) -> None:
-        if one.look is not None:
-            one.look.stop_watching()
 
 
 def _is_certain_look(one: Pass) -> bool:

@@ -97,6 +97,7 @@ class Search:
         """Walk the objects anew."""
         self.objects = dict(reachable(self.root, skip=self.skip, samples=self._samples))
         objects = self.objects.values()
+        self._samples.keep_only(objects)
         kinds = set(filter(_is_generator_class, set(map(type, objects))))
         self._found = Generators(
             (path, each)
@@ -239,4 +240,4 @@ def _is_short_container(value: Any) -> bool:
 
 
 def _unset(value: object) -> dict[str, bool]:
-    return {name: each is None for name, each in attributes(value).items()}
+    return {name: each is None for name, each in list(attributes(value).items())}

@@ -12,7 +12,7 @@ from ckptio._loader.direct import Direct, DirectLoop
 from ckptio._loader.generators import Generators, Search, States
 from ckptio._loader.order import Order, sampler_summary
 from ckptio._loader.reader import PASS, Answer, Reader, Report, Task
-from ckptio._loader.source import Loop, Record, place
+from ckptio._loader.source import Loop, Record, place, told_in
 from ckptio._loader.tape import Tape
 from ckptio._loader.variables import Attributes
 
@@ -41,10 +41,10 @@ class Indexed(Direct):
             self._first_samplers = Attributes(samplers, skip=self.loader.dataset)
         saved = record.get("order", {})
         tape = self.new_tape(saved.get("tape"))
-        told = tape.run(lambda: self.set_epoch(record["epoch"]))
+        states = tape.run(lambda: self.set_epoch(told_in(record)))
         tape.generators = self._generators_of_order()
         self._summary = sampler_summary(self.loader)
-        return Order(self.loader, tape, record["offset"], twice=saved.get("twice", twice)), told
+        return Order(self.loader, tape, record["offset"], twice=saved.get("twice", twice)), states
 
     def new_tape(self, saved: Record | None) -> Tape:
         self.searches["sampler"].forget()
@@ -60,7 +60,7 @@ class Indexed(Direct):
     def remember(self, order: Order, record: Record) -> None:
         if order.has_changed_sampler():
             earlier = place(record["epoch"], offset=record["offset"])
-            self.history.append(earlier | {"order": order.record()})
+            self.history.append(earlier | {"told": told_in(record), "order": order.record()})
 
     def _generators_of_order(self) -> Generators:
         own = self.searches["sampler"].current().under("sampler")
@@ -94,7 +94,7 @@ class _Loop(DirectLoop):
         self._indexed = source
         self.position = record["position"]
         starts_workers = bool(self.workers) and source.kept is None
-        self._order, told = source.new_order(record, twice=starts_workers)
+        self._order, before_set_epoch = source.new_order(record, twice=starts_workers)
         if is_resumed and not self.has_same_workers:
             self.readers = [{"memory": None, "covered": self.position}] * self.turns
         covered = [each.get("covered", 0) if self.start else self.position for each in self.readers]
@@ -110,7 +110,7 @@ class _Loop(DirectLoop):
             is_covered = position < covered[position % self.turns]
             seeking.append(PASS if is_covered else ("fetch_again", position, indices))
         where = self.epoch, self.offset
-        self._begin(told, seeking, (("fetch", *each, where) for each in batches))
+        self._begin(before_set_epoch, seeking, (("fetch", *each, where) for each in batches))
 
     def __next__(self) -> Any:
         while True:

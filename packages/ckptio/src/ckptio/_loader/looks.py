@@ -19,24 +19,39 @@ class Look:
     """
 
     def __init__(self, caller: FrameType) -> None:
-        names = _names_on_line(caller.f_code, caller.f_lineno)
+        self.is_by_hand = "next" in _names_on_line(caller.f_code, caller.f_lineno)
         self.is_certain = is_certain_look(caller)
-        self.is_by_hand = self._is_possible = "next" in names
-        self._hook = register_optimizer_step_post_hook(self._trained) if self else None
+        self._training = training() if self.is_by_hand else None
 
     def __bool__(self) -> bool:
-        return self._is_possible
-
-    def stop_watching(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-
-    def _trained(self, *_: object) -> None:
-        self._is_possible = False
+        return self.is_by_hand and self._training == training()
 
 
 def is_certain_look(caller: FrameType) -> bool:
     return {"next", "iter"} <= _names_on_line(caller.f_code, caller.f_lineno)
+
+
+def training() -> int:
+    """Return a number that changes if any optimizer has stepped since the last call."""
+    steps = _steps()
+    steps.count += steps.has_stepped
+    steps.has_stepped = False
+    return steps.count
+
+
+class _Steps:
+    """The hook stays and reads nothing, so a compiled `step` is not compiled again and again."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.has_stepped = False
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        self.has_stepped = True
+
+
+_steps = functools.cache(_Steps)
 
 
 @functools.lru_cache(maxsize=64)

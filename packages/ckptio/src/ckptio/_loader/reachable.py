@@ -31,6 +31,10 @@ class Samples:
         self._is_sought = is_sought
         self._known: dict[int, tuple[Any, int, list[type]]] = {}
 
+    def keep_only(self, objects: Iterable[object]) -> None:
+        """Let go of the other containers, which the dataset has replaced."""
+        self._known = {key: self._known[key] for key in self._known.keys() & map(id, objects)}
+
     def classes_in(self, container: Any) -> list[type] | None:
         """Return the samples' classes, or None if there is more than samples in the container."""
         _, length, classes = self._known.get(id(container), (None, None, []))
@@ -83,8 +87,9 @@ def reachable(
         if queue:
             path, value = queue.popleft()
             yield path, value
+            kind: type = type(value)
             parts = _parts(value)
-            if issubclass(type(value), _CONTAINERS) or hasattr(type(value), "__slots__"):
+            if _has_further_parts(kind):
                 postponed.append((path, value))
         else:
             path, value = postponed.popleft()
@@ -98,10 +103,15 @@ def reachable(
 def attributes(value: object) -> dict[str, Any]:
     """Return `vars(value)` or nothing, without running any `__getattr__`."""
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = type(value).__dictoffset__ and object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
     return found if isinstance(found, dict) else {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_further_parts(kind: type) -> bool:
+    return issubclass(kind, _CONTAINERS) or any(vars(k).get("__slots__") for k in kind.__mro__)
 
 
 def _parts(value: Any) -> Parts:

@@ -137,7 +137,7 @@ class ResumableLoader:
             return self._setup  # It is another kind of loader now, as `stored.read` will say.
 
     def _with_header(self, state: Record) -> dict[str, Any]:
-        return copy.deepcopy(stored.header(self._setup) | state)
+        return dict(_copied(stored.header(self._setup) | state))
 
     def _keep_state_one_batch_back(self) -> None:
         self._keeps_earlier = True
@@ -241,11 +241,21 @@ class _Sampler:
     def __len__(self) -> int:
         return len(self._own)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._own.__reduce_ex__(protocol)
+
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._own
+
+
+def _copied(value: Any) -> Any:
+    """Copy the dicts and lists. Nothing changes the rest, and `deepcopy` would be slow on it."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return [_copied(each) for each in value] if type(value) is list else value
 
 
 def _integer(name: str, value: Any) -> int:

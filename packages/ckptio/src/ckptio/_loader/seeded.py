@@ -39,12 +39,21 @@ class SeededSource(Direct):
         if "seeds" in state:
             self.seeds = Seeds(**state["seeds"])
 
+    def return_to(self, epoch: int) -> None:
+        _tell_dataset(self.loader.dataset, epoch, self.seeds)
+
     def keep(self, start: Record | None, memories: list[Any]) -> None:
         pass
 
     @contextlib.contextmanager
     def _as_at_start(self, loop: DirectLoop) -> Iterator[Any]:
         yield torch.Generator().manual_seed(derive(self.seeds.seed, loop.epoch))
+
+    def _epoch_takers(self) -> list[Any]:
+        return []
+
+    def _searches_to_preserve(self) -> list[Search]:
+        return []
 
     def _generator_states(self) -> Record:
         return {}

@@ -106,7 +106,7 @@ def _on_other_ranks(state: Record, setup: Setup, rank: int, ranks: int) -> Recor
         place(loop["epoch"], offset=loop["offset"] + loop["position"] * samples_per_step)
         for loop in state["loops"]
     ]
-    kept = {"seeds", "generators"} if state["rank"] == rank else {"seeds"}
+    kept = {"seeds", "shift", "generators"} if state["rank"] == rank else {"seeds", "shift"}
     source = {name: value for name, value in state["source"].items() if name in kept}
     return state | {"loops": loops, "source": source}
 

@@ -31,16 +31,12 @@ class Streamed(Direct):
         self.variables = Variables(self.search.objects)
         self._first_state: Any = None
 
-    def state(self) -> Record:
-        return super().state() | {"variables": self.variables.changes()}
-
     def load(self, state: Record) -> None:
         dataset: Any = self.loader.dataset
         if self._first_state is not None:
             with contextlib.suppress(Exception):  # As in `Stream`, the state is only a help.
                 dataset.load_state_dict(copy.deepcopy(self._first_state))
             compat.forget_loaded_state(self.search.objects)
-        self.variables.set(state.get("variables", {}))
         super().load(state)
 
     def new_reader(self, epoch: int) -> Reader:
@@ -98,7 +94,7 @@ class _Loop(DirectLoop):
         super().__init__(source, record, is_resumed=is_resumed)
         self._streamed = source
         self._tape = source.new_tape(record.get("tape"))
-        told = self._tape.run(lambda: source.set_epoch(self.epoch))
+        before_set_epoch = self._tape.run(lambda: source.set_epoch(self.told))
         self._tape.generators = source.generators_of_stream()
         self._turn = 0
         if self.has_same_workers:
@@ -110,7 +106,8 @@ class _Loop(DirectLoop):
             tape = None if self.workers else self._tape
             seeking = [("seek", cursor, tape) for cursor in self.readers] + [PASS] * self._turn
         is_finished = any("memory_at_end" in cursor for cursor in self.readers)
-        self._begin(told, seeking, iter(()) if is_finished else itertools.repeat(("fetch",)))
+        fetches: Iterator[Task] = iter(()) if is_finished else itertools.repeat(("fetch",))
+        self._begin(before_set_epoch, seeking, fetches)
 
     def __next__(self) -> Any:
         while True:

@@ -36,18 +36,20 @@ class Attributes:
 class Variables:
     """What streams carry from one pass to the next: counters, and lists that they shuffle.
 
-    It follows the integers and lists of the root and of iterable datasets, and in other objects
-    the integers with "epoch" in their name, as in WebDataset's `detshuffle`.
+    It follows the integers and lists of the root and of iterable datasets. Of a sampler or a stage
+    in a list, such as WebDataset's `detshuffle`, it follows `epoch`. Other objects that a dataset
+    can reach may be the training loop's.
     """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._first: dict[str, tuple[object, str, Any]] = {}
         for path, owner in objects.items():
             is_followed = not path or _is_stream(owner)
-            if not (is_followed or attributes(owner)):
+            is_listed = type(objects.get(path.rpartition(".")[0])) in (list, tuple)
+            if not (is_followed or is_listed or hasattr(type(owner), "__iter__")):
                 continue
             for name, value in (dict(vars(type(owner))) | attributes(owner)).items():
-                if type(value) is int and (is_followed or "epoch" in str(name)):
+                if type(value) is int and (is_followed or name in ("epoch", "_epoch")):
                     self._first[f"{path}.{name}"] = owner, name, value
                 elif is_followed and _is_sequence(value):
                     self._first[f"{path}.{name}"] = owner, name, _items(value)

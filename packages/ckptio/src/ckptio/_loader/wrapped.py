@@ -52,7 +52,6 @@ class Wrapped(Source):
 
     def state(self) -> Record:
         return super().state() | {
-            "variables": self.variables.changes(),
             "taps": [tap.state() for tap in self.taps],
             "threaded": [tap.is_threaded for tap in self.taps],
         }
@@ -63,18 +62,16 @@ class Wrapped(Source):
             tap.load(each)
         for tap, is_threaded in zip(self.taps, state.get("threaded", ()), strict=False):
             tap.is_threaded = is_threaded
-        self.variables.set(state.get("variables", {}))
         super().load(state)
 
     def earlier_look(self) -> list[Any]:
         if any(map(_is_look, self.history)):
             self._catch_up()
+            self._numbering.see(self._epoch_takers())
         return self._look
 
     def set_epoch(self, epoch: int) -> None:
-        targets = [*(tap.source.loader for tap in self.taps), self.loader]
-        takers = {id(each): each for target in targets for each in layout.epoch_takers(target)}
-        for taker in takers.values():
+        for taker in self._epoch_takers():
             taker.set_epoch(epoch)
 
     def watched(self) -> Generators:
@@ -99,6 +96,11 @@ class Wrapped(Source):
 
     def forget_earlier_iterators(self) -> None:
         self.history = list(filter(self._has_own_state, self.history[-1:]))
+
+    def _epoch_takers(self) -> list[Any]:
+        targets = [*(tap.source.loader for tap in self.taps), self.loader]
+        takers = {id(each): each for target in targets for each in layout.epoch_takers(target)}
+        return list(takers.values())
 
     def _has_own_state(self, record: Record) -> bool:
         """Tell whether the loader may carry a state over from this loop, as a `Streamed` can."""
@@ -153,9 +155,9 @@ class _Loop(Loop):
         keeps_taps = self._is_continued and bool(source.history)
         self._stream = stream = _Stream(source, keeps_taps=keeps_taps)
         stream.tape = Tape(source.watched(), record.get("tape"))
-        stream.tape.run(lambda: source.set_epoch(self.epoch))
+        stream.tape.run(lambda: source.set_epoch(self.told))
         for tap in source.taps:
-            tap.attach(self.epoch)
+            tap.attach(self.told)
             tap.before_fetch = self._mark if source.passes_on else None
         try:
             if cursor is None:
@@ -237,7 +239,7 @@ class _Loop(Loop):
         state = tap.state()
         before = max(0, record["position"] - 1)  # Some prefetchers fail on an empty DataLoader.
         order = (state["loop"] or {}).get("order", {}) if "cursor" in record else {}
-        state["loop"] = place(self.epoch, before, self.offset) | {"order": order}
+        state["loop"] = place(self.told, before, self.offset) | {"order": order}
         shortcut = {"count": before, "checksum": None, "state": state, "generators": {}}
         own = {"count": record["position"], "recent": None, "shortcut": shortcut, "memory": None}
         return START | own
