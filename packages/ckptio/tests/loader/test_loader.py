@@ -1,6 +1,5 @@
 """ResumableLoader over map-style datasets. The oracle is the run that was never interrupted."""
 
-import io
 import pickle
 import random
 import weakref
@@ -27,6 +26,8 @@ import ckptio
 from ckptio import ResumableLoader
 from testkit.compare import assert_identical
 from testkit.stored import private_names_in
+
+from .saving import both_modes, run, stored
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
@@ -104,23 +105,6 @@ def make(dataset=None, seed=None, **options):
     return ResumableLoader(DataLoader(dataset or Noisy(), **options), seed=seed)
 
 
-def stored(loader):
-    torch.save(loader.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def run(loader, epochs=3):
-    """Return each batch and each end of an epoch, and the state just after each."""
-    events, states = [], []
-    while loader.epoch < epochs:
-        for batch in loader:
-            events.append(batch)
-            states.append(stored(loader))
-        events.append("end")
-        states.append(stored(loader))
-    return events, states
-
-
 def indices(batches):
     return [sample[0] for batch in batches for sample in batch]
 
@@ -135,9 +119,6 @@ ORDERS = {
     "batch sampler": lambda: {"batch_sampler": Refilling()},
     "no batches": lambda: {"batch_size": None, "sampler": RandomSampler(range(5))},
 }
-
-
-both_modes = pytest.mark.parametrize("seed", [None, 0], ids=["recorded", "seeded"])
 
 
 @both_modes

@@ -1,6 +1,5 @@
 """ResumableLoader over iterable datasets. The oracle is the run that was never interrupted."""
 
-import io
 import pickle
 import random
 from itertools import count, islice
@@ -13,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import ckptio
 from testkit.compare import assert_identical
+
+from .saving import both_modes, run, stored
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
@@ -145,31 +146,12 @@ def make(dataset, seed=None, **options):
     return ckptio.ResumableLoader(DataLoader(dataset, **options), seed=seed)
 
 
-def stored(loader):
-    torch.save(loader.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def run(loader, epochs=2):
-    events, states = [], []
-    while loader.epoch < epochs:
-        for batch in loader:
-            events.append(batch)
-            states.append(stored(loader))
-        events.append("end")
-        states.append(stored(loader))
-    return events, states
-
-
-both_modes = pytest.mark.parametrize("seed", [None, 0], ids=["recorded", "seeded"])
-
-
 def assert_resumes(build, every=1):
-    events, states = run(build())
+    events, states = run(build(), 2)
     for done, state in list(enumerate(states, 1))[::every]:
         torch.manual_seed(done)
         (loader := build()).load_state_dict(state)
-        assert run(loader)[0] == events[done:]
+        assert run(loader, 2)[0] == events[done:]
     return events
 
 

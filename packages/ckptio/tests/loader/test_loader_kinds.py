@@ -1,7 +1,6 @@
 """ResumableLoader around loaders that are no plain DataLoader. The oracle is the bare loader."""
 
 import copy
-import io
 import pickle
 import random
 from itertools import islice
@@ -12,6 +11,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 from ckptio import ResumableLoader
+
+from .saving import stored
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
@@ -66,16 +67,27 @@ class Repeating:
 class OneIterator(DataLoader):
     """Starts its workers once, and cuts their batches into epochs."""
 
-    def __init__(self, **options):
+    def __init__(self, *, is_lazy=False, **options):
         super().__init__(Noisy(), 2, shuffle=True, collate_fn=list, **options)
         vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
-        self.batches = super().__iter__()
+        self.batches = None if is_lazy else super().__iter__()
 
     def __len__(self):
         return 20
 
     def __iter__(self):
+        if self.batches is None:
+            self.batches = super().__iter__()
         return islice(self.batches, 20)
+
+
+class Counting(Buffering):
+    """Asks for as many batches as there are, and never for one more."""
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        for _ in range(len(self)):
+            yield next(batches)
 
 
 class FixedSteps:
@@ -130,6 +142,8 @@ KINDS = {
     "shuffling batches": lambda: Buffering(plain(), 4, shuffles=True),
     "one iterator": OneIterator,
     "one iterator with workers": lambda: OneIterator(num_workers=2),
+    "one iterator, made late": lambda: Buffering(OneIterator(is_lazy=True, num_workers=2)),
+    "counting": lambda: Counting(plain()),
     "fixed steps": lambda: FixedSteps(plain()),
     "fixed steps with workers": lambda: FixedSteps(plain(**PERSISTENT)),
     "its own iterator": lambda: OwnIterator(plain()),
@@ -140,11 +154,6 @@ KINDS = {
 def built(kind):
     torch.manual_seed(0)
     return kind()
-
-
-def stored(loader):
-    torch.save(loader.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def train(loader, states=None, first_epoch=0):
@@ -174,11 +183,16 @@ def test_gives_the_bare_loaders_batches_and_resumes(kind):
 
 @pytest.mark.parametrize("kind", ["one ahead", "one iterator", "fixed steps"])
 @pytest.mark.parametrize("done", [5, 20, 21, 30])
-def test_a_look_after_a_restore_leaves_no_trace(kind, done):
+@pytest.mark.parametrize("looks_first", [False, True])
+def test_a_look_before_or_after_a_restore_leaves_no_trace(kind, done, looks_first):
     next(iter(loader := ResumableLoader(built(KINDS[kind]))))
     expected = train(loader, states := [])
-    (loader := ResumableLoader(built(KINDS[kind]))).load_state_dict(states[done - 1])
-    next(iter(loader))
+    loader = ResumableLoader(built(KINDS[kind]))
+    if looks_first:
+        next(iter(loader))
+    loader.load_state_dict(states[done - 1])
+    if not looks_first:
+        next(iter(loader))
     assert train(loader, first_epoch=loader.epoch) == expected[done:]
 
 

@@ -93,6 +93,16 @@ def test_a_save_after_a_break_goes_on_with_the_next_batch():
     assert list(enumerate(resumed, resumed.position)) == list(enumerate(expected))[3:]
 
 
+def test_a_capped_validation_is_over_once_training_has_gone_on():
+    validation = ResumableLoader(bare())
+    list(islice(validation, 2))
+    for _ in ResumableLoader(bare()):
+        torch.optim.SGD([torch.ones(1)]).step()
+    state, expected = validation.state_dict(), list(islice(validation, 2))
+    (resumed := ResumableLoader(bare())).load_state_dict(state)
+    assert (resumed.position, list(islice(resumed, 2)), resumed.epoch) == (0, expected, 1)
+
+
 def test_a_look_in_the_first_run_costs_no_epoch():
     loader = ResumableLoader(bare())
     next(iter(loader))

@@ -1,70 +1,12 @@
 """Count a loader's epochs, from the loops that a script starts, ends and drops."""
 
-import dataclasses
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from ckptio._loader.looks import Look, training
-from ckptio._loader.source import Loop, Record, Source
-
-
-class _Clock:
-    """Tells which loops run side by side, as in a `zip`, over all loaders of the process.
-
-    Attributes:
-        now: How many batches were handed out.
-        ended: When the loop that has just ended began, until another batch is handed out.
-    """
-
-    now = 0
-    ended: int | None = None
-
-
-@dataclasses.dataclass(eq=False)
-class Pass:
-    """A loop, and what the script has done with it.
-
-    Attributes:
-        saved: Its record, if it comes from a restore. It has no `loop` until a batch is asked for.
-        is_held: Whether an iterator gives its batches.
-        is_dropped: Whether that iterator is gone, as after a `break`.
-        is_aside: Whether another loop has started since it last gave a batch.
-        has_returned: Whether it has gone on after such a loop.
-        taken: How many batches the iterator has given.
-        before: The state to go back to if it is only a look after a restore.
-    """
-
-    saved: Record | None = None
-    loop: Loop | None = None
-    is_held: bool = False
-    is_dropped: bool = False
-    is_aside: bool = False
-    has_returned: bool = False
-    is_finished: bool = False
-    taken: int = 0
-    began: int = 0
-    look: Look | None = None
-    before: Record | None = None
-
-    def record(self) -> Record:
-        return self.loop.record() if self.loop else dict(self.saved or {})
-
-    def number(self, name: str) -> int:
-        return int(getattr(self.loop, name) if self.loop else (self.saved or {})[name])
-
-    @property
-    def is_look(self) -> bool:
-        return self.taken == 1 and bool(self.look)
-
-    @property
-    def is_running(self) -> bool:
-        """Whether it will go on after a loop inside it. An iterator in a variable may be stale."""
-        return self.has_returned or (self.look is not None and not self.look.is_by_hand)
-
-    @property
-    def is_an_epoch(self) -> bool:
-        return not self.is_look and bool(self.taken or self.saved)
+from ckptio._loader.passes import Clock, Pass
+from ckptio._loader.source import Record, Source
 
 
 class Epochs:
@@ -121,7 +63,7 @@ class Epochs:
         }
 
     def load(self, state: Record) -> None:
-        self._replace([Pass(record) for record in state["loops"]])
+        self._replace([Pass.restored(record) for record in state["loops"]])
         self.source.load(state["source"])
         self._next_epoch = state["epoch"]
         self._keeps_looking = state["keeps_looking"]
@@ -138,7 +80,7 @@ class Epochs:
         waiting = self._waiting()
         before = self.state() if self._undoes_look() else None
         begun = waiting[0] if waiting else self._start()
-        begun.is_held, begun.began, begun.before = True, _Clock.now, before
+        begun.is_held, begun.began, begun.before = True, Clock.now, before
         self._restored_at = None
         return begun
 
@@ -159,13 +101,13 @@ class Epochs:
         try:
             batch = next(one.loop)  # type: ignore[arg-type]
         except StopIteration:
-            if not (one.before and one.saved and _is_certain_look(one)):
+            if not (one.before and one.saved and one.is_certain_look):
                 self._end(one)
-                _Clock.ended = one.began
+                Clock.ended = one.began
                 raise
         else:
             one.taken += 1
-            _Clock.now, _Clock.ended = _Clock.now + 1, None
+            Clock.now, Clock.ended = Clock.now + 1, None
             return batch
         self._roll_over(one)
         return self.fetch(one, caller)
@@ -174,14 +116,12 @@ class Epochs:
         """Note that the iterator is gone. The loop's place stays, as the script may now save."""
         if one not in self._passes:
             return
-        one.is_held, one.is_dropped = False, True
-        if one.loop:
-            one.loop.release()
+        one.drop()
         if one.is_aside:
             self._remove(one)
-        elif _Clock.ended == one.began and (one.taken or one.saved) and not _is_certain_look(one):
+        elif Clock.ended == one.began and (one.taken or one.saved) and not one.is_certain_look:
             self._end(one)  # `zip` has stopped at the end of another loader.
-        elif one.is_look and (_is_certain_look(one) or self._outer()):
+        elif one.is_look and (one.is_certain_look or self._outer()):
             self._settle_look(one)
         elif self._outer():
             self._end(one)
@@ -293,7 +233,3 @@ class Epochs:
         for each in list(self._passes):
             self._remove(each)
         self._passes = passes
-
-
-def _is_certain_look(one: Pass) -> bool:
-    return one.look is not None and one.look.is_certain

@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from ckptio._loader import compat, layout, stored
-from ckptio._loader.epochs import Epochs, Pass
+from ckptio._loader.epochs import Epochs
 from ckptio._loader.generators import Generators
 from ckptio._loader.looks import is_certain_look
+from ckptio._loader.passes import Pass
 from ckptio._loader.source import Record, place
 from ckptio._loader.sources import Setup
 
@@ -174,6 +175,7 @@ class _Batches:
         self._loader, self._epochs = loader, loader._epochs
         self._pass: Pass | None = None
         self._restarts = -1
+        self._length: int | None = None
         self._has_ended = False
         self._wrappers_loop: contextlib.ExitStack | None = None
         self._process = os.getpid()

@@ -71,6 +71,7 @@ class Source(abc.ABC):
         self.searches: dict[str, Search] = {}
         self.history: list[Record] = []
         self._is_behind = False
+        self._repeated = 0  # How many loops of the history this process has run anyway.
         self._numbering = Numbering()
         self.variables = Variables({})
         self._knows_variables = True  # If not, only a replay can bring them to their values.
@@ -172,8 +173,9 @@ class Source(abc.ABC):
 
     def _catch_up(self) -> None:
         if self._is_behind:
-            history, self.history = self.history, []
-            self._is_behind = False
+            history = self.history[self._repeated :]
+            self.history = self.history[: self._repeated]
+            self._is_behind, self._repeated = False, 0
             with self._preserved():
                 for record in history:
                     self._repeat(record)

@@ -62,6 +62,10 @@ class Wrapped(Source):
             tap.load(each)
         for tap, is_threaded in zip(self.taps, state.get("threaded", ()), strict=False):
             tap.is_threaded = is_threaded
+        # The iterator can't go back to before a look that the script has made again.
+        pairs = zip(self.history, state.get("history", ()), strict=False)
+        if not self._is_behind:
+            self._repeated = sum(_is_look(own) and _is_look(other) for own, other in pairs)
         super().load(state)
 
     def earlier_look(self) -> list[Any]:
@@ -173,7 +177,14 @@ class _Loop(Loop):
             stream.tape.watch_only(source.watched())
 
     def __next__(self) -> Any:
-        batch = next(self._stream)
+        try:
+            batch = next(self._stream)
+        except RuntimeError as error:
+            # A generator that counts up to its length has not counted the batches that it skipped.
+            is_at_end = self.position == layout.length(self._source.loader)
+            if is_at_end and isinstance(error.__cause__, StopIteration):
+                raise StopIteration from None
+            raise
         self.position += 1
         if self.position == 1:
             self._see_how_it_loads()
@@ -288,4 +299,5 @@ def _passes_on(loader: Any, inner: DataLoader[Any]) -> bool:
         return wrapper.passes_on
     if isinstance(inner.dataset, IterableDataset):
         return False  # Its length is only a claim, and a wrapper may cut or repeat the stream.
-    return layout.length(inner) is not None and layout.length(loader) == layout.length(inner)
+    batches = layout.length(layout.index_sampler(inner))  # A subclass may claim another length.
+    return batches is not None and batches == layout.length(loader)
