@@ -251,7 +251,7 @@ class RereadsWeights(transformers.Trainer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_background"), [(WritesFirst, True), (WritesAfter, False), (RereadsWeights, True)]
+    ("kind", "is_background"), [(WritesFirst, False), (WritesAfter, False), (RereadsWeights, True)]
 )
 def test_a_subclass_adds_its_own_files(kind, is_background, make, folder, disk):
     threads = set()

@@ -4,10 +4,7 @@ The Trainer has no storage plugin, and no public way to set where a resume begin
 transformers 5.3 to 5.27.
 """
 
-import ast
 import contextlib
-import inspect
-import textwrap
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -84,18 +81,14 @@ def reads_folder_on_save(callback: Any) -> bool:
     return _READS_FOLDER.get(name, lambda callback: True)(callback)
 
 
-def runs_on_after(owner: object, base: type, *names: str) -> bool:
-    """Tell whether a subclass of `base` has code that follows its call of one of these methods.
+def overrides(owner: object, base: type, *names: str) -> bool:
+    """Tell whether a subclass of `base` overrides one of these methods.
 
-    Such code may read the files that the call wrote, so they can't be written later.
+    It may read the files that the inherited method wrote, so they can't be written later.
     """
     subclasses = [cls for cls in type(owner).__mro__ if cls not in base.__mro__]
-    return any(
-        not _ends_with_super(vars(cls)[name])
-        for cls in subclasses
-        for name in names
-        if name in vars(cls) and not cls.__module__.startswith("ckptio.")
-    )
+    users = [cls for cls in subclasses if not cls.__module__.startswith("ckptio.")]
+    return any(name in vars(cls) for cls in users for name in names)
 
 
 @contextlib.contextmanager
@@ -108,11 +101,11 @@ def diverted_writes(
     """
     stock, model = trainer_module.Trainer, trainer.accelerator.unwrap_model(trainer.model)
     writers: list[tuple[Any, str, Callable[..., bool]]] = []
-    if not runs_on_after(trainer, stock, "_save_optimizer_and_scheduler"):
+    if not overrides(trainer, stock, "_save_optimizer_and_scheduler"):
         writers += [(torch, "save", optimizer)]
     if not (
-        runs_on_after(trainer, stock, "save_model", "_save")
-        or runs_on_after(model, modeling_utils.PreTrainedModel, "save_pretrained")
+        overrides(trainer, stock, "save_model", "_save")
+        or overrides(model, modeling_utils.PreTrainedModel, "save_pretrained")
     ):
         writers += [(modeling_utils, "safe_save_file", weights)]
         writers += [(safetensors.torch, "save_file", weights)]
@@ -185,15 +178,3 @@ def _offered(
         return original(*args, **kwargs) if result is False else result
 
     return mock.patch.object(owner, name, replacement)
-
-
-def _ends_with_super(method: Any) -> bool:
-    """Tell whether a method's last statement is its only mention of the inherited method."""
-    try:
-        (function,) = ast.parse(textwrap.dedent(inspect.getsource(method))).body
-    except (OSError, TypeError, SyntaxError, ValueError):
-        return False
-    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
-        return False
-    call, last = f"super().{function.name}(", ast.unparse(function.body[-1])
-    return last.removeprefix("return ").startswith(call) and ast.unparse(function).count(call) == 1

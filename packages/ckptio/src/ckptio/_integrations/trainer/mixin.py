@@ -127,7 +127,7 @@ class _Inner(Trainer):  # type: ignore[misc]
             return
         with mock.patch.object(self, "_push_from_checkpoint"):
             self._ckptio.save(
-                stock, is_extended=compat.runs_on_after(self, Trainer, "_save_checkpoint")
+                stock, is_extended=compat.overrides(self, Trainer, "_save_checkpoint")
             )
         if self.args.push_to_hub:
             self._push_from_checkpoint(self._ckptio.path(self.state.global_step))
