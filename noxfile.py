@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 NOX = "nox>=2025.2.9"
 TORCH = "2.13.0"
-RELEASED = "6fef7de"  # The latest release. `api` compares with it.
+RELEASED = "e9b777a"  # The latest release. `api` compares with it.
 # Python and torch. The first entry also has every dependency at its declared floor.
 MATRIX = [("3.10", "2.6"), ("3.11", "2.10"), ("3.12", "2.13"), ("3.13", "2.14")]
 CUDA_TORCHES = ["2.6.0", "2.10.0", TORCH, "2.14.1"]

@@ -17,11 +17,19 @@ from testkit.kill import run_python
 from testkit.manual import PAGES, PUBLISHED, ROOT
 
 FRAMEWORKS = {"ignite", "lightning", "matplotlib", "monai", "poutyne", "pytorch_lightning", "ray"}
+FRAMEWORKS |= {"accelerate", "transformers"}
 # Only the modules whose names start so may import a framework. tunecb is all adapter.
 ADAPTERS = {
-    "ckptio": ("_integrations.", "_exact_resume", "_lightning_io", "lightning"),
+    "ckptio": ("_integrations.", "lightning", "transformers"),
     "depcheck": (),
-    "schedcb": ("_drivers._lightning_", "_lightning_", "_plot", "lightning"),
+    "schedcb": (
+        "_drivers._lightning_",
+        "_lightning_",
+        "_plot",
+        "lightning",
+        "_drivers._trainer",
+        "transformers",
+    ),
     "statecache": (),
 }
 

@@ -1,13 +1,10 @@
 """What each release of ckptio stored still opens whole. To add this release's: run this file."""
 
-import functools
-import pickle
 import random
 import shutil
 import sys
 import warnings
 
-import fsspec
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -103,65 +100,29 @@ def test_a_pickled_rng_state(stored):
         assert draws() == expected
 
 
-def test_other_pickled_objects_and_functions(stored, tmp_path):
-    objects = torch.load(stored / "objects.pt", weights_only=False)
+def test_what_may_be_among_hyperparameters(stored):
+    objects = torch.load(stored / "hyperparameters.pt", weights_only=False)
     assert objects["functions"] == FUNCTIONS
     assert objects["verification"] == ckptio.Verification(records=3, unchecked=1)
-    error = objects["error"]
-    assert type(error) is ckptio.CorruptCheckpointError
-    assert (str(error), error.path, error.record) == ("a.pt is damaged", "a.pt", "data/0")
     own = objects["rng"].state_dict()["generators"][0]["state"]
     assert own == random.Random(5).getstate()
+    assert type(objects["callback"]) is ExactResume
     assert objects["callback"].state_key == "ckptio.ExactResume"
-    objects["plugin"].save_checkpoint({"n": 1}, tmp_path / "a.ckpt")
-    objects["plugin"].teardown()
-    callback, trainer = pl.callbacks.ModelCheckpoint(), make_trainer(pl, "cpu", tmp_path, [])
-    assert objects["file_exists"](callback, tmp_path / "a.ckpt", trainer)
-    assert torch.load(tmp_path / "a.ckpt") == {"n": 1}
 
 
-def test_a_pickled_manager(stored, request):
-    local, manager = pickle.loads((stored / "managers.pickle").read_bytes())
-    with pytest.raises(FileNotFoundError, match=r"runs.a has no step 1"):
-        local.path(1)
-    with pytest.raises(ValueError, match="before step 2"):
-        manager.save(1, {"seen": 0})
-    with pytest.raises(ValueError, match=r"per_rank names \['seen'\]"):
-        manager.save(2, {})
-    request.addfinalizer(functools.partial(fsspec.filesystem("memory").rm, "stored", True))
-    with manager:
-        for step, metrics in (2, None), (3, {"score": 0.1}), (4, {"score": 0.2}):
-            manager.save(step, {"seen": step}, metrics)
-    assert (manager.steps(), manager.metrics(2)) == ([2, 4], {"score": 0.5})
-    assert manager.path(4) == "memory://stored/run/step-000004.pt"
-
-
-def write_pickles(folder):
-    torch.save(ckptio.RNGState(), folder / "rng-object.pt")
-    plugin = CheckpointIO(background=True)
-    saving = pl.callbacks.ModelCheckpoint("memory://stored/lightning")
-    trainer = make_trainer(pl, "cpu", folder, [saving], plugins=plugin)
-    trainer.fit(make_model(pl), make_loader(), make_loader(shuffle=False))
+def write_hyperparameters(folder):
     objects = {
         "functions": FUNCTIONS,
         "verification": ckptio.Verification(records=3, unchecked=1),
-        "error": ckptio.CorruptCheckpointError("a.pt is damaged", "a.pt", "data/0"),
         "rng": ckptio.RNGState(random.Random(5)),
         "callback": ExactResume(),
-        "plugin": plugin,
-        "file_exists": saving.file_exists.func,  # The plugin puts it into each ModelCheckpoint.
     }
-    torch.save(objects, folder / "objects.pt")
-    options = {"keep_last": 1, "keep_best": 1, "monitor": "score", "mode": "max"}
-    manager = ckptio.CheckpointManager("memory://stored/run", per_rank=["seen"], **options)
-    manager.save(2, {"seen": 2}, {"score": 0.5})
-    manager.wait()
-    managers = ckptio.CheckpointManager("/runs/a"), manager
-    (folder / "managers.pickle").write_bytes(pickle.dumps(managers))
+    torch.save(objects, folder / "hyperparameters.pt")
 
 
 def write(folder):
-    write_pickles(folder)
+    write_hyperparameters(folder)
+    torch.save(ckptio.RNGState(), folder / "rng-object.pt")
     ckptio.save(plain_state(), folder / "plain.pt")
     with ckptio.CheckpointManager(folder / "manager") as manager:
         for step, loss in (1, float("inf")), (2, 0.25), (3, 0.5):

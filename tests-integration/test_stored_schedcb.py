@@ -6,7 +6,6 @@ Each state and each pickled schedule is stored with the values that its run used
 import json
 import pickle
 import pkgutil
-import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -95,12 +94,6 @@ def fit_poutyne(schedule, **options):
     return values
 
 
-def step_alone(scheduler):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped.
-        return [scheduler.step() or scheduler.get_last_lr()[0] for _ in range(20)]
-
-
 def what_followed(stored, name, file="values.json"):
     return pytest.approx(json.loads((stored / file).read_text())[name], rel=1e-12, abs=0)
 
@@ -150,15 +143,12 @@ def test_a_schedule_pickled_after_a_poutyne_fit(stored):
     assert values == what_followed(stored, "poutyne", "pickles.json")
 
 
-@pytest.mark.parametrize("when", ["unused", "mid-run", "finished"])
-def test_pickled_callbacks(when, stored, tmp_path):
-    callbacks = unpickled(stored, "callbacks")[when]
-    states = torch.load(stored / "callback-states.pt", weights_only=True)[when]
-    assert [each.state_dict() for each in callbacks] == states
-    assert fit(tmp_path, *callbacks) == what_followed(stored, f"{when} callbacks", "pickles.json")
+def test_unused_pickled_callbacks(stored, tmp_path):
+    values = fit(tmp_path, *unpickled(stored, "unused-callbacks"))
+    assert values == what_followed(stored, "unused callbacks", "pickles.json")
 
 
-@pytest.mark.parametrize("name", ["names", "unused", "mid-run", "poutyne", "callbacks"])
+@pytest.mark.parametrize("name", ["names", "unused", "mid-run", "poutyne", "unused-callbacks"])
 def test_an_old_pickle_is_pickled_again_under_public_names(name, stored):
     assert not private_names_in(pickle.dumps(unpickled(stored, name)))
 
@@ -170,11 +160,6 @@ def test_weights_only_loads_a_schedule_once_the_names_in_the_file_are_allowed(st
     with torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names]):
         schedule = torch.load(file, weights_only=True)["hyper_parameters"]["extra"]["one-cycle"]
     assert train(*attached(schedule), 7) == train(*attached(PICKLED["one-cycle"]()), 7)
-
-
-def test_pickled_torch_schedulers_that_schedules_built(stored):
-    for name, scheduler in unpickled(stored, "schedulers").items():
-        assert step_alone(scheduler) == what_followed(stored, f"{name} scheduler", "pickles.json")
 
 
 class AfterFirstEpoch(pl.callbacks.Checkpoint):
@@ -222,29 +207,8 @@ def write_pickles(folder):
     dump("poutyne", schedule)
     values["poutyne"] = fit_poutyne(schedule, epochs=5, initial_epoch=3)
 
-    callbacks, copies, states = make_callbacks(), {}, {}
-
-    def keep(when):
-        for each in callbacks:  # Lightning's `log` methods would pull in the whole module.
-            each.log = each.log_dict = None
-        copies[when] = pickle.loads(pickle.dumps(callbacks))
-        states[when] = [each.state_dict() for each in callbacks]
-
-    keep("unused")
-    fit(folder, *callbacks, AfterFirstEpoch(lambda _: keep("mid-run")))
-    keep("finished")
-    dump("callbacks", copies)
-    torch.save(states, folder / "callback-states.pt")
-    values |= {f"{when} callbacks": fit(folder, *copies[when]) for when in copies}
-
-    kinds = (
-        schedcb.OneCycleLR(1.0),
-        schedcb.WarmupStableDecay(),
-        schedcb.InverseSqrt(param="momentum"),
-    )
-    schedulers = {type(each).__name__: attached(each)[1].scheduler for each in kinds}
-    dump("schedulers", schedulers)
-    values |= {f"{name} scheduler": step_alone(each) for name, each in schedulers.items()}
+    dump("unused-callbacks", make_callbacks())
+    values["unused callbacks"] = fit(folder, *make_callbacks())
     (folder / "pickles.json").write_text(json.dumps(values))
 
 

@@ -59,9 +59,8 @@ def test_a_trials_checkpoint(rate, stored, tmp_path):
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(rate / 8)
 
 
-@pytest.mark.parametrize("name", ["fresh", "after-fit"])
-def test_the_pickled_callbacks_of_a_trainer(name, stored, tmp_path):
-    callbacks = pickle.loads((stored / f"{name}.pickle").read_bytes())
+def test_an_unused_pickled_callback(stored, tmp_path):
+    callbacks = pickle.loads((stored / "fresh.pickle").read_bytes())
     assert_reports_as_configured(pickle.loads(pickle.dumps(callbacks)), tmp_path / "again")
     assert_reports_as_configured(callbacks, tmp_path / "opened")
 
@@ -89,14 +88,10 @@ def write(folder):
         with (trial := StubTrial(Path(storage, "stopped"))).attempt(stop_after=1):
             fit(0.01, tunecb.TuneReportCheckpointCallback())
         shutil.copy(trial.folders[0] / "checkpoint", folder)
-        with StubTrial(Path(storage, "finished")).attempt():
-            trainer = fit(0.01, used := make_callback())
-    # Lightning has given the callback two methods of the model, and this model can't be pickled.
-    del used.log, used.log_dict
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         deprecated = tunecb.TuneReportCallback("loss")
-    pickles = {"fresh": [make_callback()], "after-fit": trainer.callbacks, "deprecated": deprecated}
+    pickles = {"fresh": [make_callback()], "deprecated": deprecated}
     for name, value in pickles.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
     fit(0.01, extra=make_callback()).save_checkpoint(folder / "hyperparameters.ckpt")

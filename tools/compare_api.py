@@ -16,11 +16,8 @@ MISJUDGED_BY_GRIFFE = {
     # It counts private bases too, which may move or go. `inheritance` compares the others.
     griffe.BreakageKind.CLASS_REMOVED_BASE,
 }
-# Changes that leave every program as it was.
-HARMLESS = {
-    # None means 0, and tells the default from a choice.
-    (griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT, "ScheduleCallback", "optimizer"),
-}
+# The deliberate breaks that a changelog lists, each as its kind, its owner's name and its own name.
+DELIBERATE: set[tuple[griffe.BreakageKind, str, str]] = set()
 
 
 def exists(git_object: str) -> bool:
@@ -75,7 +72,7 @@ def breaks(name: str, revision: str) -> Iterator[str]:
     for change in griffe.find_breaking_changes(old, new):
         owner = change.obj.parent.name if change.obj.parent else ""
         what = change.kind, owner, getattr(change.old_value, "name", "")
-        if change.kind not in MISJUDGED_BY_GRIFFE and what not in HARMLESS:
+        if change.kind not in MISJUDGED_BY_GRIFFE and what not in DELIBERATE:
             yield change.explain(griffe.ExplanationStyle.MARKDOWN)
     for path, base in sorted(inheritance(old.package) - inheritance(new.package)):
         yield f"- `{path}` no longer derives from `{base}`"

@@ -22,7 +22,6 @@ for _name in ckptio.__all__:
 # Building one of these classes does no I/O and runs no code from the file.
 torch.serialization.add_safe_globals(
     [
-        (CorruptCheckpointError, "ckptio._errors.CorruptCheckpointError"),
         (RNGState, "ckptio._rng.RNGState"),
         (Verification, "ckptio._verify.Verification"),
     ]

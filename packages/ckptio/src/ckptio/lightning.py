@@ -10,10 +10,5 @@ __all__ = ["CheckpointIO", "ExactResume"]
 
 CheckpointIO.__module__ = ExactResume.__module__ = __name__  # So that pickles name this module.
 
-# Their names in pickles from 0.1.0. See `_old_names`.
-_torch.serialization.add_safe_globals(
-    [
-        (CheckpointIO, "ckptio._lightning_io.CheckpointIO"),
-        (ExactResume, "ckptio._exact_resume.ExactResume"),
-    ]
-)
+# Its name in pickles from 0.1.0. See `_old_names`.
+_torch.serialization.add_safe_globals([(ExactResume, "ckptio._exact_resume.ExactResume")])

@@ -95,8 +95,6 @@ class _Loader:
     It relies on Python's per-module import lock. A second lock here could deadlock with that one.
     """
 
-    install_hint: str | None = None  # A pickle from 0.1.0 has none.
-
     def __init__(
         self, name: str, requirement: str | None, origin: str, install_hint: str | None = None
     ) -> None:
@@ -125,10 +123,7 @@ class _Loader:
 
 
 class LazyModule(ModuleType):
-    """A proxy that forwards attribute access to the real module.
-
-    Pickles from 0.1.0 call `LazyModule(_Loader(name, requirement, origin))`.
-    """
+    """A proxy that forwards attribute access to the real module."""
 
     def __init__(self, loader: _Loader) -> None:
         super().__init__(loader.name)

@@ -9,10 +9,7 @@ from depcheck._names import normalize
 
 
 class Distribution:
-    """One `.dist-info` or `.egg-info` in the folder `root`. Each file is read when it is needed.
-
-    Pickles from 0.1.0 hold the attributes that `__init__` sets.
-    """
+    """One `.dist-info` or `.egg-info` in the folder `root`. Each file is read when it is needed."""
 
     def __init__(self, root: str, entry: str) -> None:
         self.root = root

@@ -1,8 +1,4 @@
-"""The result of a check, and the error that carries one.
-
-Pickles from 0.1.0 name every class here, with the attributes of `Status` and `Subject` and the
-arguments of `Problem`. They also name `_locate.Module` and `_metadata.Distribution`.
-"""
+"""The result of a check, and the error that carries one."""
 
 from __future__ import annotations
 
@@ -154,11 +150,7 @@ class Status:
             "requirements": self._requirements,
         }
 
-    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
-        if isinstance(state, tuple):  # 0.1.0 pickled the slots as they were.
-            for name, value in state[1].items():
-                setattr(self, name, value)
-            return
+    def __setstate__(self, state: dict[str, Any]) -> None:
         self._requirement, self._requirements = state["requirement"], state["requirements"]
         self._problem = state["problem"] and Problem.from_data(state["problem"])
         self._subject = Subject(None) if state["is_needed"] else None

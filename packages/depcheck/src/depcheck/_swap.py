@@ -35,10 +35,7 @@ def swap_attributes(module_name: str | ModuleType, alternatives: Mapping[str, st
 
 
 class Swap:
-    """A context manager and decorator. It can be reused, and by many threads at once.
-
-    Pickles from 0.1.0 name this class and its attributes.
-    """
+    """A context manager and decorator. It can be reused, and by many threads at once."""
 
     def __init__(
         self, module: str | ModuleType, alternatives: Mapping[str, str], *, strict: bool = True

@@ -89,10 +89,6 @@ class DummyOptimizer(Optimizer):
         return None
 
 
-# A pickled `schedule.scheduler` may name this class, as `StandIn` in 0.1.0. Keep both names.
-StandIn = DummyOptimizer
-
-
 def slots(group: Group) -> Iterator[Slot]:
     """Yield the slot of each number in a group."""
     for key, value in group.items():

@@ -31,8 +31,6 @@ class Resumer(_lightning_compat.CallbackBase):
         has_unsaved_training: Whether a batch has run since a checkpoint was last reported.
     """
 
-    _found: _finders.Found = {}  # noqa: RUF012 (the default for a pickle from 0.1.0)
-
     def __init__(self, run: Run, trainer: Any, filenames: Sequence[str]) -> None:
         super().__init__()
         self.has_unsaved_training = False
@@ -43,7 +41,7 @@ class Resumer(_lightning_compat.CallbackBase):
         self._is_own_choice = False  # Whether tunecb chose the checkpoint, rather than the user.
         _lightning_compat.require_private_names(trainer)
         run.begin_fit()
-        self._found = {}
+        self._found: _finders.Found = {}
         choose = functools.partial(self._choose, run, trainer, filenames)
         _lightning_compat.choose_checkpoint(trainer, choose)
 

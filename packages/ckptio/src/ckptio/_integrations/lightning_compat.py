@@ -250,8 +250,6 @@ class Loops:
                 self._epoch._batches_that_stepped += not self.is_accumulating
 
         resume = reenter_epoch if stage in MID_EPOCH else start_next_epoch
-        if type(vars(self._fit).get("on_advance_start")).__module__.startswith("tunecb."):
-            del self._fit.on_advance_start  # tunecb 0.1.0 does not ask whether we do this work.
         _Patch(self._fit, "on_advance_start", resume)
 
     def release(self) -> None:

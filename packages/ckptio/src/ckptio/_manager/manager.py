@@ -22,7 +22,6 @@ from ckptio._manager.retention import Retention, last_good, require_count
 from ckptio._manager.run import Copy, Listing, Run
 from ckptio._manager.signals import StopFlag
 from ckptio._manager.writer import StepWriter
-from ckptio._old_names import upgraded_manager
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
 from ckptio._training import prepared_loader
@@ -145,7 +144,6 @@ class CheckpointManager:
         return state | {"_latest": vars(self._latest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "_settings" in state else upgraded_manager(state)
         CheckpointManager.__init__(self, background=state["_background"], **state["_settings"])
         vars(self).update(state, _latest=StepMetadata(**state["_latest"]))
         self._cadence.restart(self._position, time.monotonic())

@@ -2,8 +2,6 @@
 
 `_operations` has the public functions, and updates the running process afterwards. `_installer`
 runs pip or uv. `_folder` moves a distribution's files, and puts them back after a failure.
-
-Pickles from 0.1.0 name `install` and `uninstall` in this module.
 """
 
 from depcheck._install._operations import install, install_quietly, uninstall, warn_to_restart

@@ -52,8 +52,8 @@ class LightningCallback(compat.CallbackBase):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(fields := state.get("_measurements"), dict):  # 0.1.0 pickled an object.
-            self._measurements = MetricTracker(**fields)
+        if state.get("_measurements"):
+            self._measurements = MetricTracker(**state["_measurements"])
 
     def __copy__(self) -> "LightningCallback":
         """Return a shallow copy. It shares the tracker, as it shares the schedule."""
