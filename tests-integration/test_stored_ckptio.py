@@ -22,8 +22,13 @@ from testkit.trainers import make_loader, make_model, make_trainer
 pytestmark = [releases("ckptio"), pytest.mark.compat]
 
 FUNCTIONS = [
-    *(ckptio.save, ckptio.atomic_save, ckptio.save_async, ckptio.release_buffers),
-    *(ckptio.load, ckptio.verify, ckptio.get_filesystem),
+    ckptio.save,
+    ckptio.atomic_save,
+    ckptio.save_async,
+    ckptio.release_buffers,
+    ckptio.load,
+    ckptio.verify,
+    ckptio.get_filesystem,
 ]
 
 

@@ -120,8 +120,14 @@ NAMES = "shuffled", "generator", "ranked", "stream", "replayed"
 SEEDED = "shuffled", "generator", "ranked", "passes", "replayed"
 # Each name with the batches of the second epoch after which it was saved, and its seed.
 FURTHER = [
-    *[("twins", 0, None), ("twins", 5, None), ("twins", 5, 3), ("in place", 35, None)],
-    *[("passes", 0, None), ("passes", 1, None), ("uneven", 5, 3), ("uneven", 37, None)],
+    ("twins", 0, None),
+    ("twins", 5, None),
+    ("twins", 5, 3),
+    ("in place", 35, None),
+    ("passes", 0, None),
+    ("passes", 1, None),
+    ("uneven", 5, 3),
+    ("uneven", 37, None),
 ]
 
 

@@ -294,8 +294,15 @@ class Script:
 
 
 SHAPES = [
-    *["plain", "zipped", "zipped_with_longer", "zipped_with_shorter", "capped", "peeking"],
-    *["rebuilding", "keeping_an_iterator", "validating"],
+    "plain",
+    "zipped",
+    "zipped_with_longer",
+    "zipped_with_shorter",
+    "capped",
+    "peeking",
+    "rebuilding",
+    "keeping_an_iterator",
+    "validating",
 ]
 
 

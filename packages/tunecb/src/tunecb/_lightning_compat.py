@@ -35,12 +35,17 @@ __all__ = ["CallbackBase"]
 
 # Below the Trainer.
 _PRIVATE_NAMES = (
-    *("_checkpoint_connector.resume_start", "_logger_connector.on_epoch_end"),
+    "_checkpoint_connector.resume_start",
+    "_logger_connector.on_epoch_end",
     *(f"fit_loop.{name}" for name in ("run", "reset", "on_advance_start", "on_advance_end")),
     *(f"fit_loop.{name}" for name in ("epoch_progress", "on_iteration_done", "_restarting")),
-    *("fit_loop._data_fetcher", "fit_loop._combined_loader", "fit_loop.epoch_loop.batch_progress"),
-    *("fit_loop.epoch_loop._results", "fit_loop.epoch_loop._num_ready_batches_reached"),
-    *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop.update_lr_schedulers"),
+    "fit_loop._data_fetcher",
+    "fit_loop._combined_loader",
+    "fit_loop.epoch_loop.batch_progress",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.update_lr_schedulers",
 )
 
 

@@ -51,12 +51,24 @@ MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 
 # Below the Trainer's `fit_loop`.
 _PRIVATE_NAMES = (
-    *("_combined_loader", "_can_stop_early", "_last_train_dl_reload_epoch", "_data_fetcher"),
-    *("epoch_progress", "on_advance_start", "on_iteration_done", "update_restart_stage"),
-    *("epoch_loop._num_ready_batches_reached", "epoch_loop._should_accumulate"),
-    *("epoch_loop._results", "epoch_loop._batches_that_stepped", "epoch_loop.batch_progress"),
-    *("epoch_loop.reset", "epoch_loop.on_run_start", "epoch_loop.on_advance_end"),
-    *("epoch_loop.update_lr_schedulers", "epoch_loop.val_loop._module_mode"),
+    "_combined_loader",
+    "_can_stop_early",
+    "_last_train_dl_reload_epoch",
+    "_data_fetcher",
+    "epoch_progress",
+    "on_advance_start",
+    "on_iteration_done",
+    "update_restart_stage",
+    "epoch_loop._num_ready_batches_reached",
+    "epoch_loop._should_accumulate",
+    "epoch_loop._results",
+    "epoch_loop._batches_that_stepped",
+    "epoch_loop.batch_progress",
+    "epoch_loop.reset",
+    "epoch_loop.on_run_start",
+    "epoch_loop.on_advance_end",
+    "epoch_loop.update_lr_schedulers",
+    "epoch_loop.val_loop._module_mode",
 )
 
 

@@ -96,8 +96,12 @@ class _Accelerate(Prepared):
                 "iterable dataset with a batch size. Pass dispatch_batches=False."
             )
         vars(loader)["dataset"] = sys.modules["accelerate.data_loader"].IterableDatasetShard(
-            *(loader.dataset, loader.batch_size, loader.drop_last),
-            *(state.num_processes, state.process_index, splits),
+            loader.dataset,
+            loader.batch_size,
+            loader.drop_last,
+            state.num_processes,
+            state.process_index,
+            splits,
         )
         vars(loader)["batch_size"] //= state.num_processes if splits else 1
         return loader

@@ -31,8 +31,18 @@ from ckptio._training.ranks import Ranks
 from ckptio._training.restore.watch import Watch
 
 _REBUILT = {  # The attributes that a pickle leaves out.
-    *("_run", "_cadence", "_retention", "_ranks", "_poll", "_distributed", "_writer", "_watch"),
-    *("_stop", "_warnings", "_is_time", "_is_stopping"),
+    "_run",
+    "_cadence",
+    "_retention",
+    "_ranks",
+    "_poll",
+    "_distributed",
+    "_writer",
+    "_watch",
+    "_stop",
+    "_warnings",
+    "_is_time",
+    "_is_stopping",
 }
 
 
@@ -116,7 +126,10 @@ class CheckpointManager:
         self._distributed = DistributedState(self._ranks, per_rank, weights_only=weights_only)
         self._background = background
         self._writer = StepWriter(
-            *(self._run, self._retention, self._distributed, self._warnings.append),
+            self._run,
+            self._retention,
+            self._distributed,
+            self._warnings.append,
             background=background,
             overlap=overlap,
             frozen_once=frozen_once,

@@ -33,10 +33,15 @@ __all__ = ["CallbackBase"]
 
 # Below the Trainer.
 _PRIVATE_NAMES = (
-    *("_logger_connector._first_loop_iter", "fit_loop._data_fetcher", "fit_loop.epoch_progress"),
-    *("fit_loop.epoch_loop._num_ready_batches_reached", "fit_loop.epoch_loop.batch_progress"),
-    *("fit_loop.epoch_loop._should_check_val_fx", "fit_loop.epoch_loop._results"),
-    *("fit_loop.epoch_loop.val_loop._results", "fit_loop.epoch_loop.val_loop.run"),
+    "_logger_connector._first_loop_iter",
+    "fit_loop._data_fetcher",
+    "fit_loop.epoch_progress",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop.batch_progress",
+    "fit_loop.epoch_loop._should_check_val_fx",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.val_loop._results",
+    "fit_loop.epoch_loop.val_loop.run",
 )
 
 

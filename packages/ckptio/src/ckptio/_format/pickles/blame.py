@@ -14,11 +14,24 @@ from ckptio._format.pickles.scan import Scan
 _RESTRICTED = "torch._weights_only_unpickler"
 # What tensors and plain values are rebuilt from. A class from anywhere else can raise by itself.
 _BUILT_IN = {
-    *("torch", "torch._utils", "torch._tensor", "torch.storage", "torch.nn.parameter"),
-    *("torch.serialization", _RESTRICTED, "builtins", "__builtin__", "collections", "_codecs"),
+    "torch",
+    "torch._utils",
+    "torch._tensor",
+    "torch.storage",
+    "torch.nn.parameter",
+    "torch.serialization",
+    _RESTRICTED,
+    "builtins",
+    "__builtin__",
+    "collections",
+    "_codecs",
 }
 _OF_THE_MACHINE = (
-    *(MemoryError, ImportError, OSError, Warning, torch.cuda.OutOfMemoryError),
+    MemoryError,
+    ImportError,
+    OSError,
+    Warning,
+    torch.cuda.OutOfMemoryError,
     getattr(torch, "AcceleratorError", MemoryError),
 )
 _PLACING = "default_restore_location"

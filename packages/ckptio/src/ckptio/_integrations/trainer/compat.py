@@ -24,10 +24,20 @@ except ImportError as error:
     ) from error
 
 _METHODS = (
-    *("_init_training_state", "_run_epoch", "_maybe_log_save_evaluate", "_finalize_training"),
-    *("_evaluate", "_save_checkpoint", "_push_from_checkpoint", "_get_output_dir"),
-    *("_load_from_checkpoint", "_load_best_model", "_issue_warnings_after_load"),
-    *("_load_optimizer_and_scheduler", "_load_rng_state", "_hp_search_setup"),
+    "_init_training_state",
+    "_run_epoch",
+    "_maybe_log_save_evaluate",
+    "_finalize_training",
+    "_evaluate",
+    "_save_checkpoint",
+    "_push_from_checkpoint",
+    "_get_output_dir",
+    "_load_from_checkpoint",
+    "_load_best_model",
+    "_issue_warnings_after_load",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_hp_search_setup",
 )
 _NEEDED = [
     *((trainer_module.Trainer, name) for name in _METHODS),
