@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from statecache import StateCacher, _disk
 from testkit.compare import assert_identical
 from testkit.descriptors import open_descriptors
 from testkit.kill import Child, run_python
+from testkit.waiting import wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 MB = 1_000_000
@@ -98,9 +98,7 @@ def test_large_stores_over_a_key_keep_their_bytes_and_free_the_old_ones(tmp_path
         torch._foreach_add_(state, 1)
         cacher.store("a", state)
         assert_identical(cacher.retrieve("a"), state)
-    deadline = time.monotonic() + 60
-    while disk_bytes(tmp_path) > 61 * MB and time.monotonic() < deadline:
-        time.sleep(0.01)
+    wait_until(lambda: disk_bytes(tmp_path) <= 61 * MB, seconds=60)
     assert disk_bytes(tmp_path) // MB == 60
     del cacher["a"]
     assert disk_bytes(tmp_path) < MB

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -24,6 +23,7 @@ from ray.train.torch import TorchTrainer
 
 from testkit.cluster import two_nodes
 from testkit.compare import assert_identical
+from testkit.waiting import wait_until
 from tunecb import TuneReportCheckpointCallback as Report
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -35,13 +35,6 @@ def cluster():
     """Two nodes with two CPUs each. The value is their workers' temp folder."""
     with two_nodes(cpus=2) as folder:
         yield folder
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class KillOnce(pl.Callback):
@@ -89,7 +82,7 @@ def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_p
 
     def train(config):
         (nodes / ray.get_runtime_context().get_node_id()).touch()
-        wait_until(lambda: len(os.listdir(nodes)) == 2)
+        wait_until(lambda: len(os.listdir(nodes)) == 2, seconds=300)
         kill = [KillOnce(tmp_path / "killed")] if config["killed"] else []
         fit(Report(["at", "val_loss"]), *kill, max_epochs=9)
 

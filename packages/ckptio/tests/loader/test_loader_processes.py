@@ -5,13 +5,13 @@ import contextlib
 import os
 import re
 import signal
-import time
 from pathlib import Path
 
 import pytest
 
 import ckptio
 from testkit.kill import Child, run_ranks
+from testkit.waiting import wait_until
 
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.slow
@@ -37,9 +37,8 @@ def is_alive(process):
 
 
 def assert_end(workers):
-    deadline = time.monotonic() + 30
-    while any(map(is_alive, workers)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: not any(map(is_alive, workers)))
     for worker in (left := list(filter(is_alive, workers))):
         worker.kill()
     assert (len(workers), left) == (2, [])

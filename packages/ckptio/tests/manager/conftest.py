@@ -1,7 +1,5 @@
 """Fixtures for the manager's tests."""
 
-import time
-
 import pytest
 
 from ckptio._manager import copying
@@ -18,14 +16,3 @@ def remote(tmp_path, monkeypatch):
     """A store that can go down. A mirror tries it again after milliseconds."""
     monkeypatch.setattr(copying, "FIRST_RETRY_SECONDS", 0.01)
     return Remote(tmp_path / "remote", monkeypatch.setattr)
-
-
-@pytest.fixture
-def until():
-    def wait(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.005)
-
-    return wait

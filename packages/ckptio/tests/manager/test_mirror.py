@@ -17,6 +17,7 @@ from ckptio import CheckpointManager
 from ckptio._storage.local import LocalStore
 from testkit.archives import damage_record
 from testkit.bench import peak_anonymous_memory
+from testkit.waiting import wait_until
 
 during_an_outage = pytest.mark.filterwarnings("ignore:Steps are not reaching", "ignore:The mirror")
 
@@ -104,27 +105,27 @@ def test_a_mirror_copies_even_if_each_request_takes_longer_than_a_save(folder, r
             save(manager, next(steps))
 
 
-def test_an_outage_warns_once_and_is_made_up_for_without_another_save(folder, remote, until):
+def test_an_outage_warns_once_and_is_made_up_for_without_another_save(folder, remote):
     with CheckpointManager(folder, mirror=remote, keep_every=2, keep_last=1) as manager:
         remote.is_down = True
         with pytest.warns(UserWarning, match="not reaching the mirror.*is down") as caught:  # noqa: PT031
             save(manager, 1, 2, 3)
-            until(lambda: manager.should_save(3) or caught)
+            wait_until(lambda: manager.should_save(3) or caught)
             save(manager, 4, 5)
         assert len(caught) == 1
         remote.is_down = False
-        until(lambda: steps_in(remote) == [2, 4, 5])
+        wait_until(lambda: steps_in(remote) == [2, 4, 5])
 
 
 @during_an_outage
-def test_a_restarted_run_copies_what_is_missing_before_its_first_save(folder, remote, until):
+def test_a_restarted_run_copies_what_is_missing_before_its_first_save(folder, remote):
     remote.is_down = True
     save(manager := CheckpointManager(folder, mirror=remote, keep_every=2), 1, 2, 3)
     leave_uncopied(manager)
     remote.is_down = False
     with CheckpointManager(folder, mirror=remote) as manager:
         assert restored(manager) == (3, 3)
-        until(lambda: steps_in(remote) == [2, 3])
+        wait_until(lambda: steps_in(remote) == [2, 3])
 
 
 @during_an_outage
@@ -200,10 +201,10 @@ def test_an_old_disk_does_not_undo_another_machines_going_back(folder, remote, t
     assert steps_in(folder) == [1, 5]
 
 
-def test_a_step_that_is_saved_again_is_copied_again(folder, remote, until):
+def test_a_step_that_is_saved_again_is_copied_again(folder, remote):
     with CheckpointManager(folder, mirror=remote) as manager:
         save(manager, 1)
-        until(lambda: steps_in(remote))
+        wait_until(lambda: steps_in(remote))
         save(manager, 1, value=10)
     assert restored(CheckpointManager(remote)) == (1, 10)
 

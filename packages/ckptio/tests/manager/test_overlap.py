@@ -3,7 +3,6 @@
 import copy
 import pickle
 import threading
-import time
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import ckptio
 from ckptio._io.snapshot import Snapshot
 from ckptio._training import overlap
 from testkit.compare import assert_identical
+from testkit.waiting import wait_until
 
 
 def make_state(device, **options):
@@ -91,10 +91,7 @@ def test_the_step_is_written_even_if_no_optimizer_step_follows(device, path, mon
     monkeypatch.setattr(overlap, "_SETTLING_SECONDS", 0.01)
     with ckptio.CheckpointManager(path, overlap=True) as manager:
         manager.save(1, make_state(device))
-        deadline = time.monotonic() + 30
-        while not (path / "step-000001.pt").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+        wait_until((path / "step-000001.pt").exists)
 
 
 def test_a_parameter_that_shares_its_storage_with_a_buffer_is_copied_at_once(gate, path):

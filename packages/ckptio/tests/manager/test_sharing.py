@@ -14,6 +14,7 @@ import torch
 from ckptio import CheckpointManager
 from ckptio._storage import leases
 from ckptio._storage.local import LocalStore
+from testkit.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -136,14 +137,14 @@ def test_a_writer_that_is_taken_over_during_its_write_deletes_nothing(remote, ot
     assert first.steps() == [1, 2, 5]
 
 
-def test_an_old_machine_stops_once_a_new_one_writes_to_its_mirror(folder, remote, other, until):
+def test_an_old_machine_stops_once_a_new_one_writes_to_its_mirror(folder, remote, other):
     second = other(folder.with_name("new"), "elsewhere", mirror=remote)
     first = CheckpointManager(folder, mirror=remote)
     save(first, 1)
-    until(CheckpointManager(remote).steps)
+    wait_until(CheckpointManager(remote).steps)
     assert second.restore({}) == 1
     save(second, 2)
-    until(lambda: CheckpointManager(remote).steps() == [1, 2])
+    wait_until(lambda: CheckpointManager(remote).steps() == [1, 2])
     save(first, 3)
     with pytest.raises(FileExistsError, match=second.name):
         first.close()
@@ -219,14 +220,14 @@ def test_a_stop_signal_ends_the_following(folder):
 
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])
-def test_a_hold_lasts_as_long_as_its_follower(host, folder, other, until):
+def test_a_hold_lasts_as_long_as_its_follower(host, folder, other):
     follower = other(folder, host)
     with CheckpointManager(folder, keep_last=1) as trainer:
         save(trainer, 1)
         assert follower.next() == 1
         (hold,) = folder.glob(".ckptio/hold-*")
         os.utime(hold, (0, 0))
-        until(lambda: hold.stat().st_mtime)  # It is renewed.
+        wait_until(lambda: hold.stat().st_mtime)  # It is renewed.
         save(trainer, 2)
         assert trainer.steps() == [1, 2]
         follower.kill()

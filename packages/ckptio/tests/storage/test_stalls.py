@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-import time
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import ckptio
 from ckptio._storage import stalls
 from testkit.compare import assert_identical
 from testkit.proxy import Proxy
+from testkit.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.compat]
 
@@ -29,13 +29,6 @@ def impatient(monkeypatch):
             yield
 
     return block
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("scheme", ["s3", "az", "gs"])
