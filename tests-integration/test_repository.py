@@ -122,16 +122,16 @@ def test_the_api_check_names_breaks_and_allows_the_rest():
     check, source = (ROOT / "tools/compare_api.py", "HEAD", "ckptio"), "packages/ckptio/src/ckptio"
     edit(f"{source}/__init__.py", '__version__ = "', '__version__ = "1')
     edit(
-        f"{source}/_integrations/lightning_io.py",
+        f"{source}/_integrations/lightning/checkpoint_io.py",
         "background: bool = False",
         "background=False, new=1",
     )
     os.remove(f"{source}/_cli/diff.py")
     assert "No break since HEAD" in run_python(*check)
 
-    edit(f"{source}/__init__.py", "    from ckptio._training.rng import RNGState\n", "")
+    edit(f"{source}/__init__.py", "    from ckptio._state.rng import RNGState\n", "")
     edit(f"{source}/_manager/manager.py", "keep_best", "keep_top")
-    edit(f"{source}/_integrations/lightning_io.py", "def wait(", "def finish(")
+    edit(f"{source}/_integrations/lightning/checkpoint_io.py", "def wait(", "def finish(")
     with pytest.raises(RuntimeError, match="These changes break") as failure:
         run_python(*check)
     for name in "RNGState", "keep_best", "CheckpointIO.wait":

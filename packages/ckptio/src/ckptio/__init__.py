@@ -13,8 +13,8 @@ if _typing.TYPE_CHECKING:
     from ckptio._io.verify import Verification, verify
     from ckptio._loader import ResumableLoader
     from ckptio._manager.manager import CheckpointManager
+    from ckptio._state.rng import RNGState
     from ckptio._storage.locate import get_filesystem
-    from ckptio._training.rng import RNGState
 else:
 
     def __getattr__(name: str) -> object:

@@ -11,8 +11,8 @@ from ckptio._io.save import atomic_save, release_buffers, save, save_async
 from ckptio._io.verify import Verification, verify
 from ckptio._loader import ResumableLoader
 from ckptio._manager.manager import CheckpointManager
+from ckptio._state.rng import RNGState
 from ckptio._storage.locate import get_filesystem
-from ckptio._training.rng import RNGState
 
 for _name in ckptio.__all__:
     vars(ckptio)[_name] = globals()[_name]

@@ -10,13 +10,15 @@ import torch.distributed as dist
 
 from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
 from ckptio._base import torch_compat
+from ckptio._base.ranks import Ranks
+from ckptio._state.entries import State
+from ckptio._state.handlers import resolve
+from ckptio._state.tensors import storages_in, tensors_in
+from ckptio._state.watch import Watch
+from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
-from ckptio._training import live_state
-from ckptio._training.distributed_state import DistributedState
-from ckptio._training.ranks import Ranks
-from ckptio._training.restore.watch import Watch
-from ckptio._training.sharded_layout import ShardedLayout
 
 __all__ = ["restore", "save"]
 
@@ -49,13 +51,15 @@ def save(
         weights_only: Refuse what `restore` would refuse with the same setting.
         storage_options: Arguments for a URL's fsspec file system.
     """
-    distributed = _distributed_state(process_group, per_rank, weights_only)
-    step = ShardedLayout(locate(path, storage_options))
-    _, (archive, *shards), plan, records, _ = distributed.collect(state, ShardedLayout)
-    manifest = step.write(shards, plan, distributed.ranks)
-    distributed.ranks.first(lambda: step.commit(archive, records, manifest))
-    watch, progress = _watch_for(state)
-    for problem in watch.problems(state, progress):
+    checkpointer = _checkpointer(process_group, per_rank, weights_only)
+    ranks = checkpointer.ranks
+    layout = ShardedLayout(locate(path, storage_options))
+    resolved = ranks.together(resolve, state)
+    step = checkpointer.capture(resolved, checkpointer.collect(resolved), ShardedLayout)
+    index = layout.write(step, ranks)
+    ranks.first(layout.commit, step, index)
+    watch, progress = _watch_for(resolved)
+    for problem in watch.problems(resolved, progress):
         warnings.warn(problem, stacklevel=2)
 
 
@@ -77,30 +81,30 @@ def restore(
         CorruptCheckpointError: On every rank, if one finds damage. `state` is then unchanged.
         ValueError: On every rank, if an entry does not fit. `state` is then unchanged.
     """
-    step = ShardedLayout(locate(path, storage_options))
-    distributed = _distributed_state(process_group, per_rank, weights_only)
-    restoration = distributed.restore(step, state, strict=strict)
-    watch, progress = _watch_for(state)
-    watch.after_restore(state, restoration, progress)
+    checkpointer = _checkpointer(process_group, per_rank, weights_only)
+    layout = ShardedLayout(locate(path, storage_options))
+    resolved = checkpointer.ranks.together(resolve, state)
+    _, restoration = checkpointer.restore(layout, resolved, strict=strict)
+    watch, progress = _watch_for(resolved)
+    watch.after_restore(resolved, restoration, progress)
     for message in restoration.warnings:
         warnings.warn(message, stacklevel=2)
 
 
-def _watch_for(state: Mapping[str, Any]) -> tuple[Watch, int]:
+def _watch_for(state: State) -> tuple[Watch, int]:
     """Return the state's watch, and a count that goes up as its tensors are trained."""
-    parts = [list(v.parameters()) if isinstance(v, torch.nn.Module) else v for v in state.values()]
-    tensors = list(live_state.tensors_in(parts))
+    tensors = list(tensors_in([state.mapping, state.parameters()]))
     storages = weakref.WeakSet(
-        each for each in live_state.storages_in(tensors) if isinstance(each, torch.UntypedStorage)
+        each for each in storages_in(tensors) if isinstance(each, torch.UntypedStorage)
     )
     watch = next((each for each, known in _latest if not known.isdisjoint(storages)), Watch())
     _latest[:] = [(watch, storages)]
     return watch, sum(map(torch_compat.version_of, tensors))
 
 
-def _distributed_state(group: Any, per_rank: Iterable[str], weights_only: bool) -> DistributedState:
+def _checkpointer(group: Any, per_rank: Iterable[str], weights_only: bool) -> Checkpointer:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     ranks = Ranks(group)
     ranks = _ranks.setdefault(group, ranks) if ranks.has_group else ranks
-    return DistributedState(ranks, per_rank, weights_only=weights_only)
+    return Checkpointer(ranks, per_rank, weights_only=weights_only)

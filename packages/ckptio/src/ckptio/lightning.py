@@ -3,8 +3,8 @@
 import torch as _torch
 
 from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
-from ckptio._integrations.exact_resume import ExactResume
-from ckptio._integrations.lightning_io import CheckpointIO
+from ckptio._integrations.lightning.checkpoint_io import CheckpointIO
+from ckptio._integrations.lightning.exact_resume import ExactResume
 
 __all__ = ["CheckpointIO", "ExactResume"]
 

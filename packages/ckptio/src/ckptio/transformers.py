@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
-from ckptio._integrations.trainer import compat  # noqa: F401 (it names the extra, so it is first)
-from ckptio._integrations.trainer.mixin import prepare
-from ckptio._integrations.trainer.training import Options
-from ckptio._manager.signals import catchable
+from ckptio._base.signals import catchable
+from ckptio._integrations.transformers import compat  # noqa: F401 (it names the extra, so it is first)
+from ckptio._integrations.transformers.mixin import prepare
+from ckptio._integrations.transformers.training import Options
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
 

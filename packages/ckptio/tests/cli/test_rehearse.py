@@ -16,7 +16,7 @@ import torch
 
 import ckptio
 from ckptio._cli import main
-from ckptio._cli.rehearse import fingerprints, probe, runs
+from ckptio._rehearse import fingerprints, probe, runs
 from testkit.bench import extra_memory
 from testkit.zoo import ZOO
 

@@ -1,4 +1,4 @@
-"""A malformed file is called corrupt, even with true checksums. Nothing else is."""
+"""A file is called corrupt for its structure or a checksum, and not for any error in loading."""
 
 import argparse
 import random
@@ -58,11 +58,18 @@ def test_mutated_input_loads_or_is_refused(name):
     [(b"(K\x07t", b"(K\x70t"), (b"(K\x07t", b"(Nt"), (b"\x89c", b"c"), (b"tQK\x00", b"tQ\x86")],
     ids=["a shape past the storage", "no shape", "an argument too few", "a wrong argument"],
 )
-def test_a_tensor_that_cannot_be_rebuilt_is_corruption(old, new, weights_only, path):
+def test_a_tensor_that_cannot_be_rebuilt_is_damage_only_without_a_checksum(
+    old, new, weights_only, path
+):
     ckptio.save([torch.zeros(7)], path)
     edit_pickle(path, old, new)
-    with pytest.raises(ckptio.CorruptCheckpointError, match=r"data\.pkl describes no valid"):
+    with pytest.raises(Exception) as expected:  # noqa: PT011
+        torch.load(path, weights_only=weights_only)
+    with pytest.raises(expected.type) as found:
         ckptio.load(path, weights_only=weights_only)
+    assert found.type is expected.type
+    with pytest.raises(ckptio.CorruptCheckpointError, match="describes no valid"):
+        ckptio.load(path, weights_only=weights_only, verify=False)
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -87,9 +94,11 @@ def test_what_this_machine_lacks_is_no_corruption(path):
         ckptio.load(path, weights_only=False)
 
 
-def test_an_unknown_device_is_named_with_both_causes(path):
-    ckptio.save(torch.ones(1), path)
-    edit_pickle(path, b"cpu", b"qpu")
-    with pytest.raises(ckptio.CorruptCheckpointError, match=r"'qpu'.*map_location.*damaged"):
-        ckptio.load(path)
-    assert ckptio.load(path, "cpu") == 1
+def test_a_restore_does_not_skip_a_sound_step_from_an_unknown_device(path):
+    with ckptio.CheckpointManager(path, background=False) as manager:
+        for step in 1, 2:
+            manager.save(step, {"history": [torch.ones(1)]})
+        edit_pickle(Path(manager.path(2)), b"cpu", b"qpu")
+        with pytest.raises(RuntimeError, match="qpu") as caught:
+            manager.restore({"history": []})
+    assert caught.type is RuntimeError

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ import transformers
 
 import ckptio
 from ckptio._cli import main
-from ckptio._manager import copying
+from ckptio._run import mirror as mirroring
 from ckptio.transformers import prepare_trainer
 from testkit.compare import assert_identical
 from testkit.finetuning import make_model, make_trainer, on, outcome
@@ -274,6 +275,45 @@ def test_a_folder_that_a_subclass_had_not_finished_does_not_count(make, folder):
     assert names(folder) == ["4"]
 
 
+@pytest.mark.parametrize("kind", [transformers.Trainer, RereadsWeights])
+def test_the_last_good_checkpoint_outlives_the_limit_here_and_in_the_mirror(
+    kind, make, folder, tmp_path, capsys
+):
+    def diverge(state, control):
+        if state.global_step == 3:
+            next(trainer.model.parameters()).data.fill_(torch.nan)
+
+    mirror = tmp_path / "mirror"
+    trainer = make(kind=kind, mirror=mirror, callbacks=[on(step_end=diverge)], save_total_limit=1)
+    with pytest.warns(UserWarning, match="Step 3 has NaN in its weights. The last good step, 2,"):
+        trainer.train()
+    assert names(folder) == names(mirror) == ["2", "4"]
+    capsys.readouterr()
+    assert main(["ls", "--json", str(folder)]) == 0
+    listed = json.loads(capsys.readouterr().out)["steps"]
+    assert {each["step"]: each["nan_in"] for each in listed} == {2: [], 4: ["weights"]}
+
+
+@pytest.mark.parametrize("place", ["folder", "memory"])
+def test_a_damaged_checkpoint_does_not_replace_the_mirrors(place, make, folder, tmp_path):
+    def damage(state, control):
+        if state.global_step == 2:
+            file = folder / "checkpoint-2" / "model.safetensors"
+            times = file.stat()
+            flip_a_bit(file)
+            os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    mirror = {"folder": str(tmp_path / "mirror"), "memory": f"memory://{tmp_path.name}"}[place]
+    options = {"mirror": mirror, "save_total_limit": 1}
+    make(max_steps=1, **options).train()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The background copy may fail before the last one does.
+        with pytest.raises(OSError, match="fails its checksum"):
+            make(max_steps=2, callbacks=[on(save=damage)], **options).train(True)
+    assert main(["verify", f"{mirror}/checkpoint-1"]) == 0
+    assert not ckptio.get_filesystem(mirror).exists(f"{mirror}/checkpoint-2")
+
+
 def test_a_second_train_and_model_init_work(make, folder):
     trainer = prepare_trainer(make(save_total_limit=2))
     trainer.model_init = lambda: make_model()
@@ -316,7 +356,7 @@ def test_the_mirrors_copy_replaces_a_damaged_one_and_follows_a_run_back(make, fo
 
 
 def test_an_outage_warns_and_never_restarts_a_run(make, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(copying, "FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(mirroring, "FIRST_RETRY_SECONDS", 0.01)
     remote = Remote(tmp_path / "remote", monkeypatch.setattr)
     remote.is_down = True
     with pytest.raises(OSError, match="does not start from scratch"):

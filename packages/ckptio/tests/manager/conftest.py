@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptio._manager import copying
+from ckptio._run import mirror as mirroring
 from testkit.outage import Remote
 
 
@@ -14,5 +14,5 @@ def folder(path):
 @pytest.fixture
 def remote(tmp_path, monkeypatch):
     """A store that can go down. A mirror tries it again after milliseconds."""
-    monkeypatch.setattr(copying, "FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(mirroring, "FIRST_RETRY_SECONDS", 0.01)
     return Remote(tmp_path / "remote", monkeypatch.setattr)

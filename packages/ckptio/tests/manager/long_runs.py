@@ -20,13 +20,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from ckptio import CheckpointManager
-from ckptio._manager import copying
+from ckptio._run import mirror as mirroring
 from testkit.outage import Remote
 
 ROOT = Path(sys.argv[1])
 LOCAL, REMOTE = ROOT / "local", Remote(ROOT / "remote")
 KEEP_EVERY = 4
-copying.FIRST_RETRY_SECONDS = 0.005
+mirroring.FIRST_RETRY_SECONDS = 0.005
 warnings.filterwarnings("ignore", ".*mirror")
 warnings.filterwarnings("error", "Skipping")
 logging.disable()

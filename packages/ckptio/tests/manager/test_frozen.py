@@ -11,7 +11,7 @@ from torch import nn
 
 from ckptio import CheckpointManager, CorruptCheckpointError
 from ckptio._base.memory import DeviceBytes
-from ckptio._training import fingerprints
+from ckptio._state import checksums
 from testkit.archives import damage_record
 from testkit.compare import assert_identical
 
@@ -188,10 +188,10 @@ def test_quantized_weights_are_frozen_too(folder):
 
 @pytest.mark.parametrize("size", [0, 7, 4000])
 def test_the_checksum_for_a_gpu_sees_each_bit_and_the_order(size, device):
-    factors = fingerprints._host_factors()[:300].to
+    factors = checksums._host_factors()[:300].to
 
     def checksum(data):
-        return fingerprints._on_device(DeviceBytes(data.untyped_storage(), size), factors)
+        return checksums._on_device(DeviceBytes(data.untyped_storage(), size), factors)
 
     data = torch.randint(256, (size,), generator=torch.Generator().manual_seed(0)).byte().to(device)
     variants = [data.roll(4)] if size else []

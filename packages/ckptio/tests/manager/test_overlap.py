@@ -10,7 +10,7 @@ from torch import nn
 
 import ckptio
 from ckptio._io.snapshot import Snapshot
-from ckptio._training import overlap
+from ckptio._state import overlap
 from testkit.compare import assert_identical
 from testkit.waiting import wait_until
 

@@ -15,9 +15,9 @@ import torch
 
 import ckptio
 from ckptio._format.zip import writer
-from ckptio._training import distributed_state
-from ckptio._training.layout import FileLayout
-from ckptio._training.sharded_layout import ShardedLayout
+from ckptio._step import checkpointer
+from ckptio._step.layout import FileLayout
+from ckptio._step.sharded_layout import ShardedLayout
 from testkit.compare import assert_identical
 from testkit.server import MISSING_SERVER
 
@@ -85,7 +85,7 @@ def test_an_interrupted_save_on_mountpoint_uploads_nothing(mount, monkeypatch):
 def test_a_run_on_mountpoint_goes_on_past_the_step_that_a_kill_has_cut_off(
     sharded, mount, monkeypatch
 ):
-    monkeypatch.setattr(distributed_state, "FileLayout", ShardedLayout if sharded else FileLayout)
+    monkeypatch.setattr(checkpointer, "FileLayout", ShardedLayout if sharded else FileLayout)
     with ckptio.CheckpointManager(mount.folder, keep_last=2) as manager:
         for step in 1, 2, 3:
             manager.save(step, {"w": torch.tensor([step])})

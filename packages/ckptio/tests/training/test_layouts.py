@@ -5,25 +5,28 @@ import os
 import pytest
 import torch
 
+from ckptio._base.ranks import ALONE
+from ckptio._state.handlers import resolve
+from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.layout import FileLayout
+from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
-from ckptio._training.distributed_state import DistributedState
-from ckptio._training.layout import FileLayout
-from ckptio._training.ranks import Ranks
-from ckptio._training.sharded_layout import ShardedLayout
 
 
 @pytest.mark.parametrize("layout", [FileLayout, ShardedLayout])
 def test_a_step_changes_only_at_its_commit(layout, path):
-    distributed, step = DistributedState(Ranks(None), (), weights_only=True), layout(locate(path))
+    checkpointer = Checkpointer(ALONE, (), weights_only=True)
+    step = layout(locate(path))
 
     def write(value):
-        state = {"w": torch.tensor(value), "n": value}
-        _, (archive, *shards), plan, records, _ = distributed.collect(state, layout)
-        manifest = step.write(shards, plan, distributed.ranks)
-        return lambda: step.commit(archive, records, manifest)
+        state = resolve({"w": torch.tensor(value), "n": value})
+        captured = checkpointer.capture(state, state.capture(), layout)
+        index = step.write(captured, ALONE)
+        return lambda: step.commit(captured, index)
 
     def read():
-        distributed.restore(step, state := {"w": torch.tensor(0), "n": 0}, strict=True)
+        state = {"w": torch.tensor(0), "n": 0}
+        checkpointer.restore(step, resolve(state), strict=True)
         return state["w"].item(), state["n"]
 
     commit = write(1)

@@ -11,7 +11,8 @@ import ckptio
 import ckptio.distributed
 from ckptio._base import memory
 from ckptio._cli import main
-from ckptio._training.sharded_layout import ShardedLayout
+from ckptio._format.pickles.pickling import capture
+from ckptio._step.sharded_layout import ShardedLayout
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
 from testkit.kill import run_ranks, start_ranks
@@ -144,7 +145,7 @@ def test_any_damage_to_a_sharded_folder_leaves_the_state_right_or_untouched(devi
 def test_a_shard_that_is_a_view_is_saved_alone_and_not_cloned(device, path):
     base = torch.randn(1000, 100, device=device)
     state = {"rows": base[10:20], "columns": base[:, :3]}
-    rows, columns = ShardedLayout.stage(state, []).shards
+    _, rows, columns = ShardedLayout.capture(state, [], capture).captures
     assert memory.storage_address(rows.blobs[0]) == base[10].data_ptr()
     assert isinstance(columns.blobs[0], memoryview)  # It is gathered on the host.
     ckptio.distributed.save(state, path)

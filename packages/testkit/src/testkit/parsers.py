@@ -1,9 +1,11 @@
-"""Feed any bytes to ckptio's parsers. A target raises unless they load or are clearly refused."""
+"""Feed any bytes to ckptio's parsers.
+
+A target raises unless they load, are clearly refused, or hold a pickle that fails in torch too.
+"""
 
 import contextlib
 import io
 import json
-import pickle
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -34,8 +36,10 @@ class Target(NamedTuple):
                 warnings.simplefilter("ignore")
                 try:
                     read(io.BytesIO(file))
-                except pickle.UnpicklingError as error:
-                    if "weights_only=True" not in str(error):
+                except Exception as error:
+                    is_refusal = "weights_only=True" in str(error)
+                    unpickles = read in (ckptio.load, _load_a_part)
+                    if not (is_refusal or (unpickles and _torch_fails_on(file))):
                         raise
 
 
@@ -56,6 +60,14 @@ def targets() -> dict[str, Target]:
         "legacy": Target(bytes, [_saved(_use_new_zipfile_serialization=False)]),
         "safetensors": Target(with_header, [json.dumps(header).encode()]),
     }
+
+
+def _torch_fails_on(file: bytes) -> bool:
+    try:
+        torch.load(io.BytesIO(file), weights_only=True)
+    except Exception:
+        return True
+    return False
 
 
 def _load_a_part(file: io.BytesIO) -> object:

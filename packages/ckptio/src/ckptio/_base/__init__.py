@@ -1,4 +1,4 @@
-"""What every layer needs: errors, tensors' memory, checksums, threads and torch's private names.
+"""What every layer needs: errors, memory, trees, threads, ranks and torch's private names.
 
 Nothing here knows about files or checkpoints.
 """

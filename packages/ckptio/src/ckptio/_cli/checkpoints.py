@@ -7,34 +7,36 @@ from collections.abc import Iterator
 
 from ckptio._cli import shards
 from ckptio._cli.contents import Contents, contents_of
-from ckptio._manager.folder import STEP, Folder, read_metadata
+from ckptio._run.folder import RunFolder
+from ckptio._run.naming import MANAGER
+from ckptio._step.layout import FileLayout, StateLayout
+from ckptio._step.sharded_layout import ShardedLayout, layout_named
 from ckptio._storage.locate import locate
 from ckptio._storage.store import Store
-from ckptio._training.layout import FileLayout, Layout
-from ckptio._training.sharded_layout import ShardedLayout
 
 
-def checkpoint_at(store: Store) -> Layout | None:
+def checkpoint_at(store: Store) -> StateLayout | None:
     """Return the file or the sharded step at `store`, or None for any other folder."""
     if store.kind() != "directory":
         return FileLayout(store)
     return sharded if (sharded := ShardedLayout(store)).is_committed() else None
 
 
-def choose(path: str, step: int | None) -> Layout:
+def choose(path: str, step: int | None) -> StateLayout:
     """Return the checkpoint at `path`, or from a run's folder `step` or else the newest."""
     if found := checkpoint_at(store := locate(path, absolute=False)):
         if step is not None:
             raise ValueError(f"--step needs a run's folder, and {store} is not one.")
         return found
-    if not (steps := (folder := Folder(store)).steps()):
+    steps = RunFolder(store, MANAGER).steps()
+    if not steps:
         raise FileNotFoundError(f"{store} is a folder with no steps. Name a checkpoint file in it.")
     if step is not None and step not in steps:
         raise FileNotFoundError(f"{store} has no step {step}; it has {list(steps)}.")
-    return folder.layout(steps[max(steps) if step is None else step].name)
+    return layout_named(store, steps[max(steps) if step is None else step].name)
 
 
-def choose_two(paths: list[str], steps: list[int]) -> list[Layout]:
+def choose_two(paths: list[str], steps: list[int]) -> list[StateLayout]:
     """Give each run's folder among `paths` its own step, or all of them the same."""
     runs = [i for i, each in enumerate(paths) if not checkpoint_at(locate(each, absolute=False))]
     if len(steps) > len(runs):
@@ -43,16 +45,17 @@ def choose_two(paths: list[str], steps: list[int]) -> list[Layout]:
     return [choose(path, by_position.get(position)) for position, path in enumerate(paths)]
 
 
-def metrics_of(checkpoint: Layout) -> dict[str, float]:
-    metadata = read_metadata(checkpoint)
-    if metadata and (match := STEP.fullmatch(os.path.basename(str(checkpoint.store).rstrip("/")))):
-        late = Folder(checkpoint.store.parent()).read_late_metrics()
+def metrics_of(checkpoint: StateLayout) -> dict[str, float]:
+    metadata = checkpoint.metadata()
+    match = MANAGER.step.fullmatch(os.path.basename(str(checkpoint.store).rstrip("/")))
+    if metadata and match:
+        late = RunFolder(checkpoint.store.parent(), MANAGER).read_late_metrics()
         metadata = metadata.with_metrics(late.get(int(match[1])))
     return metadata.metrics if metadata else {}
 
 
 @contextlib.contextmanager
-def open_contents(checkpoint: Layout) -> Iterator[Contents]:
+def open_contents(checkpoint: StateLayout) -> Iterator[Contents]:
     with contextlib.ExitStack() as stack:
         if isinstance(checkpoint, ShardedLayout):
             own = stack.enter_context(shards.open_contents(checkpoint))

@@ -137,7 +137,7 @@ def _convert_file(options: argparse.Namespace) -> int:
 
 def _rehearse(options: argparse.Namespace) -> int:
     """Kill and resume a training script in temporary folders, and name what it does not save."""
-    from ckptio._cli.rehearse import RehearsalError, rehearse
+    from ckptio._rehearse import RehearsalError, rehearse
 
     command = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not command:

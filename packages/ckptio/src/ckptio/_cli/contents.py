@@ -17,8 +17,8 @@ from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
 from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._format.zip.reader import Reader, open_archive
+from ckptio._step.frozen_index import FrozenIndex
 from ckptio._storage.source import Source
-from ckptio._training.frozen_index import FrozenIndex
 
 
 @dataclass(frozen=True)

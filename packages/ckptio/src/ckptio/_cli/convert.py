@@ -6,12 +6,13 @@ import torch
 
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._base.trees import KeyPath
 from ckptio._cli.contents import Contents
 from ckptio._cli.leaves import walk
 from ckptio._format import safetensors
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.inert import StorageRef
-from ckptio._format.pickles.keys import KeyPath, children, prune
+from ckptio._format.pickles.keys import children, prune
 from ckptio._io.save import ArchiveWriter
 from ckptio._storage.progress import Progress
 from ckptio._storage.store import Store

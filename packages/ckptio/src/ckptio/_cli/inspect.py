@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
+from ckptio._base.trees import KeyPath
 from ckptio._cli.contents import Contents
 from ckptio._cli.diff import describe
 from ckptio._cli.leaves import Node, walk
 from ckptio._cli.output import metrics_text, say, size_text
-from ckptio._format.pickles.keys import KeyPath
-from ckptio._manager.metadata import as_json
+from ckptio._step.metadata import as_json
 
 
 def show(

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ckptio._base.trees import KeyPath
 from ckptio._cli.contents import Contents
 from ckptio._format.pickles.inert import Call, Global, StorageRef
-from ckptio._format.pickles.keys import KeyPath, children
+from ckptio._format.pickles.keys import children
 
 _DENSE = ("torch._utils._rebuild_tensor", *(f"torch._utils._rebuild_tensor_v{n}" for n in (2, 3)))
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")

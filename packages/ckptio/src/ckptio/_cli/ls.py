@@ -6,10 +6,11 @@ from typing import Any
 
 from ckptio._base.errors import CorruptCheckpointError
 from ckptio._cli.output import metrics_text, say, size_text
-from ckptio._manager.folder import Folder, Step, committed_among
-from ckptio._manager.metadata import StepMetadata, as_json
-from ckptio._manager.owned import HOLD
-from ckptio._manager.retention import Retention
+from ckptio._run.folder import RunFolder
+from ckptio._run.naming import MANAGER, TRAINER, Step
+from ckptio._run.owned import HOLD
+from ckptio._run.retention import LastAndBest
+from ckptio._step.metadata import StepMetadata, as_json
 from ckptio._storage import leases
 from ckptio._storage.locate import locate
 
@@ -17,15 +18,18 @@ _HEADINGS = "step", "age", "size", "kept as", "metrics"
 
 
 def show(path: str, *, in_json: bool) -> None:
-    folder = Folder(locate(path, absolute=False))
+    folder = RunFolder(locate(path, absolute=False), MANAGER)
     if (kind := folder.store.kind()) != "directory":
         fact = "is a file. Name a run's folder, or use inspect" if kind else "does not exist"
         raise FileNotFoundError(f"{folder.store} {fact}.")
     steps = folder.steps()
+    if not steps:
+        folder = RunFolder(folder.store, TRAINER)
+        steps = folder.steps()
     metadata = folder.describe(steps)
-    reasons = _reasons(folder, metadata)
+    reasons = _reasons(folder, metadata) if folder.naming is MANAGER else {}
     rows = [_row(folder, n, step, metadata.get(n), reasons) for n, step in steps.items()]
-    frozen = committed_among(folder.store.list_files("frozen-"))
+    frozen = folder.naming.shared_files(folder.store)
     if in_json:
         shared = [{"name": each.name, "nbytes": each.size} for each in frozen.values()]
         entries = [row | {"metrics": as_json(row["metrics"])} for row in rows]
@@ -42,17 +46,19 @@ def show(path: str, *, in_json: bool) -> None:
         say(f"{each.name}: {size_text(each.size)} of frozen parameters")
 
 
-def _reasons(folder: Folder, steps: dict[int, StepMetadata]) -> dict[str, set[int]]:
+def _reasons(folder: RunFolder, steps: dict[int, StepMetadata]) -> dict[str, set[int]]:
     """Apply the settings with which the newest step was saved."""
     stored = steps[max(steps)].retention if steps else {}
-    retention = Retention(**{name: stored[name] for name in vars(Retention()) if name in stored})
+    retention = LastAndBest(
+        **{name: stored[name] for name in vars(LastAndBest()) if name in stored}
+    )
     holds = leases.listed(folder.control, folder.control.list_names(), HOLD)
     reasons = {reason: set(numbers) for reason, numbers in retention.reasons(steps).items()}
     return reasons | {"in use": {each.number for each in holds if each.renewed_at()}}
 
 
 def _row(
-    folder: Folder,
+    folder: RunFolder,
     number: int,
     step: Step,
     metadata: StepMetadata | None,

@@ -11,21 +11,22 @@ import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import damaged
+from ckptio._base.trees import KeyPath
 from ckptio._cli.contents import Contents, contents_of
 from ckptio._cli.leaves import as_dense
 from ckptio._format.pickles.inert import Call, StorageRef, global_named
-from ckptio._format.pickles.keys import KeyPath, children
+from ckptio._format.pickles.keys import children
 from ckptio._format.pickles.scan import Claim
-from ckptio._training.shard_index import Item
-from ckptio._training.sharded_layout import ShardedLayout
-from ckptio._training.skeleton import tensor_name
+from ckptio._step.shard_index import Item
+from ckptio._step.sharded_layout import ShardedLayout
+from ckptio._step.skeleton import tensor_name
 
 _META_TENSOR = "torch._utils._rebuild_meta_tensor_no_storage"
 
 
 @contextlib.contextmanager
 def open_contents(step: ShardedLayout) -> Iterator[Contents]:
-    with step.open_metadata() as (source, items), contents_of(source) as skeleton:
+    with step.open() as (source, items), contents_of(source) as skeleton:
         name, chunks = str(step.store), collections.defaultdict(list)
         for item in items:
             chunks[item.name].append(item)

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptio._base.errors import damaged
-from ckptio._format.pickles.blame import raise_if_malformed
 from ckptio._format.pickles.inert import take_apart
 from ckptio._format.pickles.scan import Scan, scan
 from ckptio._format.pickles.storages import MapLocation
-from ckptio._format.pickles.unpickling import refusal
+from ckptio._format.pickles.unpickling import raise_if_damaged, refusal
 from ckptio._storage.source import Source
 from ckptio._storage.streams import reading
 
@@ -86,7 +85,7 @@ def count_tar_members(source: Source) -> int:
 def load_by_torch(
     source: Source, map_location: Any, *, weights_only: bool, found: Scan | None = None
 ) -> Any:
-    """Call `torch.load`. With what a scan has `found`, tell if the file is malformed."""
+    """Call `torch.load`. With what a scan has `found`, tell if the file is damaged."""
     try:
         with source.as_file() as file:
             return torch.load(file, map_location, weights_only=weights_only, mmap=False)
@@ -94,7 +93,7 @@ def load_by_torch(
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(source.name, error) from None
         if found:
-            raise_if_malformed(error, found, source.name, None)
+            raise_if_damaged(error, found, source.name, map_location)
         raise
 
 

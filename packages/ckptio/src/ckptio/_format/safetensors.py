@@ -12,8 +12,9 @@ import torch
 from ckptio._base import torch_compat
 from ckptio._base.errors import damaged, printable
 from ckptio._base.memory import Blob, Capture, DeviceBytes, view_of
+from ckptio._base.trees import KeyPath
 from ckptio._format.pickles import inert
-from ckptio._format.pickles.keys import KeyPath, prune
+from ckptio._format.pickles.keys import prune
 from ckptio._format.pickles.scan import Claim
 from ckptio._format.pickles.storages import MapLocation
 from ckptio._storage.source import Source

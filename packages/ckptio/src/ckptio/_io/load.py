@@ -8,9 +8,10 @@ import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.memory import collector_paused
+from ckptio._base.trees import KeyPath
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
-from ckptio._format.pickles.keys import KeyPath, key_paths, prune
+from ckptio._format.pickles.keys import key_paths, prune
 from ckptio._format.pickles.storages import MapLocation, mapping_whole_file
 from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.reader import open_archive

@@ -7,6 +7,7 @@ from typing import IO, Any, Protocol
 
 from ckptio._base import torch_compat
 from ckptio._base.memory import Capture, collector_paused
+from ckptio._base.ranks import ALONE, Ranks
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
 from ckptio._io import jobs, snapshot, switches
@@ -149,21 +150,18 @@ def queue_snapshot(
     max_snapshots: int = 1,
     *,
     postponed: Postponed | None = None,
-    together: Callable[[Callable[[], None]], object] = lambda work: work(),
+    ranks: Ranks = ALONE,
 ) -> Job:
     """Snapshot the captures and queue their write. Then raise the queue's earlier error, if any.
 
     It first waits until the new snapshot will be one of at most `max_snapshots` in memory.
-    `together` runs the copy, and raises on all ranks if it fails on one.
+    If the copy fails on one of `ranks`, all raise.
     """
     pool = snapshot.pools.setdefault(queue, snapshot.BufferPool())
     with pool.lock:
         queue.wait_for_room(max_snapshots)
-        taken: list[snapshot.Snapshot] = []
-        together(
-            lambda: taken.append(pool.snapshot(live, postponed.addresses if postponed else ()))
-        )
-        (copy,), not_before = taken, time.monotonic() + _BACK_TO_BACK_SECONDS
+        copy = ranks.together(pool.snapshot, live, postponed.addresses if postponed else ())
+        not_before = time.monotonic() + _BACK_TO_BACK_SECONDS
         if postponed:
             postponed.begin(copy.copy_postponed)
 

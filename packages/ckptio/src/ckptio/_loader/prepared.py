@@ -157,6 +157,11 @@ def is_seeded_by_epoch(sampler: object) -> bool:
     return type(sampler).__name__ == "SeedableRandomSampler"
 
 
+def wrapped_sampler(sampler: object) -> object:
+    """Return the user's sampler inside the wrapper that Lightning adds under DDP, or None."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", None)
+
+
 def place_of_sampler(nested: list[Any]) -> tuple[object, str]:
     """Return the object and the attribute that hold the innermost of these nested samplers."""
     if type(nested[-1]).__name__ == "DistributedSamplerWrapper":  # Lightning's, around the user's.

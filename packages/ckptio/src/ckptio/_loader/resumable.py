@@ -8,14 +8,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
-
 from ckptio._loader import compat, layout, stored
 from ckptio._loader.epochs import Epochs
 from ckptio._loader.generators import Generators
 from ckptio._loader.looks import is_certain_look
 from ckptio._loader.passes import Pass
-from ckptio._loader.source import Record, place
+from ckptio._loader.source import Record
 from ckptio._loader.sources import Setup
 
 
@@ -46,17 +44,17 @@ class ResumableLoader:
     _seed: int | None
     _setup: Setup
     _epochs: Epochs
-    # The state before the latest batch, which is taken once `_keep_state_one_batch_back` asks.
-    _earlier: Record | None
-    _keeps_earlier: bool
+    # The state before the latest batch, which is taken once `control` asks for it.
+    _previous: Record | None
+    _keeps_previous: bool
 
     def __init__(self, loader: Any, *, seed: int | None = None) -> None:
         self._loader = loader
         self._seed = None if seed is None else _integer("seed", seed)
         self._setup = Setup(loader, self._seed, is_seeded=seed is not None)
         self._epochs = Epochs(self._setup.source)
-        self._earlier = None
-        self._keeps_earlier = False
+        self._previous = None
+        self._keeps_previous = False
 
     @property
     def epoch(self) -> int:
@@ -121,12 +119,9 @@ class ResumableLoader:
         setup = self._setup_for(state_dict)
         state = copy.deepcopy(stored.read(state_dict, setup))
         state = stored.for_this_rank(state, setup)
-        self._setup, self._earlier = setup, None
+        self._setup, self._previous = setup, None
         self._epochs.source = setup.source
         self._epochs.load(state)
-
-    def _check(self, state_dict: Mapping[str, Any]) -> None:
-        stored.read(state_dict, self._setup_for(state_dict))
 
     def _setup_for(self, state_dict: Mapping[str, Any]) -> Setup:
         is_seeded = stored.is_seeded(state_dict)
@@ -139,24 +134,6 @@ class ResumableLoader:
 
     def _with_header(self, state: Record) -> dict[str, Any]:
         return dict(_copied(stored.header(self._setup) | state))
-
-    def _keep_state_one_batch_back(self) -> None:
-        self._keeps_earlier = True
-
-    def _state_one_batch_back(self) -> dict[str, Any]:
-        """Return the state for a loop that has fetched a batch ahead of the one that it is at."""
-        return self._with_header(self._earlier or self._epochs.state())
-
-    def _is_same_on_all_ranks(self) -> bool:
-        """Tell whether the sampler is one of torch's that knows nothing of ranks."""
-        *_, sampler = layout.samplers(self._setup.plain)
-        is_torchs = type(sampler) in (RandomSampler, SequentialSampler, WeightedRandomSampler)
-        return is_torchs and layout.length(self._setup.plain.dataset) != 0
-
-    def _skip_to(self, position: int) -> None:
-        """Go to a batch of this epoch, when there is no saved state to take it from."""
-        if position != self.position:
-            self._epochs.load(self._epochs.state() | {"loops": [place(self.epoch, position)]})
 
     def __getstate__(self) -> dict[str, Any]:
         return {"loader": self._loader, "seed": self._seed, "state": self.state_dict()}
@@ -202,8 +179,8 @@ class _Batches:
         if self._wrappers_loop is None:
             self._wrappers_loop = contextlib.ExitStack()
             self._wrappers_loop.enter_context(wrapper.looping())
-        if loader._keeps_earlier:
-            loader._earlier = self._epochs.state()
+        if loader._keeps_previous:
+            loader._previous = self._epochs.state()
         try:
             batch = self._epochs.fetch(current, sys._getframe(1))
         except StopIteration:

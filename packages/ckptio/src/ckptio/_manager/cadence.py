@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from ckptio._manager.metadata import StepMetadata
-from ckptio._manager.retention import require_count
+from ckptio._run.retention import require_count
+from ckptio._step.metadata import StepMetadata
 
 Every: TypeAlias = int | str | datetime.timedelta | None
 

@@ -11,24 +11,25 @@ from typing import Any, Literal, SupportsFloat
 import torch
 
 from ckptio._base.memory import collector_paused
-from ckptio._format.zip.reader import Reader
+from ckptio._base.pacing import Poll
+from ckptio._base.ranks import ALONE, Ranks
+from ckptio._base.signals import StopFlag
 from ckptio._manager.cadence import Cadence
-from ckptio._manager.folder import Folder, metadata_in
-from ckptio._manager.following import Follower
-from ckptio._manager.metadata import StepMetadata, as_numbers
-from ckptio._manager.pacing import Poll
-from ckptio._manager.restoring import restore_newest
-from ckptio._manager.retention import Retention, last_good, require_count
-from ckptio._manager.run import Copy, Listing, Run
-from ckptio._manager.signals import StopFlag
 from ckptio._manager.writer import StepWriter
+from ckptio._run.choosing import UNUSABLE, Chooser
+from ckptio._run.folder import RunFolder
+from ckptio._run.following import Follower
+from ckptio._run.naming import MANAGER
+from ckptio._run.retention import LastAndBest, last_good, require_count
+from ckptio._run.run import Candidate, Listing, Run
+from ckptio._state.handlers import resolve
+from ckptio._state.watch import Watch
+from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.metadata import StepMetadata, as_numbers
+from ckptio._step.reading import SavedStep
+from ckptio._step.sharded_layout import layout_named
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
-from ckptio._training import prepared_loader
-from ckptio._training.distributed_state import DistributedState
-from ckptio._training.frozen_index import FrozenIndex
-from ckptio._training.ranks import Ranks
-from ckptio._training.restore.watch import Watch
 
 _REBUILT = {  # The attributes that a pickle leaves out.
     "_run",
@@ -36,13 +37,14 @@ _REBUILT = {  # The attributes that a pickle leaves out.
     "_retention",
     "_ranks",
     "_poll",
-    "_distributed",
+    "_checkpointer",
     "_writer",
     "_watch",
     "_stop",
     "_warnings",
     "_is_time",
     "_is_stopping",
+    "_is_following",
 }
 
 
@@ -111,45 +113,54 @@ class CheckpointManager:
         per_rank: Iterable[str] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        stores = [locate(each, storage_options) for each in (directory, mirror) if each is not None]
-        if mirror is not None and len({each.identity().rstrip("/") for each in stores}) == 1:
-            raise ValueError(f"The mirror must be another folder than {stores[0]}.")
-        self._warnings: list[str] = []  # Any thread adds to it, and the caller's issues them.
-        self._run = Run([Folder(each) for each in stores], self._warnings.append)
+        store = locate(directory, storage_options)
+        second = None if mirror is None else locate(mirror, storage_options)
+        if second and second.identity().rstrip("/") == store.identity().rstrip("/"):
+            raise ValueError(f"The mirror must be another folder than {store}.")
         self._cadence = Cadence(save_every, keep_every, time.monotonic())
-        keeping: dict[str, Any] = {"keep_last": keep_last, "keep_best": keep_best}
-        keeping |= {"monitor": monitor, "mode": mode}
-        period = self._cadence.milestones.steps or None
-        self._retention = Retention(**keeping, milestone_steps=period)
+        self._retention = LastAndBest(
+            keep_last=keep_last,
+            keep_best=keep_best,
+            monitor=monitor,
+            mode=mode,
+            milestone_steps=self._cadence.milestones.steps or None,
+        )
+        self._warnings: list[str] = []  # Any thread adds to it, and the caller's issues them.
+        self._run = Run(RunFolder(store, MANAGER, self._retention), second, self._warnings.append)
         self._ranks = Ranks(process_group)
         self._poll = Poll(self._ranks)
-        self._distributed = DistributedState(self._ranks, per_rank, weights_only=weights_only)
-        self._background = background
+        self._checkpointer = Checkpointer(self._ranks, per_rank, weights_only=weights_only)
         self._writer = StepWriter(
             self._run,
-            self._retention,
-            self._distributed,
-            self._warnings.append,
+            self._checkpointer,
             background=background,
             overlap=overlap,
             frozen_once=frozen_once,
         )
         self._watch = Watch()
-        self._settings = keeping | {  # What an unpickled manager is built from.
-            "directory": stores[0].address,
+        self._settings: dict[str, Any] = {  # What an unpickled manager is built from.
+            "directory": store.address,
             "save_every": save_every,
             "keep_every": keep_every,
-            "mirror": None if mirror is None else stores[1].address,
+            "mirror": second and second.address,
             "frozen_once": frozen_once,
+            "keep_last": keep_last,
+            "keep_best": keep_best,
+            "monitor": monitor,
+            "mode": mode,
+            "background": background,
             "overlap": overlap,
             "weights_only": weights_only,
             "process_group": process_group,
-            "per_rank": self._distributed.per_rank,
+            "per_rank": self._checkpointer.per_rank,
             "storage_options": storage_options,
         }
         self._position: int | None = None  # The step that was last saved or restored.
         self._latest = StepMetadata({})  # The metadata of that step.
-        self._closed = self._is_time = self._is_stopping = False
+        self._closed = False
+        self._is_time = False
+        self._is_stopping = False
+        self._is_following = False
         self._stop = StopFlag(stop_signals)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -157,7 +168,7 @@ class CheckpointManager:
         return state | {"_latest": vars(self._latest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        CheckpointManager.__init__(self, background=state["_background"], **state["_settings"])
+        CheckpointManager.__init__(self, **state["_settings"])
         vars(self).update(state, _latest=StepMetadata(**state["_latest"]))
         self._cadence.restart(self._position, time.monotonic())
 
@@ -166,7 +177,7 @@ class CheckpointManager:
 
     def __exit__(self, error_type: object, *details: object) -> None:
         if error_type is not None:
-            self._ranks = Ranks(None)  # Skip collectives: the other ranks may never join them.
+            self._ranks = ALONE  # Skip collectives: the other ranks may never join them.
         self.close()
 
     def should_save(self, step: int) -> bool:
@@ -198,19 +209,24 @@ class CheckpointManager:
             FileExistsError: The folder has another live writer, or later steps of another run.
         """
         began = time.monotonic()
-        if len(set(steps := self._ranks.each(lambda: self._check_step(step)))) > 1:
+        steps = self._ranks.each(self._check_step, step)
+        if len(set(steps)) > 1:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
-        step = int(step)
-        metadata = self._ranks.first(lambda: self._metadata_for(step, metrics or {}))
+        step = steps[0]
+        metadata = self._ranks.first(self._metadata_for, step, metrics or {})
         with collector_paused():
-            division = self._writer.collect(state)
-            self._ranks.first(lambda: self._writer.prepare(step, self._position, metadata))
-            self._position, self._latest, self._is_time = step, metadata, False
+            resolved = self._ranks.together(resolve, state)
+            save = self._writer.capture(step, metadata, resolved)
+            self._ranks.first(self._writer.claim, save, self._position)
+            self._position = step
+            self._latest = metadata
+            self._is_time = False
             try:
-                self._writer.write(step, metadata, division, state)
+                self._writer.write(save)
             finally:
-                self._cadence.restart(step, now := time.monotonic(), cost=now - began)
-        self._warnings += self._watch.problems(state, step)
+                now = time.monotonic()
+                self._cadence.restart(step, now, cost=now - began)
+        self._warnings += self._watch.problems(resolved, step)
         self._warn()
 
     def restore(
@@ -229,22 +245,24 @@ class CheckpointManager:
         """
         if step is not None:
             step = require_count("step", step, least=0)
-        prepared_loader.record_orders(state.values() if isinstance(state, Mapping) else ())
+        resolved = self._ranks.together(resolve, state)
         self._writer.queue.wait()
+        chooser = Chooser(self._run, self._ranks, wanted=step)
         try:
-            found = restore_newest(
-                self._run,
-                self._ranks,
-                step,
-                lambda copy: self._restore_copy(state, copy, strict=strict),
-                self._warnings.append,
-            )
-            if found is None:
-                self._watch.begin(state if isinstance(state, Mapping) else {}, 0)
-                return None
-            listing, copy = found
-            self._go_on_from(copy, listing, was_chosen=step is not None)
-            return copy.number
+            while candidate := chooser.propose():
+                self._writer.release_memory()  # The snapshot is as large as the state.
+                layout = layout_named(self._run.folder_of(candidate).store, candidate.step.name)
+                try:
+                    saved, restoration = self._checkpointer.restore(layout, resolved, strict=strict)
+                except UNUSABLE as error:
+                    chooser.reject(candidate, error)
+                    continue
+                self._watch.after_restore(resolved, restoration, candidate.number)
+                self._warnings += restoration.warnings
+                self._go_on_from(candidate, saved, chooser.listing, was_chosen=step is not None)
+                return candidate.number
+            self._watch.begin(resolved, 0)
+            return None
         finally:
             self._warn()
 
@@ -261,9 +279,8 @@ class CheckpointManager:
             self._warn()
             return self.should_stop()
 
-        if self._writer.mirror:
-            self._writer.mirror.only_read()
-        return Follower(self._run, self._ranks, self._warnings.append).steps(timeout, should_stop)
+        self._is_following = True
+        return Follower(self._run, self._ranks).steps(timeout, should_stop)
 
     def add_metrics(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
         """Record metrics for a step that is already saved. Any process may call it.
@@ -289,7 +306,7 @@ class CheckpointManager:
 
     def path(self, step: int) -> str:
         """Return the path or URL of a step, after pending saves."""
-        return self._run.layout(self._run.find(require_count("step", step, least=0))).store.address
+        return self._run.store_of(self._run.find(require_count("step", step, least=0))).address
 
     def metrics(self, step: int) -> dict[str, float]:
         """Return the metrics that were saved with `step`, or added to it."""
@@ -303,7 +320,7 @@ class CheckpointManager:
     def wait(self) -> None:
         """Wait for the background saves, and raise if one has failed. It skips the mirror."""
         self._writer.queue.wait()
-        self._ranks.each(self._writer.queue.raise_error)
+        self._ranks.together(self._writer.queue.raise_error)
         self._warn()
 
     def close(self) -> None:
@@ -319,9 +336,9 @@ class CheckpointManager:
             stack.callback(self._writer.close)
             stack.callback(self._stop.close)
             self._writer.queue.wait()
-            ranks = self._ranks.in_background if self._writer.mirror else self._ranks
+            ranks = self._ranks.in_background if self._run.mirror else self._ranks
             stack.callback(ranks.first, self._writer.finish)  # The copy may take any time.
-            self._ranks.each(self._writer.queue.raise_error)
+            self._ranks.together(self._writer.queue.raise_error)
         self._warn()
 
     def _warn(self) -> None:
@@ -337,39 +354,29 @@ class CheckpointManager:
         )
         return is_time, self._stop.is_set
 
-    def _restore_copy(self, state: Mapping[str, Any], copy: Copy, *, strict: bool) -> None:
-        self._writer.release_memory()  # The snapshot is as large as the state.
-        records: list[tuple[StepMetadata | None, FrozenIndex | None]] = [(None, None)]
-
-        def inspect(reader: Reader) -> None:
-            records.append((metadata_in(reader), FrozenIndex.read(reader)))
-
-        layout = self._run.layout(copy)
-        restoration = self._distributed.restore(layout, state, strict=strict, inspect=inspect)
-        metadata, frozen = records[-1]
-        self._position, self._latest = copy.number, metadata or StepMetadata({})
-        self._writer.restart(None if copy.place else frozen)
-        self._watch.after_restore(state, restoration, copy.number)
-        self._warnings += restoration.warnings
-
-    def _go_on_from(self, copy: Copy, listing: Listing, *, was_chosen: bool) -> None:
+    def _go_on_from(
+        self, restored: Candidate, saved: SavedStep, listing: Listing, *, was_chosen: bool
+    ) -> None:
+        number = restored.number
+        self._position = number
+        self._latest = saved.metadata or StepMetadata({})
         self._is_time = False
-        self._cadence.restart(copy.number, time.monotonic())
+        self._cadence.restart(number, time.monotonic())
+        self._writer.restart(None if restored.is_mirrored else saved.frozen)
         if self._latest.nan_in:
             good = self._ranks.first(lambda: last_good(self._run.describe(listing)))
             way_out = f"The last good step is {good}: call restore(state, step={good})."
             self._warnings.append(
-                f"Step {copy.number} has NaN in its {' and '.join(self._latest.nan_in)}. "
+                f"Step {number} has NaN in its {' and '.join(self._latest.nan_in)}. "
                 + ("No good step is left." if good is None else way_out)
             )
-        if mirror := self._writer.mirror:
-            goes_back = copy.number < listing.copies[0].number or bool(
-                was_chosen and listing.outage
-            )
-            history = listing.went_back_to + ((copy.number,) if goes_back else ())
+        if self._run.mirror:
+            may_have_later = was_chosen and listing.outage
+            goes_back = number < listing.candidates[0].number or may_have_later
+            history = listing.went_back_to + ((number,) if goes_back else ())
             self._latest = dataclasses.replace(self._latest, went_back_to=history)
-            if not (goes_back or copy.place or self._ranks.rank):
-                mirror.catch_up(listing)
+            if not (goes_back or restored.is_mirrored or self._ranks.rank or self._is_following):
+                self._writer.mirror_what_is_missing(listing)
 
     def _check_step(self, step: int) -> int:
         if self._closed:
@@ -386,8 +393,9 @@ class CheckpointManager:
         values = (latest.metrics if is_again else {}) | as_numbers(metrics)
         monitor = self._retention.monitor
         if metrics and monitor is not None and monitor not in values:
-            message = f"The metrics {list(values)} lack {monitor!r}, so the step is not ranked."
-            warnings.warn(message, stacklevel=6)
+            self._warnings.append(
+                f"The metrics {list(values)} lack {monitor!r}, so the step is not ranked."
+            )
         metadata = StepMetadata(
             values,
             milestone=is_again and latest.milestone,

@@ -1,26 +1,52 @@
 """`StepWriter`: write a state as a step, now or in a background job on every rank."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
 from typing import Any
 
 from ckptio._base.memory import Capture
+from ckptio._base.ranks import Ranks
 from ckptio._io import snapshot
 from ckptio._io.jobs import JobQueue
 from ckptio._io.save import queue_snapshot
-from ckptio._manager.folder import step_name
-from ckptio._manager.metadata import RECORD, StepMetadata
-from ckptio._manager.mirror import Mirror
-from ckptio._manager.owned import OwnedFolder
-from ckptio._manager.retention import Retention, last_good
-from ckptio._manager.run import Run
-from ckptio._training.distributed_state import Collected, DistributedState
-from ckptio._training.frozen import Division, FrozenParameters
-from ckptio._training.frozen_index import FrozenIndex
-from ckptio._training.layout import Layout
-from ckptio._training.overlap import Overlap
-from ckptio._training.ranks import Ranks
+from ckptio._run.naming import MANAGER
+from ckptio._run.run import Listing, Run
+from ckptio._run.writer import RunWriter
+from ckptio._state.entries import State
+from ckptio._state.overlap import LateCopy, Overlap
+from ckptio._state.weights import Weights
+from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.frozen import FrozenParameters
+from ckptio._step.frozen_index import FrozenIndex
+from ckptio._step.layout import CapturedStep
+from ckptio._step.metadata import RECORD, StepMetadata
+
+
+@dataclasses.dataclass
+class PendingSave:
+    """One rank's part of a save, from its capture to its commit.
+
+    Attributes:
+        number: The step's number.
+        metadata: What is stored with it.
+        step: Its contents.
+        weights: Where the weights lie in those.
+        frozen: What it takes from a shared file, if anything.
+        shared: The contents of that file, if it has yet to be written.
+        late_copy: The tensors that are copied after `save` has returned.
+    """
+
+    number: int
+    metadata: StepMetadata
+    step: CapturedStep
+    weights: Weights
+    frozen: FrozenIndex | None
+    shared: CapturedStep | None
+    late_copy: LateCopy | None
+
+    @property
+    def name(self) -> str:
+        return MANAGER.name(self.number, self.step.layout.suffix)
 
 
 class StepWriter:
@@ -33,9 +59,7 @@ class StepWriter:
     def __init__(
         self,
         run: Run,
-        retention: Retention,
-        distributed: DistributedState,
-        warn: Callable[[str], None],
+        checkpointer: Checkpointer,
         *,
         background: bool,
         overlap: bool,
@@ -43,83 +67,84 @@ class StepWriter:
     ) -> None:
         if overlap and not background:
             raise ValueError("overlap=True needs background=True.")
-        folder, *second = run.folders
-        self.queue, self._background, self._warn = JobQueue(), background, warn
-        self._distributed, self._ranks = distributed, distributed.ranks
-        self._owned = OwnedFolder(folder, retention)
-        self.mirror = Mirror(folder, second[0], retention, warn) if second else None
+        self._run = run
+        self._checkpointer = checkpointer
+        self._ranks = checkpointer.ranks
+        self._background = background
+        self._folders = RunWriter(run)
+        self._owned = self._folders.owned
         self._overlap = Overlap() if overlap else None
-        self._frozen = FrozenParameters(distributed, folder.store) if frozen_once else None
+        self._frozen = FrozenParameters(checkpointer, run.folder.store) if frozen_once else None
+        self.queue = JobQueue()
+        self._mirror = self._folders.mirror
         self.restart(None)
 
     def restart(self, frozen: FrozenIndex | None) -> None:
         """Go on from a restored step. `frozen` is its index, if it came from the first folder."""
-        self._has_begun = self._has_committed = False
+        self._has_claimed = False
         self._nan_in: list[str] = []
+        self._folders.restart()
         if self._frozen:
             self._frozen.index = frozen
 
-    def collect(self, state: Mapping[str, Any]) -> Division:
-        if self._frozen is None:
-            return Division(self._distributed.collect(state))
-        self.queue.wait()
-        return self._frozen.divide(state)
+    def capture(self, number: int, metadata: StepMetadata, state: State) -> PendingSave:
+        """Pickle the state on every rank. No tensor is copied yet."""
+        if self._frozen:
+            self.queue.wait()
+        contents = self._checkpointer.collect(state)
+        frozen, shared = self._frozen.take_out(state, contents) if self._frozen else (None, None)
+        step = self._checkpointer.capture(state, contents)
+        weights = Weights(state, contents, step.captures)
+        late_copy = self._overlap.prepare(state) if self._overlap else None
+        return PendingSave(number, metadata, step, weights, frozen, shared, late_copy)
 
-    def prepare(self, step: int, position: int | None, metadata: StepMetadata) -> None:
+    def claim(self, save: PendingSave, position: int | None) -> None:
         """On rank 0: own the folder, and see that it has no later step for `restore` to prefer."""
-        if not (self._has_begun and self._background):
-            self._owned.folder.wait_for_writes()  # Another manager may have been saving here.
-        if not self._has_begun:
-            if self.mirror:
-                self.mirror.begin(step, position)
-            self._owned.open(step, position)
-            self._owned.set_aside_abandoned(metadata.went_back_to)
-            self._has_begun = True
-        if self.mirror and self.mirror.refusal:
-            raise self.mirror.refusal
+        if not (self._has_claimed and self._background):
+            self._run.folder.wait_for_writes()  # Another manager may have been saving here.
+        if not self._has_claimed:
+            if self._mirror:
+                self._mirror.begin(save.number, position)
+            self._owned.open(save.number, position)
+            self._owned.set_aside_abandoned(save.metadata.went_back_to)
+            self._has_claimed = True
+        if self._mirror and self._mirror.refusal:
+            raise self._mirror.refusal
 
-    def write(
-        self, number: int, metadata: StepMetadata, division: Division, state: Mapping[str, Any]
-    ) -> None:
-        """Write what was collected from `state`."""
-        ranks = self._ranks.in_background if self._background else self._ranks
-        late = self._overlap.prepare(state) if self._overlap else None
-        step, index, shared = division
-        live, count = [*step.captures, *(shared.captures if shared else ())], len(step.captures)
-        step, shared = step._replace(captures=[]), shared and shared._replace(captures=[])
-        name = step_name(number, step.layout.suffix)
-
-        def write(captures: list[Capture]) -> None:
-            def check() -> bool:
-                if late:
-                    late.finish()
-                if ranks.rank == 0:
-                    self._owned.confirm(number)
-                return step.weights.have_nan(captures[:count])
-
-            has_nan, frozen = any(ranks.each(check)), index.file if index else ""
-            final = dataclasses.replace(metadata, nan_weights=has_nan, frozen=frozen)
-            if shared:
-                self._store(frozen, shared, captures[count:], {}, ranks)
-                self._owned.frozen_files.add(frozen)
-            records = {RECORD: final.encode(), **(index.as_records() if index else {})}
-            self._store(name, step, captures[:count], records, ranks)
-            if self._frozen:
-                self._frozen.index = index
-            if warning := ranks.first(lambda: self._after_commit(number, name, final)):
-                self._warn(warning)
-            self._nan_in = final.nan_in
-
+    def write(self, save: PendingSave) -> None:
+        """Write now, or take a snapshot and queue the write."""
         if not self._background:
-            write(live)
+            self._write(save, self._ranks)
             return
-        file, together = self._owned.folder.store.child(name), self._ranks.each
-        is_newly_nan = not set(metadata.nan_in) <= set(self._nan_in)
-        queue_snapshot(live, write, file, self.queue, postponed=late, together=together)
-        if shared:
+        is_newly_nan = not set(save.metadata.nan_in) <= set(self._nan_in)
+        count = len(save.step.captures)
+        live = []
+        for part in filter(None, (save.step, save.shared)):
+            live += part.captures
+            part.captures = []  # The job must not keep live tensors.
+        queue_snapshot(
+            live,
+            functools.partial(self._write_snapshot, save, count, self._ranks.in_background),
+            self._run.folder.store.child(save.name),
+            self.queue,
+            postponed=save.late_copy,
+            ranks=self._ranks,
+        )
+        if save.shared:
             self.release_memory()  # The later snapshots are much smaller.
         if is_newly_nan:
             self.queue.wait()  # So that this save can warn.
+
+    def mirror_what_is_missing(self, listing: Listing) -> None:
+        """Copy what a killed run has not, unless this process has saved since."""
+        if self._mirror is None or self._run.mirror is None or self._mirror.is_writer:
+            return
+        steps = listing.steps(in_mirror=False)
+        newest = max(steps)
+        mirrored = {n: step for n, step in listing.steps(in_mirror=True).items() if n == newest}
+        own = self._run.folder.metadata(steps[newest])
+        if own and not own.is_same_save(self._run.mirror.all_metadata(mirrored).get(newest)):
+            self._mirror.request(steps, self._run.folder.describe(steps))
 
     def release_memory(self) -> None:
         snapshot.pools.pop(self.queue, None)
@@ -127,11 +152,8 @@ class StepWriter:
     def finish(self) -> None:
         """On rank 0, after the last save: finish the mirror, and give up the folders."""
         try:
-            if self.mirror:
-                self._tidy()  # A late score may have made another step the best.
-                self.mirror.close()
+            self._folders.finish()
         finally:
-            self._tidy()
             self._owned.ownership.release()
 
     def close(self) -> None:
@@ -140,42 +162,53 @@ class StepWriter:
         if self._overlap:
             self._overlap.close()
 
-    def _store(
-        self,
-        name: str,
-        collected: Collected,
-        captures: list[Capture],
-        records: Mapping[str, bytes],
-        ranks: Ranks,
+    def _write_snapshot(
+        self, save: PendingSave, count: int, ranks: Ranks, copies: list[Capture]
     ) -> None:
-        layout: Layout = self._owned.folder.layout(name)
-        manifest = layout.write(captures[1:], collected.plan, ranks)
+        """The first `count` copies are the step's, and the rest are the shared file's."""
+        step = dataclasses.replace(save.step, captures=copies[:count])
+        shared = save.shared and dataclasses.replace(save.shared, captures=copies[count:])
+        self._write(dataclasses.replace(save, step=step, shared=shared), ranks)
 
-        def commit() -> None:
-            if manifest is not None:  # A writer that has taken over since deletes such shards.
-                self._owned.ownership.require()
-            layout.commit(captures[0], {**collected.records, **records}, manifest)
+    def _write(self, save: PendingSave, ranks: Ranks) -> None:
+        """Check, write, commit and prune."""
+        has_nan = any(ranks.each(self._check, save))
+        frozen_file = save.frozen.file if save.frozen else ""
+        metadata = dataclasses.replace(save.metadata, nan_weights=has_nan, frozen=frozen_file)
+        if save.shared:
+            self._store(frozen_file, save.shared, ranks)
+            self._owned.frozen_files.add(frozen_file)
+        save.step.records[RECORD] = metadata.encode()
+        if save.frozen:
+            save.step.records |= save.frozen.as_records()
+        self._store(save.name, save.step, ranks)
+        if self._frozen:
+            self._frozen.index = save.frozen
+        if warning := ranks.first(self._prune, save, metadata):
+            self._run.warn(warning)
+        self._nan_in = metadata.nan_in
 
-        ranks.first(commit)
+    def _check(self, save: PendingSave) -> bool:
+        """Raise if the save must not be written. Tell whether this rank's weights have NaN."""
+        if save.late_copy:
+            save.late_copy.finish()
+        if self._ranks.rank == 0:
+            self._owned.confirm(save.number)
+        return save.weights.have_nan(save.step.captures)
 
-    def _after_commit(self, number: int, name: str, metadata: StepMetadata) -> str:
+    def _store(self, name: str, step: CapturedStep, ranks: Ranks) -> None:
+        index = step.layout(self._run.folder.store.child(name)).write(step, ranks)
+        ranks.first(self._commit, name, step, index)
+
+    def _commit(self, name: str, step: CapturedStep, index: Any) -> None:
+        if index is not None:  # A writer that has taken over since deletes such shards.
+            self._owned.ownership.require()
+        step.layout(self._run.folder.store.child(name)).commit(step, index)
+
+    def _prune(self, save: PendingSave, metadata: StepMetadata) -> str:
         """Apply retention, and return the warning that is due if more has gone NaN."""
-        self._owned.add(number, name, metadata)
-        self._has_committed = True
-        self._prune()
+        self._owned.add(save.number, save.name, metadata)
+        self._folders.prune()
         if set(metadata.nan_in) <= set(self._nan_in):
             return ""
-        good = last_good(self._owned.describe())
-        way_out = "No good step is left." if good is None else f"The last good step, {good}, stays."
-        return f"Step {number} has NaN in its {' and '.join(metadata.nan_in)}. {way_out}"
-
-    def _prune(self) -> None:
-        owned, mirror = self._owned, self.mirror
-        owned.prune((lambda kept: mirror.offer(owned.steps, kept)) if mirror else None)
-
-    def _tidy(self) -> None:
-        """Delete the steps that were in use at the last save. This is only housekeeping."""
-        with contextlib.suppress(OSError):
-            if self._has_committed:
-                self._prune()
-                self._owned.folder.control.remove_if_empty()
+        return self._folders.nan_warning(save.number, metadata)

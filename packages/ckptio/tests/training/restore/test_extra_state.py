@@ -5,7 +5,7 @@ import torch
 
 import ckptio
 import ckptio.distributed
-from ckptio._training import reading, shard_reading
+from ckptio._step import reading, shard_reading
 from testkit.archives import rezip
 from testkit.compare import assert_identical
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ckptio
-from ckptio._training.restore import optimizers
+from ckptio._state.handlers import optimizers
 from testkit.archives import rezip
 from testkit.compare import assert_identical
 

@@ -3,12 +3,12 @@
 import difflib
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
+from ckptio._base import trees
 from ckptio._base.errors import printable
+from ckptio._base.trees import KeyPath
 from ckptio._format.pickles.inert import Call
-
-KeyPath: TypeAlias = tuple[Hashable, ...]
 
 _KEYS_SHOWN = 20
 
@@ -34,9 +34,7 @@ def children(node: Any) -> Mapping[Any, Any]:
     """Return what keys can choose inside `node`."""
     if isinstance(node, Call):  # A stand-in for a subclass of dict or list.
         return node.entries or dict(enumerate(node.elements))
-    if isinstance(node, (list, tuple)):
-        return dict(enumerate(node))
-    return node if isinstance(node, Mapping) else {}
+    return trees.children(node)
 
 
 def prune(node: Any, paths: list[KeyPath], name: str, place: str = "checkpoint") -> Any:

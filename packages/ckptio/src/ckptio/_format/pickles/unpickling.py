@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import CorruptCheckpointError, damaged, printable, unreadable
+from ckptio._base.trees import KeyPath
 from ckptio._format.pickles import inert
-from ckptio._format.pickles.blame import raise_if_malformed
-from ckptio._format.pickles.keys import KeyPath, prune
+from ckptio._format.pickles.keys import prune
 from ckptio._format.pickles.scan import Claim, Scan, scan
 from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
 from ckptio._format.zip import spec
@@ -19,6 +19,8 @@ from ckptio._format.zip.reader import Reader
 from ckptio._storage.streams import reading
 
 _TRUST_ADVICE = "pass weights_only=False, which lets the file run any code"
+# What dense tensors and plain values are rebuilt from. Any other class can raise by itself.
+_BUILT_IN = {"torch", "torch._utils", "torch.storage", "__builtin__", "collections", "_codecs"}
 
 
 class _TrustingUnpickler(pickle.Unpickler):
@@ -61,10 +63,21 @@ def unpickle(
         raise
     except Exception as error:
         found = _scan(reader.name, io.BytesIO(pickled), len(pickled))
-        raise_if_malformed(error, found, reader.name, spec.PICKLE_RECORD)
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(reader.name, error) from None
+        # A pickle that has passed its checksum is as it was saved, so the cause lies elsewhere.
+        if not (reader.verifies and reader.has_checksum(reader.records[spec.PICKLE_RECORD])):
+            raise_if_damaged(error, found, reader.name, map_location)
         raise
+
+
+def raise_if_damaged(error: Exception, found: Scan, name: str, map_location: MapLocation) -> None:
+    """Judge an error from a pickle with no checksum: it is damage if nothing else took part."""
+    stays_on_cpu = found.locations <= {"cpu"} and map_location in (None, "cpu")
+    is_of_machine = isinstance(error, (MemoryError, OSError, Warning))
+    if stays_on_cpu and found.modules <= _BUILT_IN and not is_of_machine:
+        fact = f"it describes no valid object ({type(error).__name__}: {str(error)[:200]})"
+        raise damaged(name, fact) from error
 
 
 def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:

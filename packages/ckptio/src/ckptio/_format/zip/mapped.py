@@ -6,7 +6,6 @@ that an object has kept gets anonymous pages at the same address, so nothing sta
 """
 
 import mmap
-import time
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,8 +20,6 @@ _LARGE_BYTES = 128 << 10
 _SMALL_BUDGET_BYTES = 32 << 20  # Once smaller records have taken this much, they are mapped too.
 _MAX_MAPPINGS = 20_000  # Linux allows a process 65,530 by default, and `detach` doubles them.
 _ALIGNMENT = 16  # Of the largest dtype. Zip tools don't align what they store.
-# A record that is read twice goes through the page cache, unless the disk is at least this fast.
-_FAST_BYTES_PER_SECOND, _SAMPLE_BYTES = 1e9, 64 << 20
 
 
 class _Mapped(NamedTuple):
@@ -64,27 +61,21 @@ class MappedRecords:
         view = buffers.view_at(address, record.size, mapping)
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
-    def check(self, kept: Iterable[torch.Tensor] = (), later: Iterable[torch.Tensor] = ()) -> None:
+    def check(
+        self, adopted: Iterable[torch.Tensor] = (), reread: Iterable[torch.Tensor] = ()
+    ) -> None:
         """Check every record that has not been read yet.
 
         Args:
-            kept: Tensors that an object will keep. They are read into their own memory right away.
-            later: Tensors that `redirect` or `detach` will read from the file.
+            adopted: Tensors that an object will keep. They are read into their own memory now.
+            reread: Tensors that `read_into` or `detach` will read from the file.
         """
-        self._read_anew(self._addresses_of(kept))
-        self._read_again = self._addresses_of(later)
-        twice = [self._by_address[address].record for address in sorted(self._read_again)]
-        twice.sort(key=lambda record: record.offset)
-        sample, size, started = [], 0, time.perf_counter()
-        while twice and size < _SAMPLE_BYTES:
-            size += twice[0].size
-            sample.append((twice.pop(0), None))
-        self._reader.read_many(sample)
-        if size > (time.perf_counter() - started) * _FAST_BYTES_PER_SECOND:
-            self._reader.read_many([(record, None) for record in twice])
+        self._read_anew(self._addresses_of(adopted))
+        self._read_again = self._addresses_of(reread)
+        # Through the page cache, so that the disk is read only once.
         self._reader.read_many([(record, None) for record in self._reader.unread], cache=True)
 
-    def redirect(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
+    def read_into(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
         """Read saved tensors straight into live ones where possible. Return what to copy from.
 
         Each pair is a live tensor and a saved one. One that was filled is its own source.

@@ -50,7 +50,7 @@ class Reader:
         self.source = source
         self._pool = pool
         self._threads = threads
-        self._verify = verify
+        self.verifies = verify
         self._progress = progress
         self._counter = SILENT  # `progress`, while the records being read count towards it.
         self._expected: list[Record] = []
@@ -193,7 +193,7 @@ class Reader:
         return start
 
     def _conclude(self, record: Record, crc: int) -> None:
-        if crc != record.crc and self._verify and self.has_checksum(record):
+        if crc != record.crc and self.verifies and self.has_checksum(record):
             problem = (
                 f"is damaged: record {record.name} fails its checksum. Load an earlier "
                 "checkpoint, or pass verify=False to read it as it is."
@@ -241,7 +241,7 @@ class Reader:
                 linux.prefault(chunk)
             if not (bypass and bypass.read_into(chunk, offset + start)):
                 self.source.read_into(chunk, offset + start)
-            if self._verify:
+            if self.verifies:
                 crc = crc32(chunk, crc)
             self._counter.advance(len(chunk))
         return crc

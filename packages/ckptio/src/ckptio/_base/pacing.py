@@ -1,0 +1,33 @@
+"""Give all ranks the same answer about a clock or a signal, with few messages."""
+
+import time
+from collections.abc import Callable
+
+from ckptio._base.ranks import Ranks
+
+_SECONDS_BETWEEN_POLLS = 0.5
+_MOST_CALLS_BETWEEN_POLLS = 100  # A bound on the delay if the steps suddenly become slow.
+
+
+class Poll:
+    """Asks the ranks about twice a second. At each poll, rank 0 says which call has the next."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._calls_left, self._calls, self._polled_at = 0, 0, time.monotonic()
+
+    def any(self, read: Callable[[], tuple[bool, bool]]) -> tuple[bool, ...] | None:
+        """Return which flags are set on any rank, or None if this call is between two polls."""
+        if self._ranks.size == 1:
+            return read()
+        self._calls_left -= 1
+        if self._calls_left > 0:
+            return None
+        now = time.monotonic()
+        pace = self._calls / max(now - self._polled_at, 1e-9)
+        calls = min(max(int(pace * _SECONDS_BETWEEN_POLLS), 1), _MOST_CALLS_BETWEEN_POLLS)
+        *flags, self._calls = self._ranks.add_up(
+            [*map(int, read()), 0 if self._ranks.rank else calls]
+        )
+        self._calls_left, self._polled_at = self._calls, now
+        return tuple(map(bool, flags))

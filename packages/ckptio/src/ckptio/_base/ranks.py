@@ -1,0 +1,177 @@
+"""Run a function on every rank of a process group, so that all succeed or all raise."""
+
+import datetime
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from ckptio._base import torch_compat
+from ckptio._base.errors import CorruptCheckpointError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_Outcome = tuple[Any, Exception | None]
+
+_TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for gloo. The user's may be longer.
+# A write may take any time, and a dead rank is noticed by its closed connection.
+_BACKGROUND_TIMEOUT = datetime.timedelta(days=1)
+
+
+class Ranks:
+    """The processes of `group`, or this process alone if that is None.
+
+    Messages go over a gloo group of this object's own, which the first message creates. So they
+    never wait for a GPU, and never come between the training group's collectives.
+
+    Attributes:
+        has_group: Whether a process group was given.
+        rank: This process's rank in it.
+        size: The number of processes.
+    """
+
+    def __init__(self, group: Any, timeout: datetime.timedelta = _TIMEOUT) -> None:
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                "process_group must be a group that this process is in, such as "
+                f"torch.distributed.group.WORLD; got {group!r}."
+            )
+        self.has_group, self._timeout = group is not None, timeout
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self._store = torch_compat.store_of(group) if self.size > 1 else None
+
+    def together(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Run `work` on all ranks, and return this rank's result. If one raises, all raise."""
+        if self.size == 1:
+            return work(*args, **kwargs)
+        outcome = _attempt(lambda: work(*args, **kwargs))
+        if self.any(outcome[1] is not None):
+            self._send_around((None, outcome[1]), list)
+        return cast(_T, outcome[0])
+
+    def each(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> list[_T]:
+        """As `together`, but return the results of all ranks."""
+        return self.exchange(lambda: work(*args, **kwargs), lambda results: [results] * self.size)
+
+    def first(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Run `work` on rank 0, and return its result, or raise its exception, on all."""
+        result = self.exchange(
+            lambda: None if self.rank else work(*args, **kwargs),
+            lambda results: results[:1] * self.size,
+        )
+        return cast(_T, result)
+
+    def exchange(self, work: Callable[[], _T], reply: Callable[[list[_T]], Sequence[_R]]) -> _R:
+        """Run `work` on all ranks. On rank 0, `reply` turns their results into one for each."""
+        if self.size == 1:
+            return reply([work()])[0]
+        return self._send_around(_attempt(work), reply)
+
+    def _send_around(self, own: _Outcome, reply: Callable[[list[Any]], Sequence[_R]]) -> _R:
+        if self.rank:
+            self._send(_pickled(own), 0)
+            result, failed_rank = self._receive(0)
+        else:
+            answers = _answers([own, *map(self._receive, range(1, self.size))], reply)
+            for rank, answer in enumerate(answers[1:], 1):
+                self._send(_pickled(answer), rank)
+            result, failed_rank = answers[0]
+        if failed_rank is None:
+            return cast(_R, result)
+        if failed_rank == self.rank:
+            raise own[1] or result
+        raise result from RuntimeError(f"The error below was raised on rank {failed_rank}.")
+
+    def any(self, flag: bool) -> bool:
+        """Tell whether `flag` is set on any rank. This is cheap enough for every step."""
+        return bool(self.add_up([int(flag)])[0])
+
+    def add_up(self, counts: list[int]) -> list[int]:
+        """Return the sum of each count over all ranks."""
+        if self.size == 1:
+            return counts
+        sums = torch.tensor(counts, device="cpu")
+        self._group.allreduce([sums]).wait()
+        return sums.tolist()
+
+    @functools.cached_property
+    def in_background(self) -> "Ranks":
+        """The same ranks with a group of their own, for a job queue. All ask for it together."""
+        other = Ranks(None, _BACKGROUND_TIMEOUT)
+        other.rank, other.size, other._store = self.rank, self.size, self._store
+        other.any(False)  # Connect now, so that the groups are made in the same order on all ranks.
+        return other
+
+    def disconnect(self) -> None:
+        for name in "_group", "in_background":
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def _group(self) -> Any:
+        # Not `new_group`, which ranks outside the user's group would have to call too.
+        store: Any = self._store
+        number = store.add(f"ckptio/groups-of-rank-{self.rank}", 1)
+        keys = dist.PrefixStore(f"ckptio/{number}", store)
+        timeout = max(self._timeout, store.timeout)
+        try:
+            return dist.ProcessGroupGloo(keys, self.rank, self.size, timeout)
+        except RuntimeError as error:
+            raise RuntimeError(
+                "The ranks could not connect over gloo. Check that all of them make this call, and "
+                "set GLOO_SOCKET_IFNAME to the network interface that joins their machines."
+            ) from error
+
+    def _send(self, data: bytes, rank: int) -> None:
+        size = torch.tensor([len(data)], device="cpu")
+        for part in size, torch.frombuffer(bytearray(data), dtype=torch.uint8):
+            self._group.send([part], rank, 0).wait()
+
+    def _receive(self, rank: int) -> Any:
+        size = torch.tensor([0], device="cpu")
+        self._group.recv([size], rank, 0).wait()
+        data = bytearray(int(size))
+        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
+        return pickle.loads(data)
+
+
+ALONE = Ranks(None)
+
+
+def _attempt(work: Callable[[], object]) -> _Outcome:
+    try:
+        return work(), None
+    except Exception as error:
+        return None, error
+
+
+def _answers(
+    outcomes: list[_Outcome], reply: Callable[[list[Any]], Sequence[Any]]
+) -> list[tuple[Any, int | None]]:
+    """Return each rank's reply and None, or else one error and the rank that has raised it."""
+    errors = {rank: error for rank, (_, error) in enumerate(outcomes) if error is not None}
+    if not errors:
+        replies, error = _attempt(lambda: reply([result for result, _ in outcomes]))
+        if error is None:
+            return [(each, None) for each in replies]
+        errors = {0: error}
+    # Raise other errors before corruption, because `restore` skips corrupt steps.
+    rank = min(errors, key=lambda rank: isinstance(errors[rank], CorruptCheckpointError))
+    return [(errors[rank], rank)] * len(outcomes)
+
+
+def _pickled(message: tuple[Any, Any]) -> bytes:
+    return pickle.dumps([_portable(x) if isinstance(x, Exception) else x for x in message])
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
+    return error

@@ -1,0 +1,1 @@
+"""The `CheckpointIO` plugin and `ExactResume`. Lightning's internals are in `compat`."""

@@ -1,0 +1,332 @@
+"""Both of Lightning's namespaces, and every private Lightning name that ckptio uses.
+
+Lightning has no public way to learn where in its loops a checkpoint was taken, nor to continue from
+exactly there: its own restart skips a due validation, epoch-end hooks and plateau steps, and starts
+the loader before a callback can restore the random state. Checked against Lightning 2.6.
+"""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from ckptio._state.foreign.torchdata_compat import start_iterator
+
+_NAMESPACES = [
+    importlib.import_module(module)
+    for package, module in [("lightning", "lightning.pytorch"), ("pytorch_lightning",) * 2]
+    if importlib.util.find_spec(package)
+]
+if not _NAMESPACES:
+    raise ImportError(
+        "ckptio.lightning needs Lightning. Install the `lightning` extra of ckptio, or run "
+        "`pip install lightning`."
+    )
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as CallbackBase
+    from lightning.pytorch.plugins import CheckpointIO as CheckpointIOBase
+else:
+    # A Trainer accepts only its own namespace's classes, so ours derive from each one installed.
+    class CallbackBase(*(namespace.Callback for namespace in _NAMESPACES)):
+        """A callback for the Trainers of every namespace."""
+
+    class CheckpointIOBase(*(namespace.plugins.CheckpointIO for namespace in _NAMESPACES)):
+        """A checkpoint plugin for the Trainers of every namespace."""
+
+
+__all__ = ["CallbackBase", "CheckpointIOBase"]
+
+# Where in `fit` a checkpoint was taken, named after the last event. Checkpoints store these.
+BATCH_END, VALIDATION_END, BETWEEN_BATCHES = "batch_end", "validation_end", "between_batches"
+EPOCH_END, BETWEEN_EPOCHS, ELSEWHERE = "epoch_end", "between_epochs", "elsewhere"
+MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
+
+
+# Below the Trainer's `fit_loop`.
+_PRIVATE_NAMES = (
+    "_combined_loader",
+    "_can_stop_early",
+    "_last_train_dl_reload_epoch",
+    "_data_fetcher",
+    "epoch_progress",
+    "on_advance_start",
+    "on_iteration_done",
+    "update_restart_stage",
+    "epoch_loop._num_ready_batches_reached",
+    "epoch_loop._should_accumulate",
+    "epoch_loop._results",
+    "epoch_loop._batches_that_stepped",
+    "epoch_loop.batch_progress",
+    "epoch_loop.reset",
+    "epoch_loop.on_run_start",
+    "epoch_loop.on_advance_end",
+    "epoch_loop.update_lr_schedulers",
+    "epoch_loop.val_loop._module_mode",
+)
+
+
+def require_private_names(trainer: Any) -> None:
+    for name in _PRIVATE_NAMES:
+        *path, last = name.split(".")
+        owner = functools.reduce(lambda x, part: getattr(x, part, None), path, trainer.fit_loop)
+        if last not in dir(owner):
+            version = sys.modules[type(trainer.fit_loop).__module__.partition(".")[0]].__version__
+            raise RuntimeError(
+                f"ExactResume needs fit_loop.{name}, which Lightning {version} lacks. Upgrade "
+                "ckptio, or use Lightning 2.6."
+            )
+
+
+def around_saves(context: Callable[[Any, str], AbstractContextManager[None]]) -> None:
+    """Run each `Trainer.save_checkpoint` inside `context(trainer, path)`, from now on.
+
+    Lightning gives a plugin no way to reach its Trainer, so this wraps that public method, once.
+    """
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def save_checkpoint(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            with context(self, str(filepath)):
+                original(self, filepath, *args, **kwargs)
+
+        vars(save_checkpoint)["_ckptio"] = True  # A later `functools.wraps` keeps it.
+        return save_checkpoint
+
+    for cls in (namespace.Trainer for namespace in _NAMESPACES):
+        if not hasattr(cls.save_checkpoint, "_ckptio"):
+            cls.save_checkpoint = wrap(cls.save_checkpoint)
+
+
+def model_checkpoints(trainer: Any) -> list[Any]:
+    classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
+    return [each for each in trainer.callbacks if isinstance(each, classes)]
+
+
+def reads_after_saving(callback: Any, trainer: Any) -> bool:
+    """Tell whether a logger, or a ModelCheckpoint's subclass, may read the file it has saved."""
+    own = [each.callbacks.ModelCheckpoint._save_checkpoint for each in _NAMESPACES]
+    classes = [
+        cls for each in _NAMESPACES for cls in (each.loggers.Logger, each.loggers.TensorBoardLogger)
+    ]
+    idle = [None, *(cls.after_save_checkpoint for cls in classes)]
+    return type(callback)._save_checkpoint not in own or any(
+        getattr(type(logger), "after_save_checkpoint", None) not in idle
+        and getattr(logger, "_log_model", True)
+        for logger in trainer.loggers
+    )
+
+
+def give_own_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
+    """Replace rank 0's loader states, which Lightning would load on every rank."""
+    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    if "combined_loader" in saved:
+        saved["combined_loader"] = [state for state in states if state is not None]
+
+
+def shards_loaders(trainer: Any) -> bool:
+    """Tell whether Lightning gives each rank its part of a DataLoader."""
+    connector = trainer._accelerator_connector
+    return trainer.world_size > 1 and bool(connector.use_distributed_sampler)
+
+
+def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
+    """Return the module's own hooks that follow a save from here, and that a resume won't call."""
+    # Callbacks come before the module, except for the monitoring ones at the end of an epoch.
+    call = next(_locals_of_calls("_call_callback_hooks"), {})
+    running = None if call.get("monitoring_callbacks") else call.get("hook_name")
+    following = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}
+    hooks = following.get(stage, [])
+    if (stage, running) in {
+        (EPOCH_END, "on_train_epoch_end"),
+        (VALIDATION_END, "on_validation_epoch_end"),
+    }:
+        hooks.insert(0, str(running))
+    bases = [namespace.LightningModule for namespace in _NAMESPACES]
+    return [h for h in hooks if getattr(type(module), h) not in [getattr(b, h) for b in bases]]
+
+
+class Loops:
+    """The loops of a Trainer that is fitting."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
+
+    @property
+    def loaders(self) -> list[Any]:
+        combined = self._fit._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    @property
+    def has_fetched_ahead(self) -> bool:
+        """Whether Lightning has asked for the next batch already, as for a loader of no length."""
+        return self._fit._data_fetcher is not None and self._fit._data_fetcher.length is None
+
+    @property
+    def training_modes(self) -> dict[str, bool]:
+        """Each submodule's mode, by name, as it is outside a validation."""
+        modes = {
+            name: each.training for name, each in self._trainer.lightning_module.named_modules()
+        }
+        return modes | (self._epoch.val_loop._module_mode.mode if self._trainer.validating else {})
+
+    @property
+    def has_batches_left(self) -> bool:
+        return not self._epoch._num_ready_batches_reached()
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether training is stopping in the middle of an epoch."""
+        trainer = self._trainer
+        at_limit = trainer.global_step == trainer.max_steps
+        return self.has_batches_left and (
+            at_limit or bool(self._fit._can_stop_early and trainer.should_stop)
+        )
+
+    @property
+    def is_accumulating(self) -> bool:
+        return bool(self._epoch._should_accumulate())
+
+    @property
+    def epoch_averages(self) -> set[str]:
+        """The training metrics that Lightning sums up over the epoch, and does not save."""
+        return {
+            metric.meta.name for metric in self._epoch._results.values() if metric.meta.on_epoch
+        }
+
+    def position(self) -> dict[str, Any]:
+        epochs = self._fit.epoch_progress.state_dict()
+        stage = self._stage()
+        if stage in (EPOCH_END, BETWEEN_EPOCHS) and self.is_cut_short:
+            # Lightning counts an epoch that a limit has cut short as done; a longer run would not.
+            stage = BETWEEN_BATCHES
+            for counts in epochs.values():
+                counts["processed"] = counts["completed"] = counts["started"] - 1
+        return {"stage": stage, "epochs": epochs, "reloaded": self._fit._last_train_dl_reload_epoch}
+
+    def rewind(self, position: dict[str, Any]) -> None:
+        """Undo Lightning's guess of the position; call it in `on_train_start`."""
+        self._fit.epoch_progress.load_state_dict(position["epochs"])
+        self._fit._last_train_dl_reload_epoch = position["reloaded"]
+        for callback in self._trainer.checkpoint_callbacks:
+            # Mark the step as saved, so that ModelCheckpoint does not save it again while gradients
+            # are accumulated.
+            if getattr(callback, "_every_n_train_steps", 0) and callback.monitor is None:
+                callback._last_global_step_saved = self._trainer.global_step
+
+    def continue_at(
+        self, stage: str, loader_states: list[Any], restore: Callable[[], None]
+    ) -> None:
+        """Have the loops go on from `stage`, calling `restore` once nothing will disturb it."""
+
+        def start_next_epoch(begin_epoch: Callable[[], None]) -> None:
+            self._forget_restart()
+            self._load_loaders(loader_states, for_new_epoch=True)
+            restore()
+            if stage == EPOCH_END:
+                self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+                self._fit.epoch_progress.increment_completed()
+            begin_epoch()
+
+        def reenter_epoch(begin_epoch: Callable[[], None]) -> None:
+            self._fit.restarting = True
+            self._fit.update_restart_stage()  # So that on_train_epoch_start does not run twice.
+            begin_epoch()
+            _Patch(self._epoch, "reset", lambda reset: None)
+            _Patch(self._epoch, "on_run_start", finish_batch)
+
+        def finish_batch(on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+            self._load_loaders(loader_states, for_new_epoch=False)
+            iter(fetcher)  # Again, now that the samplers know the epoch.
+            on_run_start(fetcher)
+            self._forget_restart()
+            restore()
+            if stage == BATCH_END:
+                self._epoch.batch_progress.increment_completed()
+                self._epoch.on_advance_end(fetcher)  # Validates, if that is due.
+            elif stage == VALIDATION_END:
+                self._epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
+                self._epoch._batches_that_stepped += not self.is_accumulating
+
+        resume = reenter_epoch if stage in MID_EPOCH else start_next_epoch
+        _Patch(self._fit, "on_advance_start", resume)
+
+    def release(self) -> None:
+        """Remove the patches of `continue_at`, in case the loops never reached them."""
+        for value in [*vars(self._fit).values(), *vars(self._epoch).values()]:
+            if isinstance(value, _Patch):
+                value.remove()
+
+    def _stage(self) -> str:
+        epochs, batches = self._fit.epoch_progress.total, self._epoch.batch_progress.total
+        if (
+            epochs.started == 0
+            or epochs.ready > epochs.started
+            or batches.ready > batches.processed
+        ):
+            return ELSEWHERE
+        if epochs.started == epochs.processed:
+            return EPOCH_END if epochs.processed > epochs.completed else BETWEEN_EPOCHS
+        if batches.processed > batches.completed:
+            return BATCH_END
+        if not self._trainer.validating:
+            return BETWEEN_BATCHES
+        progress = self._epoch.val_loop.batch_progress
+        is_over = progress.is_last_batch and progress.current.ready == progress.current.completed
+        return VALIDATION_END if is_over else ELSEWHERE
+
+    def _forget_restart(self) -> None:
+        for loop in self._fit, self._epoch, self._epoch.val_loop:
+            loop.on_iteration_done()
+
+    def _load_loaders(self, states: list[Any], *, for_new_epoch: bool) -> None:
+        for loader, state in zip(self.loaders, states, strict=False):
+            if state is not None and hasattr(loader, "load_state_dict"):
+                loader.load_state_dict(state)
+                if for_new_epoch and isinstance(loader, DataLoader):
+                    # Lightning stops before a loader's end, so the state is of the old epoch's
+                    # empty remainder. Use that up, and the next `iter` starts a new epoch.
+                    start_iterator(loader)
+                    iter(loader)
+
+
+def _locals_of_calls(function_name: str) -> Iterator[dict[str, Any]]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == function_name:
+            yield frame.f_locals
+
+
+class _Patch:
+    """Sends the next call of a method to `replacement`, with the method as its first argument.
+
+    It keeps any patch that was there before it, and any that comes on top of it.
+    """
+
+    def __init__(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
+        self._loop, self._name, self._replacement = loop, name, replacement
+        self._below, self._method = vars(loop).get(name), getattr(loop, name)
+        self._is_spent = False
+        setattr(loop, name, self)
+
+    def __call__(self, *args: Any) -> None:
+        if self._is_spent:
+            self._method(*args)
+        else:
+            self.remove()
+            self._replacement(self._method, *args)
+
+    def remove(self) -> None:
+        self._is_spent = True
+        if vars(self._loop).get(self._name) is self:
+            delattr(self._loop, self._name)
+            if self._below is not None:
+                setattr(self._loop, self._name, self._below)

@@ -1,0 +1,56 @@
+"""What Lightning and the Trainer add to a checkpoint for each rank: random state and loaders."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ckptio._base.generators import get_state, set_state
+from ckptio._loader import ResumableLoader, control
+from ckptio._state.foreign.loader import ForeignLoader
+from ckptio._state.rng import RNGState
+
+
+class RankState:
+    """One rank's training loaders, and the further generators that the user has named.
+
+    Attributes:
+        foreign: The loaders other than a `ResumableLoader`, which looks after itself.
+    """
+
+    def __init__(self, loaders: Sequence[Any], generators: Sequence[object] = ()) -> None:
+        self._loaders = loaders
+        self._rng = RNGState(*generators)
+        self.foreign = [each for each in loaders if not isinstance(each, ResumableLoader)]
+
+    def capture(self, *, is_ahead: bool = False) -> dict[str, Any]:
+        """Return the record. If the loop `is_ahead`, it holds a batch that it has not used."""
+        return {
+            "loaders": [_state_of(each, is_ahead=is_ahead) for each in self._loaders],
+            "loader_rng": [get_state(each) for each in self._loader_generators()],
+            "rng": self._rng.state_dict(),
+        }
+
+    def restore_random_state(self, saved: Mapping[str, Any]) -> None:
+        generators = self._loader_generators()
+        states = saved.get("loader_rng", [])
+        if len(generators) == len(states):
+            for generator, state in zip(generators, states, strict=True):
+                set_state(generator, state)
+        else:
+            warn_inexact("the training loaders have other generators than were saved")
+        self._rng.load_state_dict(saved["rng"])
+
+    def _loader_generators(self) -> list[torch.Generator]:
+        return [each for loader in self.foreign for each in ForeignLoader(loader).generators()]
+
+
+def warn_inexact(reason: str) -> None:
+    warnings.warn(f"The resumed run may not be bit-identical: {reason}.", stacklevel=2)
+
+
+def _state_of(loader: Any, *, is_ahead: bool) -> Any:
+    if is_ahead and isinstance(loader, ResumableLoader):
+        return control.previous_state(loader)
+    return loader.state_dict() if hasattr(loader, "state_dict") else None

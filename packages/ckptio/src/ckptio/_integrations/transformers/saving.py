@@ -1,0 +1,220 @@
+"""`Saver`: have the Trainer write into a staging folder, and then commit that folder."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ckptio._base.memory import Capture
+from ckptio._base.ranks import Ranks
+from ckptio._format import safetensors
+from ckptio._format.pickles.pickling import capture
+from ckptio._format.zip.writer import Archive
+from ckptio._integrations.transformers import compat
+from ckptio._integrations.transformers.output import OutputFolder, step_of
+from ckptio._integrations.transformers.position import RESUME_STATE
+from ckptio._io import snapshot
+from ckptio._io.jobs import JobQueue
+from ckptio._io.save import ArchiveWriter, queue_snapshot
+from ckptio._run.retention import TotalLimit
+from ckptio._state.handlers import resolve
+from ckptio._state.tensors import tensors_in
+from ckptio._state.weights import Weights
+from ckptio._step.manifest import Sealer, versions_in
+from ckptio._step.trainer_layout import TRAINER_STATE
+
+
+class Saver:
+    """Writes one checkpoint at a time. All ranks call each method together.
+
+    The Trainer's own code writes the small files. The weights and the optimizer are only captured
+    then, and written with the commit.
+
+    Attributes:
+        staging: While the Trainer writes, the folder that it must take for its output folder.
+    """
+
+    def __init__(self, trainer: Any, folder: OutputFolder, ranks: Ranks, *, background: bool):
+        self._trainer, self._folder, self._ranks = trainer, folder, ranks
+        self._background, self._is_writer = background, trainer.args.should_save
+        self._queue, self._sealer = JobQueue(), Sealer()
+        self._old_files: set[tuple[str, str]] = set()
+        self._unfinished: TotalLimit | None = None
+        self.staging: str | None = None
+
+    def on_writers(self, work: Callable[[], object]) -> None:
+        """Run `work` on each rank that has a folder to write. If one raises, all ranks raise."""
+        self._ranks.together(work if self._is_writer else lambda: None)
+
+    def reserve(self) -> None:
+        """Get the snapshot's memory in the background. Call it once the optimizer has a state."""
+        if not (self._background and self._is_writer):
+            return
+        model = self._trainer.model
+        weights = [] if hasattr(model, "peft_config") else list(model.parameters())
+        tensors = [*weights, *tensors_in(list(self._trainer.optimizer.state.values()))]
+        size, devices = sum(each.nbytes for each in tensors), {each.device for each in tensors}
+        pool = snapshot.pools.setdefault(self._queue, snapshot.BufferPool())
+        self._queue.submit(lambda: pool.reserve(size, devices), self._folder.staging)
+
+    def begin(self) -> None:
+        """Wait for the previous save. Call it before a subclass's code can write anything."""
+        self._queue.wait()
+        step = self._trainer.state.global_step
+        self._old_files = set(versions_in(self._folder.checkpoint(step)))
+
+    def save(
+        self, write: Callable[[], None], resume_state: object, *, is_read: bool, is_extended: bool
+    ) -> None:
+        """Stage what `write` saves, and commit it.
+
+        If the folder `is_read` at once, this waits for it, and `finish` must follow. If it
+        `is_extended`, it does not count as whole until then.
+        """
+        step = self._trainer.state.global_step
+        earlier_error = self._queue.take_error()
+        self.on_writers(self._folder.staging.remove)
+        captures = self._ranks.together(self._stage, step, write)
+        best = self._point_to_best(step)
+        retention = TotalLimit(self._trainer.args.save_total_limit, step, best)
+        self._sealer = Sealer()
+        self._unfinished = retention if is_read else None
+
+        def start() -> None:
+            self._add_own_files(step, resume_state)
+            self._folder.begin_save()
+            live = list(captures.values())
+            weights = self._find_weights(captures)
+            commit = functools.partial(
+                self._commit, retention, list(captures), weights, is_complete=not is_extended
+            )
+            if self._background and not is_read:
+                queue_snapshot(live, commit, self._folder.checkpoint(step), self._queue)
+            else:
+                commit(live)
+            mirror = self._folder.writer.mirror
+            if error := earlier_error or (mirror and mirror.refusal):
+                raise error
+
+        self.on_writers(start)
+
+    def finish(self) -> None:
+        """Take in what other code has changed in the folder, and then delete older ones."""
+
+        def seal(retention: TotalLimit) -> None:
+            checkpoint = self._folder.checkpoint(retention.newest)
+            if checkpoint.kind():
+                self._sealer.seal(checkpoint)
+                self._folder.prune(retention)
+
+        if retention := self._unfinished:
+            self._unfinished = None
+            self._ranks.any(False)  # Any rank may have added a file.
+            self.on_writers(lambda: seal(retention))
+
+    def wait(self) -> None:
+        self._queue.wait()
+        self._ranks.together(self._queue.raise_error)
+
+    def close(self) -> None:
+        """Finish the background work, without the other ranks."""
+        self._queue.wait()
+        snapshot.pools.pop(self._queue, None)
+        try:
+            self._folder.writer.finish()
+        finally:
+            if self._is_writer:
+                self._folder.staging.remove()
+        self._queue.raise_error()
+
+    def _stage(self, step: int, write: Callable[[], None]) -> dict[str, Capture]:
+        """Run the Trainer's save, and return the large files that were captured, by name."""
+        captures: dict[str, Capture] = {}
+        staged = Path(self._folder.staged(step).address)
+        staged.mkdir(parents=True, exist_ok=True)
+
+        def take(path: object, suffix: str, make: Callable[[], Capture | None]) -> bool:
+            if not isinstance(path, str | os.PathLike) or Path(path).parent != staged:
+                return False
+            name = Path(path).name
+            captured = make() if name.endswith(suffix) else None
+            if captured:
+                captures[name] = captured
+            return name in captures
+
+        def optimizer(obj: object, f: object = None, *args: Any, **kwargs: Any) -> bool:
+            return take(f, "optimizer.pt", lambda: capture(obj))
+
+        def weights(tensors: Any, filename: object, metadata: Any = None) -> bool:
+            return take(filename, ".safetensors", lambda: safetensors.capture(tensors, metadata))
+
+        with self._redirected(), compat.diverted_writes(self._trainer, optimizer, weights):
+            write()
+        return captures
+
+    @contextlib.contextmanager
+    def _redirected(self) -> Iterator[None]:
+        state = self._trainer.state
+        self.staging, best = self._folder.staging.address, state.best_model_checkpoint
+        try:
+            yield
+        finally:
+            self.staging, state.best_model_checkpoint = None, best
+
+    def _point_to_best(self, step: int) -> int | None:
+        """Name the best checkpoint by its final path. The Trainer has looked in the staging one."""
+        state = self._trainer.state
+        best = state.best_global_step
+        if best and (best == step or self._folder.checkpoint(best).kind()):
+            output_dir = self._trainer.args.output_dir
+            inside = os.path.relpath(self._folder.checkpoint(best).address, output_dir)
+            state.best_model_checkpoint = os.path.join(output_dir, inside)
+        return step_of(state.best_model_checkpoint)
+
+    def _add_own_files(self, step: int, resume_state: object) -> None:
+        staged, final = self._folder.staged(step), self._folder.checkpoint(step)
+        # A subclass may have written to the final folder before it called the Trainer's method.
+        for name, _ in set(versions_in(final)) - self._old_files:
+            os.renames(final.child(name).address, staged.child(name).address)
+        self._trainer.state.save_to_json(staged.child(TRAINER_STATE).address)
+        ArchiveWriter(staged.child(RESUME_STATE), durable=False)(capture(resume_state))
+
+    def _find_weights(self, captures: dict[str, Capture]) -> Weights:
+        """Locate the weights for the commit to check. Check those that are not captured now."""
+        state = resolve({"model": self._trainer.model, "optimizer": self._trainer.optimizer})
+        if not any(name.endswith(".safetensors") for name in captures):
+            live = [
+                capture([each for each in self._trainer.model.parameters() if each.requires_grad])
+            ]
+            self._sealer.nan_weights = Weights(state, (), live).have_nan(live)
+        return Weights(state, (), list(captures.values()))
+
+    def _commit(
+        self,
+        retention: TotalLimit,
+        names: list[str],
+        weights: Weights,
+        captures: list[Capture],
+        *,
+        is_complete: bool,
+    ) -> None:
+        """Write the captured files, commit the folder, and prune unless `finish` will."""
+        staged = self._folder.staged(retention.newest)
+        try:
+            self._sealer.nan_weights |= weights.have_nan(captures)
+            for name, captured in zip(names, captures, strict=True):
+                if name.endswith(".safetensors"):
+                    produce = functools.partial(safetensors.write_to, captured)
+                    self._sealer.put(staged, name, safetensors.size_of(captured), produce)
+                else:
+                    archive = Archive(captured, {})
+                    self._sealer.put(staged, name, archive.size, archive.write_to)
+            self._sealer.seal(staged, is_complete=is_complete)
+        except BaseException:
+            self._folder.staging.remove()
+            raise
+        self._folder.commit(retention.newest)
+        if self._unfinished is None:
+            self._folder.prune(retention)

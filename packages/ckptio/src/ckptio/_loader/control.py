@@ -1,0 +1,39 @@
+"""What the layers above may do to a `ResumableLoader`, beyond its public methods."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
+
+from ckptio._loader import layout, stored
+from ckptio._loader.resumable import ResumableLoader
+from ckptio._loader.source import place
+
+
+def check_state(loader: ResumableLoader, state: Mapping[str, Any]) -> None:
+    """Raise `ValueError` if `load_state_dict` would."""
+    stored.read(state, loader._setup_for(state))
+
+
+def keep_previous_state(loader: ResumableLoader) -> None:
+    """From now on, take the state before each batch, for `previous_state`."""
+    loader._keeps_previous = True
+
+
+def previous_state(loader: ResumableLoader) -> dict[str, Any]:
+    """Return the state for a loop that has fetched a batch ahead of the one that it is at."""
+    return loader._with_header(loader._previous or loader._epochs.state())
+
+
+def skip_to(loader: ResumableLoader, position: int) -> None:
+    """Go to a batch of this epoch, when there is no saved state to take it from."""
+    if position != loader.position:
+        loader._epochs.load(loader._epochs.state() | {"loops": [place(loader.epoch, position)]})
+
+
+def is_same_on_all_ranks(loader: ResumableLoader) -> bool:
+    """Tell whether the sampler is one of torch's that knows nothing of ranks."""
+    plain = loader._setup.plain
+    *_, sampler = layout.samplers(plain)
+    is_torchs = type(sampler) in (RandomSampler, SequentialSampler, WeightedRandomSampler)
+    return is_torchs and layout.length(plain.dataset) != 0

@@ -1,0 +1,59 @@
+"""Choose the step to restore: past damage, and again if the writer deletes it meanwhile."""
+
+import math
+import traceback
+
+from ckptio._base.errors import CorruptCheckpointError, unreadable
+from ckptio._base.ranks import Ranks
+from ckptio._run.run import Candidate, Listing, Run
+
+# After one of these errors, another step may do.
+UNUSABLE = CorruptCheckpointError, FileNotFoundError
+
+
+class Chooser:
+    """Proposes the newest step up to `last`, or a copy of the `wanted` one, until one is usable.
+
+    Attributes:
+        listing: What the folders held at the latest proposal.
+    """
+
+    listing: Listing
+
+    def __init__(
+        self, run: Run, ranks: Ranks, *, wanted: int | None = None, last: float = math.inf
+    ) -> None:
+        self._run = run
+        self._ranks = ranks
+        self._wanted = wanted
+        self._last = last
+        self._errors: dict[Candidate, Exception] = {}
+
+    def propose(self) -> Candidate | None:
+        """Return the next step to try, or None for a new run. Raise if all are damaged."""
+        run = self._run
+        self.listing = self._ranks.first(run.listing)
+        if self._wanted is None:
+            candidates = [each for each in self.listing.candidates if each.number <= self._last]
+        else:
+            candidates = run.copies_of(self._wanted, self.listing)
+        untried = [each for each in candidates if each not in self._errors]
+        rejected = next(reversed(self._errors), None)
+        if rejected in candidates:  # It is still there and the same, so the error was its own.
+            error = self._errors[rejected]
+            if isinstance(error, FileNotFoundError) or not (untried or self._wanted is None):
+                raise error
+            run.warn(f"Skipping {run.folder.naming.label.format(rejected.number)}: {error}")
+        if untried:
+            return untried[0]
+        if not candidates:
+            self._ranks.first(run.require_new)
+            return None
+        numbers = self.listing.numbers()
+        problem = f"has steps {numbers}, and all are damaged. To start afresh, move them."
+        folder = run.folder_of(candidates[0])
+        raise unreadable(str(folder.store), problem) from self._errors[candidates[0]]
+
+    def reject(self, candidate: Candidate, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold what was read.
+        self._errors[candidate] = error

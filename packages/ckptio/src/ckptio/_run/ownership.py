@@ -1,0 +1,93 @@
+"""Let one writer at a time change a run's folder: by a lock on a local disk, else by a lease.
+
+A lock refuses the second writer. A lease can't, as nothing shows at once whether its writer is
+alive. So the newer writer takes over, and the older one finds out before it changes anything.
+"""
+
+from collections.abc import Iterable
+
+from ckptio._base.errors import printable
+from ckptio._run.folder import RunFolder
+from ckptio._storage import leases
+from ckptio._storage.locks import FolderLock
+
+_KIND = "writer"
+
+
+class Ownership:
+    """One writer's claim on a folder. A newer writer in the same process always takes over."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._token = folder, object()
+        self._lock: FolderLock | None = None
+        self._lease: leases.Lease | None = None
+
+    def claim(self, *, is_contested: bool) -> None:
+        """Become the owner, or raise `FileExistsError`.
+
+        A contested claim would replace or set aside steps. It first waits to see whether the
+        owner of a lease is alive, and if so leaves the folder to it.
+        """
+        self.release()
+        self._lock = lock = self._folder.store.lock()
+        if lock:
+            if not lock.acquire(self._token):
+                raise self._refusal(f"is being written by {lock.holder()}")
+            return
+        others = self._writers(self._folder.control.list_names())
+        for other in others:
+            if is_contested and not other.is_of_this_process and other.proves_alive():
+                raise self._refusal(f"is being written by {other.holder}")
+        self._lease = leases.Lease(
+            self._folder.control, _KIND, others[-1].number + 1 if others else 1
+        )
+        for other in others:
+            other.clear()
+
+    def is_held(self, control_names: list[str] | None = None) -> bool:
+        """Raise `FileExistsError` if another writer has taken over and is still there.
+
+        Return False if the claim was never made, or is gone, as after the folder was deleted.
+        """
+        if self._lock:
+            lock = self._folder.store.lock()
+            if lock and lock.owner not in (self._token, None):
+                raise self._refusal("was taken over by a newer manager in this process")
+            return lock is not None and lock.owner is self._token
+        if not self._lease:
+            return False
+        names = self._folder.control.list_names() if control_names is None else control_names
+        if (writers := self._writers(names)) and writers[-1].name != self._lease.name:
+            raise self._refusal(f"was taken over by {writers[-1].holder}")
+        return bool(writers)
+
+    def require(self, control_names: list[str] | None = None) -> None:
+        if not self.is_held(control_names):
+            raise self._refusal("was deleted, or used by another writer, during this save")
+
+    def seems_taken(self) -> bool:
+        """Tell, without waiting, whether another writer may be alive."""
+        if lock := self._folder.store.lock():
+            is_free = lock.owner is None and lock.acquire(self._token)
+            lock.release(self._token)
+            return not is_free
+        return any(each.renewed_at() for each in self._writers(self._folder.control.list_names()))
+
+    def release(self) -> None:
+        lock, lease, self._lock, self._lease = self._lock, self._lease, None, None
+        if lock:
+            lock.release(self._token)
+        if lease:
+            lease.release()
+
+    def _writers(self, names: Iterable[str]) -> list[leases.Listed]:
+        return leases.listed(self._folder.control, names, _KIND)
+
+    def _refusal(self, fact: str) -> FileExistsError:
+        return FileExistsError(
+            printable(
+                f"{self._folder.store} {fact}. A run's folder has one writer: stop one of the two, "
+                "or give it another folder. Ranks share one through process_group=, and an "
+                "evaluator records its scores with add_metrics."
+            )
+        )

@@ -1,0 +1,1 @@
+"""Other libraries' data loaders, behind `ForeignLoader`."""

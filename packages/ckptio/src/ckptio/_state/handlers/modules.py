@@ -1,0 +1,125 @@
+"""Modules."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptio._base import torch_compat
+from ckptio._base.trees import KeyPath, children, updated
+from ckptio._format.zip.mapped import can_fill
+from ckptio._state.entries import Context
+from ckptio._state.handlers.stateful import StatefulHandler
+from ckptio._state.plan import Plan, describe, refused
+from ckptio._state.tensors import has_tensors
+from ckptio._state.wrappers import unwrapped, with_keys_of
+
+
+class ModuleHandler(StatefulHandler):
+    @staticmethod
+    def matches(value: object) -> bool:
+        return isinstance(value, nn.Module)
+
+    def plan(self, saved: Any, context: Context) -> Plan:
+        module = self.value
+        live = module.state_dict()
+        if not isinstance(live, Mapping):  # The module has a format of its own.
+            return super().plan(saved, context)
+        if not isinstance(saved, Mapping):
+            return refused(f"{describe(saved)} was saved in place of a state dict")
+        saved = with_keys_of(live, saved)
+        mismatches = dict(_mismatches(live, saved))
+        hooked = _prefixes_with_hooks(module)
+        # Loading may resolve them, as a hook for old keys does.
+        may_convert = all(
+            _is_below(key, hooked) or _is_copyable(live.get(key), saved.get(key))
+            for key in mismatches
+        )
+        if mismatches and may_convert and _accepts(module, saved):
+            mismatches = {}
+        fitting = [key for key in live if key in saved and key not in mismatches]
+        casts = [key for key in fitting if _dtype(live[key]) != _dtype(saved[key])]
+        if mismatches:
+            saved = updated(live, {key: saved[key] for key in fitting})
+        # A hook may want the old values, or may not load the new ones, so its tensors are its own.
+        pairs = {
+            key: (live[key], saved[key])
+            for key in fitting
+            if not _is_below(key, hooked) and can_fill(live[key], saved[key])
+        }
+
+        def apply() -> None:
+            sources = context.saved.read_into(list(pairs.values()))
+            module.load_state_dict(updated(saved, dict(zip(pairs, sources, strict=True))))
+
+        return Plan(apply, list(mismatches.values()), casts, reread=[saved[key] for key in pairs])
+
+    def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
+        return [
+            (key,)
+            for key, value in children(saved).items()
+            if torch_compat.is_extra_state(key) and has_tensors(value)
+        ]
+
+    def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter in self.value.named_parameters(remove_duplicate=False):
+            yield f"{self.name}.{unwrapped(name)}", parameter
+
+
+def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, tensor in live.items():
+        if key not in saved:
+            yield key, f"{key} was not saved"
+        elif not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+            continue
+        elif _class(tensor) is not _class(saved[key]):
+            was = _class(saved[key]).__name__
+            yield key, f"{key} is of class {_class(tensor).__name__}, and was saved as {was}"
+        elif tensor.shape != saved[key].shape:
+            sizes = f"is {tuple(tensor.shape)} and was saved as {tuple(saved[key].shape)}"
+            yield key, f"size mismatch for {key}, which {sizes}"
+    yield from ((key, f"{key} is not in the module") for key in saved if key not in live)
+
+
+def _prefixes_with_hooks(module: nn.Module) -> tuple[str, ...]:
+    return tuple(
+        unwrapped(f"{path}.".lstrip("."))
+        for path, each in module.named_modules(remove_duplicate=False)
+        if torch_compat.customizes_loading(each)
+    )
+
+
+def _is_below(key: Any, prefixes: tuple[str, ...]) -> bool:
+    return bool(prefixes) and str(unwrapped(key)).startswith(prefixes)
+
+
+def _is_copyable(a: object, b: object) -> bool:
+    """`copy_` converts between some tensor classes, and torch squeezes a scalar's shape."""
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.numel() == b.numel()
+
+
+def _accepts(module: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Try to load `saved`, and then put the module's own state back."""
+    live = module.state_dict()
+    backup = updated(live, {key: _host_copy(value) for key, value in live.items()})
+    try:
+        module.load_state_dict(copy.copy(saved))
+    except Exception:
+        return False
+    finally:
+        module.load_state_dict(backup)
+    return True
+
+
+def _host_copy(value: Any) -> Any:
+    return value.to("cpu", copy=True) if type(value) is torch.Tensor else copy.deepcopy(value)
+
+
+def _class(value: object) -> type:
+    return torch.Tensor if type(value) is nn.Parameter else type(value)
+
+
+def _dtype(value: object) -> object:
+    return getattr(value, "dtype", None)

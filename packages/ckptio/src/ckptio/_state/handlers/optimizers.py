@@ -1,0 +1,198 @@
+"""Optimizers.
+
+An optimizer's state dict only numbers the parameters. A save therefore records the name, shape and
+dtype of each, so that a restore can tell when they have changed places.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ckptio._base import torch_compat
+from ckptio._base.trees import KeyPath, children
+from ckptio._state.dtypes import numbered
+from ckptio._state.entries import Context, State
+from ckptio._state.handlers.stateful import StatefulHandler
+from ckptio._state.plan import Parameter, Plan, describe, refused
+from ckptio._state.tensors import has_tensors, storages_in, tensors_in
+
+_DEVICES_WITH_GRAPHS = {"cuda"}
+
+
+class OptimizerHandler(StatefulHandler):
+    noun = "optimizer"
+
+    @staticmethod
+    def matches(value: object) -> bool:
+        return isinstance(value, Optimizer)
+
+    def plan(self, saved: Any, context: Context) -> Plan:
+        optimizer = self.value
+        saved = self._unshared(saved, context)
+        is_standard = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
+        if not is_standard and type(optimizer).state_dict is Optimizer.state_dict:
+            return refused(f"{describe(saved)} was saved, which is not an optimizer's state")
+        if not is_standard or torch_compat.has_load_hooks(optimizer):
+            return Plan(functools.partial(_load, optimizer, saved))
+        if problem := _group_mismatch(optimizer, saved["param_groups"]):
+            return refused(problem)
+        parameters = numbered(optimizer, saved)
+        mismatches, casts = self._compare(parameters, saved["state"], context)
+        states = {n: state for n, state in saved["state"].items() if n not in mismatches}
+        if mismatches:
+            saved = saved | {"state": states}
+        plan = Plan(functools.partial(_load, optimizer, saved), list(mismatches.values()), casts)
+        on_host = [states[n] for n, each in parameters.items() if n in states and each.is_cpu]
+        tensors = [] if casts else list(tensors_in(on_host))
+        return plan._replace(reread=tensors) if optimizer.state else plan._replace(adopted=tensors)
+
+    def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
+        has_tensor_options = has_tensors(children(saved).get("param_groups"))  # As a rate may be.
+        return [("param_groups",)] if has_tensor_options else []
+
+    def trained(self) -> list[torch.Tensor]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def _unshared(self, saved: Any, context: Context) -> Any:
+        """Copy what another entry has too, as an optimizer changes the tensors that it is given."""
+        others = context.state.without([self.name])
+        their_values = [context.saved.entries.get(each.name) for each in others]
+        if storages_in(saved).isdisjoint(storages_in(their_values)):
+            return saved
+        with torch.inference_mode(False):
+            return copy.deepcopy(saved)
+
+    def _compare(
+        self, parameters: dict[int, torch.Tensor], states: dict[int, Any], context: Context
+    ) -> tuple[dict[int, str], list[str]]:
+        """Return what does not fit, by the parameter's number, and the parameters to be cast."""
+        recorded = context.saved.parameters.get(str(self.name))
+        if recorded is None or len(recorded) != len(parameters):
+            return dict(_state_mismatches(self.value, parameters, states)), []
+        by_name = context.state.parameters()
+        mismatches = {}
+        casts = []
+        for (number, parameter), was in zip(parameters.items(), recorded, strict=True):
+            if problem := _mismatch(number, parameter, was, by_name, strict=context.strict):
+                mismatches[number] = problem
+            if was.dtype != str(parameter.dtype):
+                casts.append(was.name or str(number))
+        return mismatches, casts
+
+
+def record_parameters(state: State) -> dict[str, list[Parameter]]:
+    """Describe the parameters of each optimizer in the state, in the optimizer's order."""
+    trained = {str(each.name): each.trained() for each in state}
+    if not any(trained.values()):
+        return {}
+    names = {id(parameter): name for name, parameter in state.parameters().items()}
+    return {
+        entry: [Parameter(names.get(id(p)), _shape(p), str(p.dtype)) for p in parameters]
+        for entry, parameters in trained.items()
+        if parameters
+    }
+
+
+def _load(optimizer: Optimizer, saved: Any) -> None:
+    with torch.inference_mode(False):  # Or its next step could not update what it has copied.
+        before = _dicts(optimizer)
+        optimizer.load_state_dict(saved)
+        _keep_gpu_tensors(before, _dicts(optimizer))
+
+
+def _dicts(optimizer: Optimizer) -> dict[object, Any]:
+    """Return the param groups by number, and each parameter's state."""
+    found = {**children(optimizer.param_groups), **children(getattr(optimizer, "state", None))}
+    return {owner: each for owner, each in found.items() if isinstance(each, dict)}
+
+
+def _keep_gpu_tensors(before: dict[object, Any], after: dict[object, Any]) -> None:
+    """Move the loaded values into the tensors that they replace, which a CUDA graph may use."""
+    sources: dict[torch.Tensor, torch.Tensor] = {}  # Groups may share one tensor as their rate.
+    for owner, loaded in after.items():
+        for key, old in before.get(owner, {}).items():
+            new = loaded.get(key)
+            if _can_keep(old, new) and sources.setdefault(old, new) is new:
+                old.detach().copy_(new)
+                loaded[key] = old
+
+
+def _can_keep(old: Any, new: Any) -> bool:
+    return (
+        type(old) is type(new) is torch.Tensor
+        and old.device.type in _DEVICES_WITH_GRAPHS
+        and old.layout is new.layout is torch.strided
+        and len({(v.device, v.dtype, v.shape, v.stride()) for v in (old, new)}) == 1
+    )
+
+
+def _shape(tensor: torch.Tensor) -> list[int] | None:
+    return None if torch.nn.parameter.is_lazy(tensor) else list(tensor.shape)
+
+
+def _group_mismatch(optimizer: Optimizer, saved: list[dict[str, Any]]) -> str | None:
+    sizes = [[len(group["params"]) for group in each] for each in (optimizer.param_groups, saved)]
+    if sizes[0] != sizes[1]:
+        return "its groups have {} parameters, and the saved groups have {}".format(*sizes)
+    if not saved or not (unknown := saved[0].keys() - optimizer.param_groups[0].keys()):
+        return None
+    # Let a copy fill in the options that a state from an older version lacks.
+    upgraded = object.__new__(type(optimizer))
+    vars(upgraded).update(vars(optimizer))
+    groups: list[dict[str, Any]] = [{**group, "params": []} for group in saved]
+    with contextlib.suppress(Exception):
+        upgraded.__setstate__({"state": collections.defaultdict(dict), "param_groups": groups})
+    if missing := (optimizer.defaults.keys() & optimizer.param_groups[0].keys()) - groups[0].keys():
+        return (
+            f"it needs the options {sorted(missing)}, and the saved optimizer is of another kind, "
+            f"with {sorted(unknown)}"
+        )
+    return None
+
+
+def _mismatch(
+    number: int,
+    parameter: torch.Tensor,
+    was: Parameter,
+    by_name: Mapping[str, torch.Tensor],
+    *,
+    strict: bool,
+) -> str | None:
+    namesake = by_name.get(was.name or "")
+    if namesake is not None and namesake is not parameter:
+        return f"its parameter {number} was {was.name}, and is now another"
+    if strict and namesake is parameter:
+        return None  # The module's plan checks the shape, and its load hooks may change that.
+    if was.shape is not None and (shape := _shape(parameter)) not in (None, was.shape):
+        return f"its parameter {number} is {tuple(shape or ())}, and was {tuple(was.shape)}"
+    return None
+
+
+def _state_mismatches(
+    optimizer: Optimizer, parameters: dict[int, torch.Tensor], saved: dict[int, Any]
+) -> Iterator[tuple[int, str]]:
+    """Without a record, compare each parameter's shape with that of its largest state tensor."""
+    shapes, expected = {}, {}
+    for number, parameter in parameters.items():
+        tensors = [v for v in children(saved.get(number)).values() if isinstance(v, torch.Tensor)]
+        if any(tensor.ndim for tensor in tensors) and _shape(parameter) is not None:
+            shapes[number] = tuple(max(tensors, key=lambda t: (t.numel(), t.ndim)).shape)
+            expected[number] = tuple(parameter.shape)
+    # Factored and quantized states have other shapes. Only torch's own optimizers are known not to,
+    # except that Adafactor has sizes of 1 and LBFGS flattens.
+    is_reordered = sorted(shapes.values()) == sorted(expected.values())
+    is_known = type(optimizer).__module__.startswith("torch.optim")
+    for number, shape in shapes.items():
+        sizes = itertools.zip_longest(shape, expected[number])
+        is_wrong = any(a != b and (a != 1 or b is None) for a, b in sizes)
+        if (is_reordered and shape != expected[number]) or (
+            is_known and is_wrong and not isinstance(optimizer, torch.optim.LBFGS)
+        ):
+            yield number, f"its parameter {number} is {expected[number]}, with a state of {shape}"

@@ -1,0 +1,84 @@
+"""What a restore has read, and the `Plan` for putting one entry of it back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptio._format.zip.mapped import MappedRecords
+
+_SHOWN = 3
+
+
+class Parameter(NamedTuple):
+    """One parameter of an optimizer, as it is recorded. The name starts with its entry's."""
+
+    name: str | None
+    shape: list[int] | None
+    dtype: str
+
+
+@dataclass
+class Saved:
+    """What one rank has read from a checkpoint.
+
+    Attributes:
+        name: What messages call the checkpoint.
+        entries: The saved value of each entry.
+        parameters: For each optimizer that has such a record, its parameters.
+        mapped: For each file, the large storages that are only mapped and not yet checked.
+    """
+
+    name: str
+    entries: dict[str, Any]
+    parameters: dict[str, list[Parameter]] = field(default_factory=dict)
+    mapped: list[MappedRecords] = field(default_factory=list)
+
+    def read_into(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
+        """Take pairs of a live and a saved tensor, and return what to copy into each live one.
+
+        That is the live one itself if it could be filled straight from the file.
+        """
+        targets = [live for live, _ in pairs]
+        sources = [saved for _, saved in pairs]
+        for file in self.mapped:
+            sources = file.read_into(list(zip(targets, sources, strict=True)))
+        return sources
+
+
+class Plan(NamedTuple):
+    """The result of comparing one live entry with the saved one.
+
+    Attributes:
+        apply: Loads the parts that fit.
+        mismatches: Describes each part that does not fit.
+        casts: Names each tensor that fits, but was saved in another dtype.
+        adopted: The saved tensors that the entry keeps in host memory, where it had none before.
+        reread: The saved tensors that `apply` reads from the file again, into or in place of the
+            live ones.
+        warning: What the caller should be told at once.
+    """
+
+    apply: Callable[[], object]
+    mismatches: Sequence[str] = ()
+    casts: Sequence[str] = ()
+    adopted: Sequence[torch.Tensor] = ()
+    reread: Sequence[torch.Tensor] = ()
+    warning: str = ""
+
+
+def refused(reason: str) -> Plan:
+    """Return the plan for an entry of which nothing fits."""
+    return Plan(lambda: None, [reason])
+
+
+def describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def first_few(items: Sequence[str]) -> str:
+    more = f"; and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return "; ".join(items[:_SHOWN]) + more

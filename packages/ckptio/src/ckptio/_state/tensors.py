@@ -1,0 +1,35 @@
+"""Find the tensors in a nested value, and the memory that they share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ckptio._base.trees import walk
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    return (item for item in walk(value) if isinstance(item, torch.Tensor))
+
+
+def has_tensors(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor itself, or the first plain one in a wrapper subclass such as DTensor."""
+    while hasattr(type(tensor), "__tensor_flatten__"):
+        names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+        tensor = getattr(tensor, names[0])
+    return tensor
+
+
+def storage_of(tensor: torch.Tensor) -> object:
+    """Return what a tensor shares with its aliases."""
+    tensor = innermost(tensor)
+    has_storage = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
+    return tensor.untyped_storage() if has_storage else id(tensor)
+
+
+def storages_in(value: Any) -> set[object]:
+    return set(map(storage_of, tensors_in(value)))

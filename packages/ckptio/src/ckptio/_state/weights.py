@@ -1,0 +1,71 @@
+"""Find a state's weights among its captures, so that a job can check the snapshot for NaN."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ckptio._base import memory
+from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._state.entries import State
+from ckptio._state.tensors import innermost, storage_of, tensors_in
+
+_Span: TypeAlias = tuple[int, int, int, torch.dtype]  # A blob, a range of its bytes, and a dtype.
+
+_REAL_DTYPES = {
+    **{each: each for each in (torch.float16, torch.bfloat16, torch.float32, torch.float64)},
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+
+
+class Weights:
+    """The saved parameters of a state's optimizers; or else of its modules; or else all tensors.
+
+    Buffers and plain values are left out, since they may hold NaN or infinity on purpose. For the
+    same reason, infinity counts only in a parameter, and minus infinity, as in a mask, never does.
+    """
+
+    def __init__(self, state: State, contents: Any, captures: Sequence[Capture]) -> None:
+        blobs = [blob for each in captures for blob in each.blobs]
+        numbers = {memory.storage_address(blob): number for number, blob in enumerate(blobs)}
+        self._spans: set[_Span] = set()
+        self._are_parameters = True
+        if blobs:
+            self._spans = _spans((p for each in state for p in each.trained()), numbers)
+        if blobs and not self._spans:
+            named = state.parameters().values()
+            self._spans = _spans((p for p in named if isinstance(p, torch.nn.Parameter)), numbers)
+        if blobs and not self._spans:
+            self._spans = _spans(tensors_in(contents), numbers)
+            self._are_parameters = False
+
+    def have_nan(self, captures: Sequence[Capture]) -> bool:
+        """Read the weights in the same captures, or in a snapshot of them."""
+        blobs = [blob for each in captures for blob in each.blobs]
+        for number, start, end, dtype in self._spans:
+            if isinstance(blob := blobs[number], DeviceBytes):
+                data = blob.as_tensor()
+            else:
+                data = torch.frombuffer(blob, dtype=torch.uint8)
+            largest = data[start:end].view(dtype).amax().item()  # NaN if any element is.
+            if math.isnan(largest) or (largest == math.inf and self._are_parameters):
+                return True
+        return False
+
+
+def _spans(tensors: Iterable[torch.Tensor], numbers: dict[int, int]) -> set[_Span]:
+    """Locate those of the tensors that lie in a blob, given each blob's number by its address."""
+    spans = set()
+    for tensor in map(innermost, tensors):
+        storage = storage_of(tensor)
+        if tensor.dtype not in _REAL_DTYPES or not isinstance(storage, torch.UntypedStorage):
+            continue
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and (size := tensor.nbytes):
+            address = tensor.data_ptr()
+            base = address if address in numbers else storage.data_ptr()  # A shard may be cut out.
+            if base and base in numbers:
+                start = address - base
+                spans.add((numbers[base], start, start + size, _REAL_DTYPES[tensor.dtype]))
+    return spans

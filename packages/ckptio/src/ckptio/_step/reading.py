@@ -1,0 +1,132 @@
+"""Read one rank's entries from a step, each on the device that it belongs on."""
+
+import contextlib
+import io
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckptio._base.errors import CorruptCheckpointError, damaged
+from ckptio._base.memory import collector_paused
+from ckptio._format.formats import Format, identify
+from ckptio._format.pickles.unpickling import unpickle
+from ckptio._format.zip.mapped import MappedRecords
+from ckptio._format.zip.reader import Reader, open_archive
+from ckptio._io.load import load_source
+from ckptio._state.entries import State
+from ckptio._state.placement import to_saved_device
+from ckptio._state.plan import Parameter, Saved
+from ckptio._step.frozen_index import FrozenIndex
+from ckptio._step.layout import StateLayout
+from ckptio._step.metadata import StepMetadata
+from ckptio._storage.source import FileSource
+
+PARAMETERS_RECORD = "ckptio/optimizers.json"
+
+
+@dataclass
+class SavedStep(Saved):
+    """The entries, and what the step's records say about it.
+
+    Attributes:
+        rank_count: How many ranks saved entries of their own.
+        metadata: What a manager has stored with it.
+        frozen: What it has taken from a shared file.
+    """
+
+    rank_count: int = 1
+    metadata: StepMetadata | None = None
+    frozen: FrozenIndex | None = None
+
+
+def rank_record(rank: int) -> str:
+    return f"ckptio/rank-{rank}.pt"
+
+
+@torch.inference_mode(False)  # Training must be able to change what is read.
+def read_step(
+    step: StateLayout,
+    state: State,
+    rank: int,
+    open_files: contextlib.ExitStack,
+    *,
+    weights_only: bool,
+) -> SavedStep:
+    """Read what `state` needs. If storages are mapped, the file stays in `open_files`."""
+    name = str(step.store)
+    with contextlib.ExitStack() as stack, collector_paused():
+        source, items = stack.enter_context(step.open())
+        if identify(source) is not Format.ZIP:
+            contents = load_source(source, to_saved_device, weights_only=weights_only)
+            return SavedStep(name, _as_entries(contents, name))
+        reader = stack.enter_context(open_archive(source))
+        saved = SavedStep(
+            name,
+            entries={},
+            metadata=StepMetadata.read(reader),
+            frozen=FrozenIndex.read(reader),
+            parameters=_read_parameters(reader),
+            rank_count=next(n for n in itertools.count(1) if rank_record(n) not in reader.records),
+        )
+        contents, mapped = _read_entries(reader, state, weights_only)
+        saved.entries = step.fill(contents, items, state)
+        if own := reader.records.get(rank_record(rank)):
+            file = FileSource(io.BytesIO(reader.read_alone(own)), source.name)
+            saved.entries |= load_source(file, to_saved_device, weights_only=weights_only)
+        if mapped:
+            saved.mapped.append(mapped)
+            open_files.enter_context(stack.pop_all())
+    if saved.frozen:
+        with saved.frozen.beside(step) as layout:
+            shared = read_step(layout, state, rank, open_files, weights_only=weights_only)
+        saved.frozen.merge(saved.entries, shared.entries, shared.name)
+        saved.mapped += shared.mapped
+    return saved
+
+
+def _read_entries(
+    reader: Reader, state: State, weights_only: bool
+) -> tuple[dict[str, Any], MappedRecords]:
+    locations, mapped = set(), MappedRecords(reader)
+
+    def to_host(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        locations.add(location)
+        return storage
+
+    try:
+        loaded = unpickle(reader, to_host, weights_only=weights_only, map_record=mapped.map)
+    except Exception as error:
+        if mapped and not isinstance(error, CorruptCheckpointError):
+            mapped.check()  # A mapped storage that is corrupt may be the real cause.
+        raise
+    if not mapped:
+        reader.check_expected()
+    contents: dict[Any, Any] = _as_entries(loaded, reader.name)
+    parts = state.parts_kept_as_loaded(contents) if locations - {"cpu"} else []
+    if parts:
+        placed = unpickle(reader, to_saved_device, weights_only=weights_only, keys=parts)
+        for name, *inner in parts:
+            if inner:
+                contents[name].update(placed[name])  # In place, to keep a state dict's `_metadata`.
+            else:
+                contents[name] = placed[name]
+    return contents, mapped
+
+
+def _as_entries(contents: object, name: str) -> dict[str, Any]:
+    if not isinstance(contents, dict):
+        raise ValueError(f"{name} holds a {type(contents).__name__}, not a manager's state.")
+    return contents
+
+
+def _read_parameters(reader: Reader) -> dict[str, list[Parameter]]:
+    if (record := reader.records.get(PARAMETERS_RECORD)) is None:
+        return {}
+    try:
+        optimizers = json.loads(reader.read_alone(record)).items()
+        return {name: [Parameter(*each) for each in rows] for name, rows in optimizers}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise damaged(reader.name, "does not describe parameters", record.name) from error

@@ -1,0 +1,133 @@
+"""Read the shards of a state, with the planner of `torch.distributed.checkpoint`."""
+
+import collections
+import functools
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import empty as empty_dtensor
+
+from ckptio._base.trees import KeyPath, children
+from ckptio._io.load import load_source
+from ckptio._state.entries import State
+from ckptio._state.placement import to_saved_device
+from ckptio._state.wrappers import unwrapped
+from ckptio._step.shard_index import Item
+from ckptio._step.sharded_layout import ShardedLayout
+from ckptio._step.skeleton import map_tensors, tensor_name
+
+
+def fill(
+    skeleton: dict[str, Any], state: State, items: list[Item], step: ShardedLayout
+) -> dict[str, Any]:
+    """Return the entries that `state` asks for, each tensor sharded like the live one.
+
+    This reads on its own rank only, and changes nothing in `state`.
+    """
+    chunks = collections.defaultdict(list)
+    for item in items:
+        if item.offsets is not None and item.sizes is not None:
+            box = ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes))
+            chunks[item.name].append(box)
+    live_tensors = _LiveTensors(state)
+    parts = set(state.parts_kept_as_loaded(skeleton))
+    targets = {}
+    described = {}
+    kept = set()
+
+    def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
+        if meta.is_meta and path[0] in state.mapping:
+            name = tensor_name(path)
+            properties = TensorProperties(dtype=meta.dtype)
+            described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
+            targets[name] = _empty_like(meta, live_tensors.find(path, meta))
+            if not isinstance(targets[name], DTensor) and parts & {path[:1], path[:2]}:
+                kept.add(name)
+        return meta
+
+    map_tensors(skeleton, allocate)
+    _read_into(targets, Metadata(dict(described)), items, step, kept)
+    return dict(map_tensors(skeleton, lambda path, meta: targets.get(tensor_name(path), meta)))
+
+
+def _read_into(
+    targets: dict[str, torch.Tensor],
+    metadata: Metadata,
+    items: list[Item],
+    step: ShardedLayout,
+    kept: set[str],
+) -> None:
+    """Fill the targets. Those in `kept` are replaced by a tensor on the device that was saved."""
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(targets, metadata)
+    requests = collections.defaultdict(list)
+    for request in planner.create_local_plan().items:
+        index = request.storage_index
+        requests[index.fqn, tuple(index.offset or ())].append(request)
+    needed = [item for item in items if (item.name, tuple(item.offsets or ())) in requests]
+    for item, source in step.read_items(needed):
+        chunk = load_source(source, to_saved_device if item.name in kept else "cpu")
+        for request in requests[item.name, tuple(item.offsets or ())]:
+            target = planner.resolve_tensor(request).detach()
+            is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
+            # A copy would dequantize a subclass.
+            if is_whole and (type(chunk) is not torch.Tensor or item.name in kept):
+                targets[item.name] = _placed_like(chunk, targets[item.name])
+                continue
+            corners = zip(request.storage_offsets, request.lengths, strict=True)
+            part = chunk[tuple(slice(start, start + length) for start, length in corners)]
+            target.copy_(part)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _placed_like(local: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    if not isinstance(model, DTensor):
+        return local
+    mesh, placements = model.device_mesh, model.placements
+    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
+
+
+class _LiveTensors:
+    """Finds the live tensor whose device and sharding a saved one should take."""
+
+    def __init__(self, state: State) -> None:
+        self._peek = functools.cache(lambda name: state[name].peek())
+        self._trained = functools.cache(lambda name: children(state[name].trained()))
+        self._unwrapped: dict[int, dict[Any, Any]] = {}
+
+    def find(self, path: KeyPath, meta: torch.Tensor) -> Any:
+        name, *keys = path
+        live = self._peek(name)
+        for key in keys:
+            live = self._child(live, key)
+        if live is None and len(keys) > 1 and keys[0] == "state" and meta.ndim:
+            return self._trained(name).get(keys[1])  # A fresh optimizer has no state.
+        return live
+
+    def _child(self, node: Any, key: Any) -> Any:
+        if key in (inner := children(node)) or not inner:
+            return inner.get(key)
+        if id(node) not in self._unwrapped:
+            self._unwrapped[id(node)] = {unwrapped(k): value for k, value in inner.items()}
+        return self._unwrapped[id(node)].get(unwrapped(key))
+
+
+def _empty_like(meta: torch.Tensor, live: Any) -> torch.Tensor:
+    if not isinstance(live, DTensor):
+        return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
+    if live.shape == meta.shape:
+        return torch.empty_like(live, dtype=meta.dtype, requires_grad=False)
+    mesh = live.device_mesh
+    placements = [Replicate()] * mesh.ndim
+    return empty_dtensor(meta.shape, dtype=meta.dtype, device_mesh=mesh, placements=placements)
