@@ -41,7 +41,8 @@ class _Entry:
     """An installer adds or removes an entry of a folder on `sys.path`, which changes its stamp."""
 
     def __init__(self, run_check: Callable[[], tuple[str, Status]]) -> None:
-        self._path, self._finders = list(sys.path), list(sys.meta_path)
+        self._path = list(sys.path)
+        self._finders = list(sys.meta_path)
         entries = (each or os.curdir for each in self._path if isinstance(each, str))
         # Taken first, so that an install during the check counts as a change.
         self._stamps = {each: _stamp(each) for each in entries if not is_standard_folder(each)}

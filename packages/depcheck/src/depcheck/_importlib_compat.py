@@ -17,7 +17,8 @@ class Reader(importlib.metadata.Distribution):
         if not any(map(self.read_text, ["METADATA", "PKG-INFO", ""])):
             return {}  # Newer versions of importlib would raise.
         headers: dict[str, list[str]] = {}
-        for field in set(fields := self.metadata):
+        fields = self.metadata
+        for field in set(fields):
             headers[field.lower()] = [" ".join(each.split()) for each in fields.get_all(field, [])]
         # An egg has its requirements in another file.
         return headers | {"requires-dist": headers.get("requires-dist") or self.requires or []}

@@ -77,7 +77,8 @@ def import_object(name: str, *, default: Any = ...) -> Any:
         raise _missing(name, None, None)
     while rest and found is not _ABSENT:
         part = rest.pop(0)
-        found, path = _member(found, path, part, is_last=not rest), f"{path}.{part}"
+        found = _member(found, path, part, is_last=not rest)
+        path = f"{path}.{part}"
     if found is not _ABSENT:
         return found
     if default is not ...:
@@ -98,7 +99,9 @@ class _Loader:
     def __init__(
         self, name: str, requirement: str | None, origin: str, install_hint: str | None = None
     ) -> None:
-        self.name, self.requirement, self.origin = name, requirement, origin
+        self.name = name
+        self.requirement = requirement
+        self.origin = origin
         self.install_hint = install_hint
         self._module: Any = _ABSENT
 

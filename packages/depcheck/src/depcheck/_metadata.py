@@ -19,8 +19,10 @@ class Distribution:
         stem = (os.path.basename(root) if entry == "EGG-INFO" else entry).rpartition(".")[0]
         name, _, version = stem.partition("-")
         if version and not version[0].isdigit():  # The hyphen may be a part of the name.
-            name, version = self.headers.get("name", [name])[0], ""
-        self.key, self._named_version = normalize(name), version.partition("-")[0] or None
+            name = self.headers.get("name", [name])[0]
+            version = ""
+        self.key = normalize(name)
+        self._named_version = version.partition("-")[0] or None
 
     @property
     def headers(self) -> dict[str, list[str]]:
@@ -90,7 +92,8 @@ class Distribution:
 
         try:
             origin = json.loads(text)
-            is_editable, path = origin["dir_info"]["editable"], urlsplit(origin["url"]).path
+            is_editable = origin["dir_info"]["editable"]
+            path = urlsplit(origin["url"]).path
         except (ValueError, LookupError, TypeError):
             return None
         return unquote(path.lstrip("/") if os.name == "nt" else path) if is_editable else None

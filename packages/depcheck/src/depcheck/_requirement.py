@@ -30,7 +30,8 @@ class Requirement:
         self.marker: Marker | None = None
         self.url: str | None = None
         end = next((at for at, char in enumerate(text) if char in " \t[(;@<>=!~"), len(text))
-        self.name, rest = text[:end], text[end:].lstrip(" \t")
+        self.name = text[:end]
+        rest = text[end:].lstrip(" \t")
         if not (is_import_name(self.name) or is_distribution_name(self.name)):
             raise self._malformed("It must start with the name of a module or a distribution")
         try:
@@ -75,7 +76,9 @@ class Requirement:
 
         parsed = requirements.Requirement(f"name {rest}")
         self.extras = sorted(set(map(normalize, parsed.extras)))
-        self._specifier, self.marker, self.url = parsed.specifier, parsed.marker, parsed.url
+        self._specifier = parsed.specifier
+        self.marker = parsed.marker
+        self.url = parsed.url
 
     def _malformed(self, problem: str) -> ValueError:
         return ValueError(

@@ -33,7 +33,8 @@ class Subject:
     @property
     def distribution(self) -> Distribution | None:
         if self.module and not self._is_settled:
-            self._distribution, self._is_settled = owner_of(self.module), True
+            self._distribution = owner_of(self.module)
+            self._is_settled = True
         return self._distribution
 
     @property
@@ -53,7 +54,10 @@ class Problem:
         remedy: tuple[Action, str, Distribution | None] | None = None,
         cause: BaseException | None = None,
     ) -> None:
-        self.reason, self.detail, self.remedy, self.cause = reason, detail, remedy, cause
+        self.reason = reason
+        self.detail = detail
+        self.remedy = remedy
+        self.cause = cause
 
     def explain(self, need: str, fix: str | None) -> str:
         return printable(redact(f"{need}, but {self.detail}." + (f" Run: {fix}" if fix else "")))
@@ -151,7 +155,8 @@ class Status:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._requirement, self._requirements = state["requirement"], state["requirements"]
+        self._requirement = state["requirement"]
+        self._requirements = state["requirements"]
         self._problem = state["problem"] and Problem.from_data(state["problem"])
         self._subject = Subject(None) if state["is_needed"] else None
         if self._subject:

@@ -43,7 +43,8 @@ class Swap:
         self._name = module.__name__ if isinstance(module, ModuleType) else module
         # Keep the object, since a module that is not in `sys.modules` can't be found by its name.
         self._given = None if isinstance(module, str | LazyModule) else module
-        self._alternatives, self._strict = dict(alternatives), strict
+        self._alternatives = dict(alternatives)
+        self._strict = strict
         if not isinstance(self._name, str) or not is_import_name(self._name):
             raise ValueError(f"{module!r} is neither a module nor an absolute import name.")
         if not all(isinstance(name, str) for pair in self._alternatives.items() for name in pair):
@@ -106,13 +107,15 @@ class _Patch:
     """The changes that the open swaps have made to one module. Use it under `_state.lock`."""
 
     def __init__(self, name: str, module: object) -> None:
-        self.name, self.module = name, module
+        self.name = name
+        self.module = module
         self.computed: dict[str, object] = {}  # Alternatives from the module's `__getattr__`.
         self._originals: dict[str, object] = {}
 
     def update(self) -> None:
         """Assign each name its final value in one step, so that no thread sees an interim value."""
-        namespace, swaps = vars(self.module), _open_swaps(self.name, self.module)
+        namespace = vars(self.module)
+        swaps = _open_swaps(self.name, self.module)
         values = {}
         for swap in swaps:
             for name, alternative in swap._alternatives.items():
@@ -164,7 +167,8 @@ def _apply(name: str, module: object) -> None:
     with _state.lock:
         patch = next((p for p in _state.patches if p.module is module and p.name == name), None)
         if patch is None:
-            _state.patches.append(patch := _Patch(name, module))
+            patch = _Patch(name, module)
+            _state.patches.append(patch)
         patch.computed |= computed
         patch.update()
 

@@ -47,7 +47,8 @@ def name_collision(module: Module) -> tuple[str, bool] | None:
 
 def declared_version(name: str, variable: str = "__version__", max_imports: int = 3) -> str | None:
     """Return a module's `__version__`, from its source unless it is imported."""
-    if isinstance(value := attributes(name).get(variable), str):
+    value = attributes(name).get(variable)
+    if isinstance(value, str):
         return str(value)
     module = locate(name)
     if module is None or not max_imports or not (module.file or "").endswith(".py"):

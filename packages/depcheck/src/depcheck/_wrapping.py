@@ -36,7 +36,9 @@ def wrap(function: Any, start: Context, resume: Context) -> Any:
 
     def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         inner = function(*args, **kwargs)
-        context, step, given = start, inner.send, None
+        context = start
+        step = inner.send
+        given = None
         while True:
             with context():
                 try:
@@ -44,13 +46,19 @@ def wrap(function: Any, start: Context, resume: Context) -> Any:
                 except StopIteration as end:
                     return end.value
             try:
-                context, step, given = resume, inner.send, (yield item)
+                context = resume
+                step = inner.send
+                given = yield item
             except BaseException as error:  # Also GeneratorExit, which closes the inner one.
-                context, step, given = resume, inner.throw, error
+                context = resume
+                step = inner.throw
+                given = error
 
     async def iterate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = function(*args, **kwargs)
-        context, step, given = start, inner.asend, None
+        context = start
+        step = inner.asend
+        given = None
         while True:
             with context():
                 try:
@@ -58,9 +66,13 @@ def wrap(function: Any, start: Context, resume: Context) -> Any:
                 except StopAsyncIteration:
                     return
             try:
-                context, step, given = resume, inner.asend, (yield item)
+                context = resume
+                step = inner.asend
+                given = yield item
             except BaseException as error:
-                context, step, given = resume, inner.athrow, error
+                context = resume
+                step = inner.athrow
+                given = error
 
     is_plain = type(function) is FunctionType and not vars(function)
     if is_plain and not function.__code__.co_flags & _SUSPENDS:

@@ -21,7 +21,8 @@ def is_bare(state: Mapping[str, Any]) -> bool:
 def resume_bare(run: Run, saved: State) -> Run:
     """Return a run at the position of `saved`, in place of the newly built `run`."""
     # The state does not name its class, so compare its keys.
-    found, expected = _keys(saved), _keys(run.scheduler.state_dict())
+    found = _keys(saved)
+    expected = _keys(run.scheduler.state_dict())
     if found != expected:
         raise wrong_class_error(f"a scheduler with the keys {found}", class_name_of(run.scheduler))
     rates = saved.get(LAST_LRS) or [group["lr"] for group in run.initial_groups]
@@ -31,9 +32,11 @@ def resume_bare(run: Run, saved: State) -> Run:
     initial = next((each["base_lrs"] for each in walk_state(saved) if "base_lrs" in each), None)
     per_epoch = run.spec.run_length.steps_per_epoch
     if run.spec.interval == "step":
-        steps, epochs = position, position // per_epoch if per_epoch else 0
+        steps = position
+        epochs = position // per_epoch if per_epoch else 0
     else:
-        steps, epochs = run.spec.steps_in(position), position
+        steps = run.spec.steps_in(position)
+        epochs = position
     # The replay sets what the state lacks, such as a cycled momentum.
     run = fast_forward(run, steps, epochs, initial)
     run.position = position

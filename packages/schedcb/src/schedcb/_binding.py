@@ -18,7 +18,8 @@ class Binding:
     """
 
     def __init__(self, optimizer: Optimizer, slot: Slot) -> None:
-        self.optimizer, self.slot = optimizer, slot
+        self.optimizer = optimizer
+        self.slot = slot
         self.view = optimizer if slot == LR else DummyOptimizer([])
         # The scheduler's value and the effective value of each group. The list is empty while the
         # scheduler writes directly to the optimizer.
@@ -29,14 +30,16 @@ class Binding:
     def add_new_groups(self, known: int) -> None:
         known = known if self.view is self.optimizer else len(self.view.param_groups)
         for number, group in enumerate(self.optimizer.param_groups[known:], known):
-            if self.slot not in (choices := list(slots(group))):
+            choices = list(slots(group))
+            if self.slot not in choices:
                 params = [slot.key if slot.element is None else tuple(slot) for slot in choices]
                 raise ValueError(
                     f"Param group {number} of {type(self.optimizer).__name__} has no number at "
                     f"{self.slot}. Choose param= from {params}."
                 )
             if self.view is not self.optimizer:
-                self.view.param_groups.append(own := dummy_group(to_plain(self.slot.get(group))))
+                own = dummy_group(to_plain(self.slot.get(group)))
+                self.view.param_groups.append(own)
                 if self.slot.initial in group:
                     own["initial_lr"] = to_plain(group[self.slot.initial])
 
@@ -63,9 +66,12 @@ class Binding:
         """Give the scheduler its own values back, before it steps."""
         if not self._pairs:
             return
-        groups, own_groups, key = self.optimizer.param_groups, self.view.param_groups, self.slot.key
+        groups = self.optimizer.param_groups
+        own_groups = self.view.param_groups
+        key = self.slot.key
         for number, (own, effective) in enumerate(self._pairs):
-            if type(value := groups[number][key]) is float:
+            value = groups[number][key]
+            if type(value) is float:
                 own_groups[number]["lr"] = own if value == effective else value
             else:
                 LR.put(own_groups[number], _unscaled(self.slot.get(groups[number]), own, effective))
@@ -76,17 +82,21 @@ class Binding:
         self.is_indirect = factor != 1 or self.view is not self.optimizer
         if not self.is_indirect:
             return
-        own_groups, key = self.view.param_groups, self.slot.key
+        own_groups = self.view.param_groups
+        key = self.slot.key
         for number, group in enumerate(self.optimizer.param_groups):
-            if type(own := own_groups[number]["lr"]) is float and type(group[key]) is float:
-                group[key] = effective = own * factor
+            own = own_groups[number]["lr"]
+            if type(own) is float and type(group[key]) is float:
+                effective = own * factor
+                group[key] = effective
                 self._pairs.append((own, effective))
             else:
                 self._set_effective(group, own, own * factor)
 
     def restore_effective_values(self, values: list[Any]) -> None:
         """Give the optimizer the effective values that a saved state holds."""
-        self._pairs, self.is_indirect = [], True
+        self._pairs = []
+        self.is_indirect = True
         groups = zip(self.optimizer.param_groups, self.view.param_groups, values, strict=True)
         for group, own_group, value in groups:
             self._set_effective(group, own_group["lr"], value)

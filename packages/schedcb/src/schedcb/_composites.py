@@ -104,14 +104,16 @@ class SequentialLR(_Composite):
     ) -> None:
         milestones = listed("milestones", milestones)
         super().__init__(options, schedulers, milestones=milestones, last_epoch=last_epoch)
-        if len(milestones) != (needed := len(self._arguments["schedulers"]) - 1):
+        needed = len(self._arguments["schedulers"]) - 1
+        if len(milestones) != needed:
             raise ValueError(
                 f"{needed + 1} schedules need {needed} milestones between them, not {milestones}."
             )
 
     def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = super()._resolve(resolver)
-        if (milestones := arguments["milestones"]) != sorted(milestones):
+        milestones = arguments["milestones"]
+        if milestones != sorted(milestones):
             raise ValueError(f"The milestones must be in order, but they resolve to {milestones}.")
         phases = map(resolver.phase, [0, *milestones], [*milestones, None])
         members = zip(arguments["schedulers"], phases, strict=True)

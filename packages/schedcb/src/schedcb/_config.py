@@ -33,7 +33,8 @@ def from_config(config: Mapping[str, Any]) -> Schedule:
             f"{{'name': 'StepLR', 'step_size': 3}}, not {config!r}."
         )
     arguments = dict(config)
-    if (name := arguments.pop("name")) not in _CLASSES:
+    name = arguments.pop("name")
+    if name not in _CLASSES:
         close = difflib.get_close_matches(name, _CLASSES, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The names are {sorted(_CLASSES)}."
         raise ValueError(f"There is no schedule called {name!r}. {hint}")

@@ -47,7 +47,11 @@ class _FrameworksOwn:
 class BaseSchedule:
     """What `Schedule` does in a plain loop, and all that a driver may rely on."""
 
-    optimizer = setup = on_exception = state_key = on_init_end = _FrameworksOwn()
+    optimizer = _FrameworksOwn()
+    setup = optimizer
+    on_exception = optimizer
+    state_key = optimizer
+    on_init_end = optimizer
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Check here, not in `__init__`: an optimizer shifts the other arguments, so Python would
@@ -89,7 +93,9 @@ class BaseSchedule:
             )
         total = in_steps(total_steps)
         self.total_steps = None if total is None else whole_number("total_steps", total, least=1)
-        self.interval, self.param, self.monitor = interval, param, monitor
+        self.interval = interval
+        self.param = param
+        self.monitor = monitor
         self.warmup = None if warmup is None else in_steps(checked_length("warmup", warmup))
         self.on_change = on_change
         self._factory = factory
@@ -135,7 +141,8 @@ class BaseSchedule:
         The schedule resumes from a loaded state, or from where it stopped on this optimizer. Pass
         the run's length only if an argument depends on it, as `warmup="10%"` does.
         """
-        engine, optimizer = self._engine, unwrap_optimizer(optimizer)
+        engine = self._engine
+        optimizer = unwrap_optimizer(optimizer)
         resumes = engine.loaded is not None or (engine.run and engine.run.optimizer is optimizer)
         run_length = RunLength.of(total_steps, epochs, steps_per_epoch)
         self._start(optimizer, run_length, engine.state() if resumes else None)

@@ -38,7 +38,10 @@ class WarmupStableDecay(lr_scheduler.LRScheduler):
     ) -> None:
         if not 0 < decay <= end:
             raise ValueError(f"decay must be from 1 to the schedule's length, {end}, not {decay}.")
-        self.decay, self.final_factor, self.shape, self.end = decay, final_factor, shape, end
+        self.decay = decay
+        self.final_factor = final_factor
+        self.shape = shape
+        self.end = end
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:

@@ -99,7 +99,8 @@ class Engine:
         run.connect()
         if saved is not None:
             run.keep_values_on_optimizer_load()
-        self._spec, self.loaded = spec, None
+        self._spec = spec
+        self.loaded = None
         return run
 
     def skip_to(self, steps: int, epochs: int, initial: list[Any] | None = None) -> Run:

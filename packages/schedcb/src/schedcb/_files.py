@@ -15,7 +15,8 @@ File = str | os.PathLike[str] | IO[bytes]
 
 def write_state(state: Mapping[str, Any], file: File) -> None:
     """Write `state`. A path is replaced atomically, so it never holds a partial file."""
-    torch.save(state, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
     if not isinstance(file, str | os.PathLike):
         file.write(buffer.getvalue())
         return

@@ -135,7 +135,8 @@ def call_keeping_types(groups: list[Group], function: Callable[..., T], argument
         if type(group["lr"]) is not float and is_numpy(group["lr"]):
             group["lr"] = float(group["lr"])
     for group, tensor in tensors:
-        if (value := group["lr"]) is not tensor:
+        value = group["lr"]
+        if value is not tensor:
             group["lr"] = tensor
             LR.put(group, value)
     return result
@@ -144,7 +145,8 @@ def call_keeping_types(groups: list[Group], function: Callable[..., T], argument
 @contextlib.contextmanager
 def restore_on_error(groups: list[Group]) -> Iterator[None]:
     """Restore the groups if the block raises. Either way, their keys keep their order."""
-    objects, values = [dict(group) for group in groups], hyperparameters(groups)
+    objects = [dict(group) for group in groups]
+    values = hyperparameters(groups)
     try:
         yield
     except BaseException:

@@ -39,7 +39,8 @@ class UnknownLengthError(ValueError):
 def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
     """Return `length` as an int, or as a string in one spelling: "3ep", "500 steps" or "10%"."""
     if isinstance(length, str) and (match := _RELATIVE.fullmatch(length)):
-        amount, unit = Fraction(match[1]), _UNITS[match[2][0].lower()]
+        amount = Fraction(match[1])
+        unit = _UNITS[match[2][0].lower()]
         is_whole = amount.denominator == 1
         whole_number(name, float(amount) if unit == _STEPS else math.ceil(amount), least=least)
         return f"{amount if is_whole else float(amount)}{unit}"
@@ -126,7 +127,8 @@ class RunLength:
         """Override the trainer's estimate with the schedule's own `total_steps`."""
         if total_steps is None:
             return self
-        epochs, per_epoch = self.epochs, self.steps_per_epoch
+        epochs = self.epochs
+        per_epoch = self.steps_per_epoch
         if total_steps == self.total_steps and self.first_epochs:
             return self
         if epochs and (per_epoch is None or _is_accumulated(per_epoch, total_steps / epochs)):
@@ -170,9 +172,11 @@ class LengthResolver:
             if self.span is None:
                 raise self.unknown_length_error(f"The default {name}")
             return self.span
-        if not isinstance(length, str) or not (match := _RELATIVE.fullmatch(length)):
+        match = _RELATIVE.fullmatch(length) if isinstance(length, str) else None
+        if match is None:
             return length
-        amount, subject = Fraction(match[1]), f"{name}={length!r}"
+        amount = Fraction(match[1])
+        subject = f"{name}={length!r}"
         if match[2] == "%":
             if self._total is None:
                 raise self.unknown_length_error(subject)

@@ -75,7 +75,8 @@ def check_groups(saved: int, optimizer: Optimizer) -> None:
 
 def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
     """Warn or raise as `on_change` says. Return whether the new schedule replaces the saved one."""
-    if not (named := "; ".join(f"{name} was {old!r}, now {new!r}" for name, old, new in changes)):
+    named = "; ".join(f"{name} was {old!r}, now {new!r}" for name, old, new in changes)
+    if not named:
         return False
     fact = f"The schedule has changed since its state was saved: {named}."
     advice = "Pass on_change='adopt' to switch to the new schedule at the saved position."
@@ -109,14 +110,18 @@ def resume(
     changes = _changes(saved, run)
     is_new = should_adopt(changes, spec.on_change)
     if spec.on_change == "adopt" and (moved := _in_units_of(spec, saved)):
-        saved, is_new = saved | moved, True
+        saved = saved | moved
+        is_new = True
     if initial_groups is not None and _differ(saved["fresh"], initial_groups, stale_slots):
-        run, is_new = Run(spec, optimizer, initial_groups, stale_slots), True
+        run = Run(spec, optimizer, initial_groups, stale_slots)
+        is_new = True
     elif changes and not is_new:
         run = Run(_saved_spec(saved, spec), optimizer, saved["fresh"], stale_slots)
         load_keywords(run.scheduler, saved["start"])
         run.initial_state = to_plain(saved["start"])
-    run.steps, run.epochs, run.added_at = saved["steps"], saved["epochs"], list(saved["joined"])
+    run.steps = saved["steps"]
+    run.epochs = saved["epochs"]
+    run.added_at = list(saved["joined"])
     run.is_shared = saved["is_shared"]
     if is_new and changes and run.is_shared and spec.monitor is None:
         warnings.warn(
@@ -145,7 +150,8 @@ def fast_forward(run: Run, steps: int, epochs: int, initial: list[Any] | None = 
             group["lr"] = initial[number] if initial and number < len(initial) else value
         run = Run(spec, run.optimizer, initial_groups, run.scheduled_slots)
         run.replay(steps if spec.interval == "step" else epochs)
-    run.steps, run.epochs = steps, epochs
+    run.steps = steps
+    run.epochs = epochs
     run.rescale()
     return run
 
@@ -163,7 +169,8 @@ def _epoch_lengths(run: RunLength) -> list[str] | None:
 
 def _in_units_of(spec: SchedulerSpec, saved: State) -> State:
     """Return the counts that differ for a run which has had the new batch size and interval."""
-    steps, old = saved["steps"], saved.get("epoch_lengths")
+    steps = saved["steps"]
+    old = saved.get("epoch_lengths")
     if old and (_epoch_lengths(spec.run_length) or old) != old:
         before = RunLength(None, None, Fraction(old[-1]), tuple(map(int, old[:-1])))
         steps = spec.run_length.same_place(steps, before)
@@ -224,7 +231,8 @@ def _replay(run: Run, saved: State) -> None:
 def _keep_reductions(run: Run, saved: State) -> None:
     """Carry over the progress of a scheduler that monitors a metric, as it can't be replayed."""
     run.position = saved["position"]
-    old, new = saved["start"]["scheduler"], run.initial_state["scheduler"]
+    old = saved["start"]["scheduler"]
+    new = run.initial_state["scheduler"]
     if run.spec.monitor == saved["options"]["monitor"]:
         # An entry with the same initial value in both is progress or an unchanged argument.
         unchanged = [key for key in new if key in old and equal(old[key], new[key])]
@@ -238,7 +246,8 @@ def _carry_values_over(run: Run, saved: State) -> None:
     min_lrs = getattr(run.scheduler, "min_lrs", [0.0] * len(run.groups))
     for number, group in enumerate(run.groups):
         value = saved["groups"][number]["lr"]
-        was, now = float(saved["fresh"][number]["lr"]), float(run.initial_groups[number]["lr"])
+        was = float(saved["fresh"][number]["lr"])
+        now = float(run.initial_groups[number]["lr"])
         if was != now:
             value = now * (float(value) / was) if was else now
         LR.put(group, max(value, min(now, min_lrs[number])))

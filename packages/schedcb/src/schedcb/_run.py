@@ -88,13 +88,15 @@ class Run:
         initial_groups: list[Group] | None = None,
         stale_slots: Iterable[Slot] = (),
     ) -> None:
-        self.spec, self.optimizer = spec, optimizer
+        self.spec = spec
+        self.optimizer = optimizer
         self.binding = Binding(optimizer, spec.slot)
         self.initial_groups = (
             to_plain(initial_groups) if initial_groups else hyperparameters(self.groups)
         )
         self.added_at = [0] * len(self.initial_groups)  # The position at which each was added.
-        self.steps = self.epochs = 0  # Optimizer steps and epochs so far.
+        self.steps = 0  # Optimizer steps so far.
+        self.epochs = 0
         self.position = 0  # Scheduler steps so far.
         self.is_shared = False  # Whether another schedule has set the same value.
         self._unread_steps: Tensor | int = 0  # Counted on the device, and not yet in `steps`.
@@ -122,7 +124,8 @@ class Run:
         self.disconnect()
         for run in self._peers:
             if run.spec.slot == self.spec.slot:
-                run.is_shared = self.is_shared = True
+                run.is_shared = True
+                self.is_shared = True
         self._peers.append(self)
         hooks = self._before_step, self._after_step, self._after_optimizer_load
         self._handles = follow(self.optimizer, *hooks)
@@ -218,16 +221,19 @@ class Run:
         self.rescale()
 
     def _build(self) -> None:
-        groups, stale_slots = self.groups, self._stale_slots
+        groups = self.groups
+        stale_slots = self._stale_slots
         found = hyperparameters(groups)
         write(groups, found, [LR])  # Convert NumPy rates to floats, as a resumed run will have.
         for group, initial in zip(groups, self.initial_groups, strict=True):
             write([group], [initial], [*stale_slots, *changed_slots(group, initial)])
         before = hyperparameters(groups)
         allow_stepping(self.binding.view)
-        build, arguments = self.spec.build, self.spec.arguments
+        build = self.spec.build
+        arguments = self.spec.arguments
         self.scheduler = call_keeping_types(groups, build, (self.binding.view, arguments))
-        is_timm, spec = _timm.is_timm(self.scheduler), self.spec
+        is_timm = _timm.is_timm(self.scheduler)
+        spec = self.spec
         self._step_to = (
             _timm.stepper(self.scheduler, spec.interval, spec.monitor) if is_timm else None
         )
@@ -240,7 +246,8 @@ class Run:
         self.binding.store_initial_values()
 
     def _warmup_factor(self) -> float:
-        count, warmup = self.steps + 1, self.spec.warmup
+        count = self.steps + 1
+        warmup = self.spec.warmup
         return count / warmup if count < warmup else 1.0
 
     def _advance(self, metric: tuple[float, ...] = ()) -> None:

@@ -266,7 +266,9 @@ class OneCycleLR(NamedSchedule):
             last_epoch=last_epoch,
         )
         steps, epochs, steps_per_epoch = map(self._arguments.get, _CYCLE_LENGTH)
-        if self.interval == "step" and not isinstance(steps := in_steps(steps), str):
+        if self.interval == "step":
+            steps = in_steps(steps)
+        if self.interval == "step" and not isinstance(steps, str):
             # torch's `total_steps` argument also serves as the `total_steps` option of `Schedule`.
             self.total_steps = steps or (
                 whole_number("epochs", epochs * steps_per_epoch, least=1)

@@ -39,7 +39,8 @@ def simulate(
     """
     run_length = run_length_of(schedule, total_steps, epochs, steps_per_epoch, metrics)
     spec = schedule._scheduler_spec(run_length)
-    total, per_epoch = run_length.total_steps, run_length.steps_per_epoch
+    total = run_length.total_steps
+    per_epoch = run_length.steps_per_epoch
     if total is None:
         if run_length.epochs is None or spec.interval == "step" or spec.warmup:
             raise UnknownLengthError("A simulation", "run's total number of steps")
@@ -47,7 +48,8 @@ def simulate(
     elif per_epoch is None and spec.interval == "epoch":
         raise UnknownLengthError("A simulation by epochs", "number of steps in an epoch")
 
-    group, slot = dummy_group(1.0), spec.slot
+    group = dummy_group(1.0)
+    slot = spec.slot
     group[slot.key] = float(initial) if slot.element is None else (initial,) * (slot.element + 1)
     run = Run(spec, DummyOptimizer([group]))
     run.rescale()

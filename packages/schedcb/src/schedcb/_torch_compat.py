@@ -75,13 +75,15 @@ def follow(
         ]
     if "_schedcb_hooks" not in vars(optimizer):
         _wrap_step(optimizer)
-    handle = RemovableHandle(hooks := vars(optimizer)["_schedcb_hooks"])
+    hooks = vars(optimizer)["_schedcb_hooks"]
+    handle = RemovableHandle(hooks)
     hooks[handle.id] = before, after
     return [handle]
 
 
 def _wrap_step(optimizer: Optimizer) -> None:
-    step, hooks = optimizer.step, OrderedDict[int, Any]()
+    step = optimizer.step
+    hooks = OrderedDict[int, Any]()
 
     @functools.wraps(step)
     def step_with_hooks(self: Optimizer, *args: Any, **kwargs: Any) -> Any:

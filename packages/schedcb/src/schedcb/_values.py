@@ -21,7 +21,8 @@ def built_in(value: Any) -> Any:
 
 def number(name: str, value: Any) -> Any:
     """Accept a number or a tensor, or a string such as "1e-6", which YAML does not convert."""
-    if isinstance(value := built_in(value), Real | Tensor):
+    value = built_in(value)
+    if isinstance(value, Real | Tensor):
         return value
     if isinstance(value, str):
         for kind in int, float:
@@ -32,7 +33,8 @@ def number(name: str, value: Any) -> Any:
 
 def numbers(name: str, value: Any) -> Any:
     """Accept a number, or a list with one for each param group."""
-    if isinstance(value := built_in(value), list):
+    value = built_in(value)
+    if isinstance(value, list):
         return [number(name, each) for each in value]
     return number(name, value)
 

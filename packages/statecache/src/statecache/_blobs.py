@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from statecache import _memory
 from statecache._disk import CacheFile
 
-_SAMPLES, _SAMPLE_BYTES = 16, 256
+_SAMPLES = 16
+_SAMPLE_BYTES = 256
 _COMPARE_BYTES = 8 << 20
 
 # A writable view of the bytes to store, and their address. The address is a hint: the blob last
@@ -57,7 +58,8 @@ class BlobStore:
         """Return a blob for each source, reusing equal ones. If this raises, call `recount`."""
         blobs: list[Blob] = []
         for data, address in sources:
-            blobs.append(blob := self._find_or_insert(data, address))
+            blob = self._find_or_insert(data, address)
+            blobs.append(blob)
             if address is None and self._pending_writes and self._pending_writes[-1] is blob:
                 # Write it now, or copies of all GPU tensors would pile up in host memory.
                 self._flush()
@@ -67,7 +69,8 @@ class BlobStore:
     def recount(self, references: Iterable[Blob]) -> None:
         """Keep exactly these blobs, each listed once for each reference to it. Free all else."""
         counts = collections.Counter(references)
-        self._pending_writes, self._spare_buffers = [], {}
+        self._pending_writes = []
+        self._spare_buffers = {}
         self._buffers_needed.clear()
         for blob, count in counts.items():
             blob.refcount = count
@@ -89,7 +92,8 @@ class BlobStore:
         """
         extents = collections.defaultdict(list)
         self._spare_buffers = {}
-        wanted, self._buffers_needed = self._buffers_needed, collections.Counter()
+        wanted = self._buffers_needed
+        self._buffers_needed = collections.Counter()
         for blob in blobs:
             blob.refcount -= 1
             if blob.refcount:
@@ -142,7 +146,8 @@ class BlobStore:
         if blob.data is not None:
             self._mark_used(blob)
             return blob.data
-        self.read_into(blob, view := _memory.allocate(blob.nbytes))
+        view = _memory.allocate(blob.nbytes)
+        self.read_into(blob, view)
         return view
 
     def _find_or_insert(self, data: memoryview, address: int | None) -> Blob:
@@ -152,7 +157,8 @@ class BlobStore:
         if nbytes < _memory.LARGE_BYTES:
             keys = (zlib.crc32(data),)
         else:
-            keys = (sample := _sample(data), address), sample
+            sample = _sample(data)
+            keys = (sample, address), sample
         for key in keys:
             known = self._by_key.get(key)
             if known is not None and self._equals(known, data):
@@ -191,7 +197,8 @@ class BlobStore:
             spares = self._spare_buffers.get(nbytes)
             buffer = spares.pop() if spares else _memory.allocate(nbytes)
             _memory.copy(buffer, data)
-            data, blob.is_reusable = buffer, True
+            data = buffer
+            blob.is_reusable = True
             self._buffers_needed[nbytes] += 1
         blob.data = data
         if self.limit and nbytes:
@@ -212,11 +219,16 @@ class BlobStore:
             self._pending_writes = []
 
     def _write(self, blobs: list[Blob]) -> None:
-        if (file := self._file) is None or not file.is_writable:
-            file = self._file = CacheFile(self.folder)
+        file = self._file
+        if file is None or not file.is_writable:
+            file = CacheFile(self.folder)
+            self._file = file
         offsets = file.write([self.read(blob) for blob in blobs])
         for blob, offset in zip(blobs, offsets, strict=True):
-            blob.offset, blob.file, blob.data = offset, file, None  # Valid after each of these.
+            # Valid after each of these.
+            blob.offset = offset
+            blob.file = file
+            blob.data = None
 
     def _mark_used(self, blob: Blob) -> None:
         if self.limit and blob in self._resident:

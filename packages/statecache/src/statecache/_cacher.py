@@ -22,7 +22,8 @@ from statecache._snapshot import MapLocation, Rebuilder, Snapshot
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?b|b)?\s*", re.IGNORECASE)
 # The format of a pickled cacher. Version 1 has no such key, and holds items as instances.
-_VERSION_KEY, _VERSION = "_statecache_version", 2
+_VERSION_KEY = "_statecache_version"
+_VERSION = 2
 _STATE_VERSION = 1  # The format of `state_dict`.
 
 
@@ -93,7 +94,8 @@ class StateCacher:
             if key in self._snapshots and not (self.allow_overwrite or _is_private(key)):
                 raise RuntimeError(f"The key {key!r} already exists, and allow_overwrite is False.")
             new = self._take(data_obj, pickle_module, pickle_protocol)
-            old, self._snapshots[key] = self._snapshots.get(key), new
+            old = self._snapshots.get(key)
+            self._snapshots[key] = new
             self._blobs.release(old.blobs if old else ())
 
     def retrieve(self, key: Hashable, *, map_location: MapLocation = None) -> Any:
@@ -188,7 +190,8 @@ class StateCacher:
             return state | {"_contents": contents, _VERSION_KEY: _VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.get(_VERSION_KEY, 1)) > _VERSION:
+        version = state.get(_VERSION_KEY, 1)
+        if version > _VERSION:
             raise ValueError(
                 f"This StateCacher was pickled in format {version}, but this statecache reads "
                 f"only up to format {_VERSION}. Upgrade statecache."
@@ -256,7 +259,8 @@ class StateCacher:
         """Hold the lock, and pause the garbage collector, which can take longer than the work."""
         if self._pid != os.getpid():
             # After a fork, the lock may be held by a thread that does not exist in the child.
-            self._lock, self._pid = threading.RLock(), os.getpid()
+            self._lock = threading.RLock()
+            self._pid = os.getpid()
         with self._lock:
             self._blobs.limit = self._max_memory if self.in_memory else 0
             self._blobs.folder = os.path.expanduser(self.cache_dir)

@@ -68,7 +68,8 @@ class DirectFile:
     def _for_each(
         self, move: Callable[[memoryview, int, memoryview], int], pieces: list[Piece]
     ) -> list[Piece]:
-        self._queue = queue = collections.deque(enumerate(pieces))
+        queue = collections.deque(enumerate(pieces))
+        self._queue = queue
         self._locks = [threading.Lock() for _ in self._blocks[1 : len(pieces)]]
         unfinished = dict(enumerate(pieces))
 

@@ -66,7 +66,8 @@ class _FreeList:
 
     def _add(self, start: int, end: int) -> None:
         bisect.insort(self._by_size, (end - start, start))
-        self._end_of[start], self._start_of[end] = end, start
+        self._end_of[start] = end
+        self._start_of[end] = start
 
     def _remove(self, start: int) -> int:
         end = self._end_of.pop(start)
@@ -100,10 +101,12 @@ class CacheFile:
     def write(self, views: Sequence[memoryview]) -> list[int]:
         """Write the views, and return the offset of each. If this raises, call `keep_only`."""
         self.finish_freeing()
-        offsets, aligned = list[int](), list[Piece]()
+        offsets: list[int] = []
+        aligned: list[Piece] = []
         try:
             for batch in _batches(views):
-                start = self._free_list.allocate(size := sum(map(len, batch)))
+                size = sum(map(len, batch))
+                start = self._free_list.allocate(size)
                 offsets += itertools.accumulate(map(len, batch[:-1]), initial=start)
                 if size >= _LARGE_BYTES:
                     self._fallocate(0, start, size)  # Threads can fill such blocks side by side.
@@ -122,7 +125,8 @@ class CacheFile:
 
     def read_into(self, pieces: Iterable[Piece]) -> None:
         """Fill each view from its offset."""
-        aligned, rest = list[Piece](), list[Piece]()
+        aligned: list[Piece] = []
+        rest: list[Piece] = []
         for view, offset in pieces:
             if len(view) >= _LARGE_BYTES and self._direct:
                 middle, ends = split(view, offset)
@@ -135,7 +139,8 @@ class CacheFile:
         for piece in rest:
             self._read_at(*piece)
         if not self.is_writable:
-            self._read_at(counter := memoryview(bytearray(_COUNTER_BYTES)), 0)
+            counter = memoryview(bytearray(_COUNTER_BYTES))
+            self._read_at(counter, 0)
             if int.from_bytes(counter, "little") != self._generation:
                 raise RuntimeError(
                     "The parent process has deleted or overwritten keys on disk since the fork, so "
@@ -173,7 +178,8 @@ class CacheFile:
         self.finish_freeing()
         if direct := vars(self).get("_direct"):
             direct.stop()  # Ctrl-C may have left its threads writing.
-        self._free_list, holes = _FreeList(), dict[int, int]()
+        self._free_list = _FreeList()
+        holes: dict[int, int] = {}
         for start, end in _merge_adjacent(extents):
             gap = self._free_list.end
             self._free_list.end = end
@@ -200,7 +206,8 @@ class CacheFile:
         if done < size:
             for view in views:
                 self._write_at(view[done:], offset + done)
-                done, offset = max(0, done - len(view)), offset + len(view)
+                done = max(0, done - len(view))
+                offset = offset + len(view)
 
     def _fallocate(self, mode: int, offset: int, size: int) -> None:
         # Errors are ignored. If preallocation fails, the write itself reports a full disk. If
@@ -217,7 +224,8 @@ class CacheFile:
                 count = self._file.write(data)
             if not count:
                 raise OSError(errno.EIO, "The file system wrote 0 bytes")
-            data, offset = memoryview(data)[count:], offset + count
+            data = memoryview(data)[count:]
+            offset = offset + count
 
     def _read_at(self, view: memoryview, offset: int) -> None:
         while view:
@@ -230,7 +238,8 @@ class CacheFile:
                 if self.is_writable:
                     raise OSError(errno.EIO, "The cache file was truncated", self._folder)
                 return  # The parent truncated the file. `read_into` sees that in the counter.
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset = offset + count
 
 
 def _batches(views: Sequence[memoryview]) -> Iterator[list[memoryview]]:

@@ -70,13 +70,17 @@ class SpikeGuard:
         self._every = _at_least(1, "every", every)
         self._max_rollbacks = _at_least(0, "max_rollbacks", max_rollbacks)
         self._recent = RecentLosses(_at_least(8, "window", window), threshold)
-        self._cacher, self._group = cacher or StateCacher(), process_group
+        self._cacher = cacher or StateCacher()
+        self._group = process_group
         self._keys = [[private_key() for _ in self._objects] for _ in range(2)]
         if cacher is not None:
             weakref.finalize(self, _drop, cacher, self._keys).atexit = False
         self._trusted: _Point | None = None
         self._candidate: _Point | None = None
-        self.rollbacks = self._step = self._healthy_steps = self._failures = 0
+        self.rollbacks = 0
+        self._step = 0
+        self._healthy_steps = 0
+        self._failures = 0
 
     def observe(self, loss: SupportsFloat) -> bool:
         """Call it once after each optimizer step. Return True if the objects have just gone back.
@@ -99,7 +103,9 @@ class SpikeGuard:
                 warn_of_schedule(run)
         elif self._healthy_steps >= self._every:
             if self._candidate is not None:
-                self._trusted, self._candidate, self._failures = self._candidate, None, 0
+                self._trusted = self._candidate
+                self._candidate = None
+                self._failures = 0
             self._candidate = self._snapshot(1 - self._trusted.slot)
         return False
 
@@ -124,7 +130,8 @@ class SpikeGuard:
                 f"Expected the state_dict() of a SpikeGuard, version {_VERSION}. If a later "
                 "statecache wrote it, upgrade."
             )
-        saved, snapshots = state_dict["points"], state_dict["snapshots"]
+        saved = state_dict["points"]
+        snapshots = state_dict["snapshots"]
         points = [_Point(each["step"], list(each["losses"]), n) for n, each in enumerate(saved)]
         if len(snapshots) != len(points) * len(self._objects):
             raise ValueError(
@@ -134,8 +141,10 @@ class SpikeGuard:
         keys = [key for slot in self._keys for key in slot]
         self._cacher._import(dict(zip(keys, snapshots, strict=False)), replaced=keys)
         self._trusted, self._candidate = [*points, None, None][:2]
-        self._step, self._healthy_steps = state_dict["step"], state_dict["healthy_steps"]
-        self.rollbacks, self._failures = state_dict["rollbacks"], state_dict["failures"]
+        self._step = state_dict["step"]
+        self._healthy_steps = state_dict["healthy_steps"]
+        self.rollbacks = state_dict["rollbacks"]
+        self._failures = state_dict["failures"]
         self._recent.reset(state_dict["losses"])
 
     def _snapshot(self, slot: int) -> _Point:
@@ -146,9 +155,11 @@ class SpikeGuard:
 
     def _go_back(self, loss: float) -> None:
         fact = f"The loss is {loss:.4g} at step {self._step}"
-        if (point := self._trusted) is None:
+        point = self._trusted
+        if point is None:
             raise RuntimeError(f"{fact}, before there is any snapshot to go back to.")
-        self._candidate, self._healthy_steps = None, 0
+        self._candidate = None
+        self._healthy_steps = 0
         pairs = zip(self._keys[point.slot], self._objects, strict=True)
         run_all(functools.partial(self._restore, *pair) for pair in pairs)
         self._recent.reset(point.losses)  # The losses will be those of that time again.
@@ -158,7 +169,8 @@ class SpikeGuard:
                 "at that step again. Lower the learning rate or check the data; or raise "
                 "max_rollbacks, if bad batches come in bursts."
             )
-        self.rollbacks, self._failures = self.rollbacks + 1, self._failures + 1
+        self.rollbacks = self.rollbacks + 1
+        self._failures = self._failures + 1
         _logger.warning("%s. Going back to the snapshot of step %d.", fact, point.step)
 
     def _restore(self, key: Hashable, obj: Any) -> None:

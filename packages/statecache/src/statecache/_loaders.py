@@ -22,7 +22,8 @@ def is_stateful_loader(obj: object) -> bool:
 
 def record(loader: Any) -> Callable[[], None]:
     fields = {name: getattr(loader, name) for name in _FIELDS}
-    iterator, pending = fields["_iterator"], copy.deepcopy(fields["next_iter_state"])
+    iterator = fields["_iterator"]
+    pending = copy.deepcopy(fields["next_iter_state"])
     saved = None if iterator is None else copy.deepcopy(iterator.state_dict())
     each: Any
     samplers: tuple[Any, ...]

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 _FEWEST = 16  # Fewer losses say too little about their spread.
 # In a normal sample, the 90th percentile and the largest value are about this many standard
 # deviations above the median.
-_AT_90_PERCENT, _AT_LARGEST = 1.28, 3.0
+_AT_90_PERCENT = 1.28
+_AT_LARGEST = 3.0
 _SMALLEST_SPREAD = 0.05  # Of the median. A very smooth loss may still wobble.
 
 
@@ -16,7 +17,8 @@ class RecentLosses:
     """The last `size` healthy losses, also kept in order of their values."""
 
     def __init__(self, size: int, threshold: float) -> None:
-        self._size, self._threshold = size, threshold
+        self._size = size
+        self._threshold = threshold
         self.reset(())
 
     def reset(self, values: Iterable[float]) -> None:
@@ -33,7 +35,8 @@ class RecentLosses:
         bisect.insort(self._sorted, loss)
 
     def is_far_above(self, loss: float) -> bool:
-        ordered, count = self._sorted, len(self._sorted)
+        ordered = self._sorted
+        count = len(self._sorted)
         if count < min(_FEWEST, self._size) or loss <= ordered[-1]:
             return False
         points = ordered[count // 2], ordered[count * 9 // 10], ordered[-1], loss

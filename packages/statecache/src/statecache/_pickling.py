@@ -108,7 +108,8 @@ class TensorTable:
         self.items: list[Item] = []
         self.storages: list[torch.UntypedStorage] = []
         self.devices: list[torch.device] = []
-        self._module, self._protocol = module, protocol
+        self._module = module
+        self._protocol = protocol
         self._item_numbers: dict[int, int] = {}
         self._storage_numbers: dict[int, int] = {}
         self._metadata: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -119,7 +120,8 @@ class TensorTable:
         base = _SharingPickler if self._module is None else self._module.Pickler
         pickler = type("Pickler", (base,), {"persistent_id": staticmethod(number)})
         try:
-            pickler(file := io.BytesIO(), self._protocol).dump(obj)
+            file = io.BytesIO()
+            pickler(file, self._protocol).dump(obj)
         finally:
             # Only the garbage collector frees a class. Until then it would keep the tensors alive.
             del pickler.persistent_id  # type: ignore[attr-defined]
@@ -134,7 +136,8 @@ class TensorTable:
         kind = type(obj)
         if kind in _PLAIN_DATA:
             return None
-        if (number := self._item_numbers.get(id(obj))) is not None:
+        number = self._item_numbers.get(id(obj))
+        if number is not None:
             return number
         item: Item
         if isinstance(obj, torch.Tensor):
@@ -163,7 +166,8 @@ class TensorTable:
             item = SharedItem(obj)
         else:
             return None
-        number = self._item_numbers[id(obj)] = len(self.items)
+        number = len(self.items)
+        self._item_numbers[id(obj)] = number
         self.items.append(item)
         self._alive.append(obj)
         return number

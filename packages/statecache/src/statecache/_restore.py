@@ -41,12 +41,14 @@ class _RestorePlan:
     def __init__(
         self, snapshot: Snapshot, store: BlobStore, live: Mapping[Path, torch.Tensor]
     ) -> None:
-        self._snapshot, self._store = snapshot, store
+        self._snapshot = snapshot
+        self._store = store
         self._writes: list[tuple[torch.Tensor, TensorItem]] = []
         self.in_place: dict[Path, torch.Tensor] = {}
         given = {}
         for path, number in snapshot.slots.items():
-            item, tensor = snapshot.items[number], live.get(path)
+            item = snapshot.items[number]
+            tensor = live.get(path)
             if (
                 isinstance(item, TensorItem)
                 and tensor is not None
@@ -63,13 +65,15 @@ class _RestorePlan:
         return Rebuilder(self._snapshot, self._store).load_state(self._given)
 
     def write(self) -> None:
-        tensors, blobs = [tensor for tensor, _ in self._writes], self._snapshot.blobs
+        tensors = [tensor for tensor, _ in self._writes]
+        blobs = self._snapshot.blobs
         _memory.synchronize({tensor.device for tensor in tensors if not tensor.is_cpu})
         elsewhere = []
 
         def reads() -> Iterator[tuple[Blob, memoryview, int]]:
             for tensor, item in self._writes:
-                if not (nbytes := tensor.nbytes):
+                nbytes = tensor.nbytes
+                if not nbytes:
                     continue
                 if tensor.is_cpu and tensor.is_contiguous() and tensor.stride() == item.stride:
                     start = item.offset and item.offset * item.dtype.itemsize
@@ -183,7 +187,8 @@ def _optimizer_problems(
     )
     for path, value in tensor_paths(saved):
         index: Any = path[1]
-        name, shape = f"{path[2]!r} of parameter {index}", parameters[index].shape
+        name = f"{path[2]!r} of parameter {index}"
+        shape = parameters[index].shape
         if path in live:
             if value.shape != live[path].shape:
                 yield from _mismatch(name, value, live[path])
@@ -235,5 +240,6 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         if is_dense(target):
             # `copy_` rejects an expanded dimension (stride 0), so write only its first element.
             index = tuple(slice(None if step else 1) for step in target.stride())
-            target, source = target[index], source[index]
+            target = target[index]
+            source = source[index]
         target.copy_(source)

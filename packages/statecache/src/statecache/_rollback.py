@@ -38,7 +38,8 @@ class Rollback:
         self._is_kept = True
 
     def _store(self, value: object) -> Hashable:
-        self._cacher.store(key := private_key(), value)
+        key = private_key()
+        self._cacher.store(key, value)
         self._keys.append(key)
         return key
 
@@ -67,7 +68,8 @@ class Rollback:
 
     def _step_for_tensor(self, tensor: torch.Tensor, *, with_values: bool) -> _Step:
         refuse_lazy(tensor)
-        memory, requires_grad = tensor.detach(), tensor.requires_grad
+        memory = tensor.detach()
+        requires_grad = tensor.requires_grad
         values = self._store(memory) if with_values else None
         grad = tensor.grad if tensor.is_leaf else None
         gradient = None if grad is None else self._store(grad)
@@ -76,7 +78,8 @@ class Rollback:
         def undo() -> None:
             # `.to()` and `.half()` replace a parameter's storage. Reattach the original one.
             if is_dense(tensor) and not _is_same_memory(tensor, memory):
-                tensor.grad, tensor.data = None, memory
+                tensor.grad = None
+                tensor.data = memory
             if values is not None:
                 self._cacher.restore(values, tensor)
             if not tensor.is_leaf:
@@ -189,12 +192,14 @@ def _watch_unlisted_schedules(objects: tuple[Any, ...]) -> list[_Step]:
 
 def _record_structure(module: torch.nn.Module) -> _Step:
     """Record a module's class, mode, children, tensors and hooks, which `weight_norm` changes."""
-    cls, attributes = type(module), dict(vars(module))
+    cls = type(module)
+    attributes = dict(vars(module))
     own = {name: attributes[name] for name in _torch_compat.STRUCTURE if name in attributes}
     contents = [(each, each.copy()) for each in own.values() if isinstance(each, dict | set)]
 
     def undo() -> None:
-        module.__class__, current = cls, vars(module)
+        module.__class__ = cls
+        current = vars(module)
         current.update(attributes | current | own)
         for container, entries in contents:
             container.clear()

@@ -66,7 +66,8 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
         return Snapshot(deep_copy=copy.deepcopy(obj))
     _memory.synchronize(set(table.devices))
     blobs = store.add(_sources(table, pickles))
-    slots, name = table.slots(state), (module or pickle).__name__
+    slots = table.slots(state)
+    name = (module or pickle).__name__
     is_flat = isinstance(state, dict) and len(state) == len(slots)
     return Snapshot(blobs, table.devices, table.items, slots, name, is_flat)
 
@@ -107,7 +108,9 @@ class Rebuilder:
     def __init__(
         self, snapshot: Snapshot, store: BlobStore, map_location: MapLocation = None
     ) -> None:
-        self._snapshot, self._store, self._map_location = snapshot, store, map_location
+        self._snapshot = snapshot
+        self._store = store
+        self._map_location = map_location
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._built: dict[int, Any] = {}
 
@@ -157,11 +160,9 @@ class Rebuilder:
         return tensor.requires_grad_() if item.requires_grad else tensor
 
     def _storage(self, number: int) -> torch.UntypedStorage:
-        blob, device, mapping = (
-            self._snapshot.blobs[number],
-            self._snapshot.devices[number],
-            self._map_location,
-        )
+        blob = self._snapshot.blobs[number]
+        device = self._snapshot.devices[number]
+        mapping = self._map_location
         if callable(mapping):
             placed: torch.UntypedStorage | None = mapping(self._copy_to(CPU, blob), str(device))
             return self._copy_to(device, blob) if placed is None else placed
@@ -188,13 +189,16 @@ class _SharingRebuilder(Rebuilder):
         shared: dict[tuple[object, ...], torch.UntypedStorage],
     ) -> None:
         super().__init__(snapshot, store)
-        self._shared, self._uses = shared, collections.Counter[object]()
+        self._shared = shared
+        self._uses = collections.Counter[object]()
         # A torch file can't hold one storage under two dtypes.
         self._dtypes = {i.storage: i.dtype for i in snapshot.items if not isinstance(i, SharedItem)}
 
     def _storage(self, number: int) -> torch.UntypedStorage:
-        self._uses[blob := self._snapshot.blobs[number]] += 1
-        if (key := (blob, self._uses[blob], self._dtypes[number])) not in self._shared:
+        blob = self._snapshot.blobs[number]
+        self._uses[blob] += 1
+        key = (blob, self._uses[blob], self._dtypes[number])
+        if key not in self._shared:
             self._shared[key] = self._copy_to(CPU, blob)
         return self._shared[key]
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from testkit.server import StoreServer
 
-_ACCOUNT, _KEY = "testkit", base64.b64encode(b"testkit-secret").decode()
+_ACCOUNT = "testkit"
+_KEY = base64.b64encode(b"testkit-secret").decode()
 
 
 class AzureServer(StoreServer):
     """Azurite, with one account whose key the clients have."""
 
-    program, scheme = "azurite-blob", "az"
+    program = "azurite-blob"
+    scheme = "az"
 
     def container_options(self, url: str, permission: str = "racwdl") -> dict[str, str]:
         """Return the storage options of a SAS that covers only one container."""

@@ -43,7 +43,8 @@ def race_after_gaps(
     Each has one untimed run first. Every round has a shuffled order. `before` runs ahead of each
     gap, and is not timed; nor is freeing the result.
     """
-    names, shuffler = list(contenders), random.Random(0)
+    names = list(contenders)
+    shuffler = random.Random(0)
     times: dict[str, list[Timing]] = {name: [] for name in names}
     for name in names:
         _time(contenders[name], before)
@@ -101,13 +102,15 @@ def peak_anonymous_memory(job: Job) -> int:
     Unlike `extra_memory`, it does not count pages of the page cache that the process has mapped.
     """
     _release_free_memory()
-    samples, is_done = [_status_bytes("RssAnon")], threading.Event()
+    samples = [_status_bytes("RssAnon")]
+    is_done = threading.Event()
 
     def sample() -> None:
         while not is_done.wait(0.001):
             samples.append(_status_bytes("RssAnon"))
 
-    (sampler := threading.Thread(target=sample)).start()
+    sampler = threading.Thread(target=sample)
+    sampler.start()
     try:
         job()
     finally:
@@ -208,7 +211,8 @@ class Report:
 
 def _summarize(samples: list[Timing]) -> Timing:
     walls = [sample.wall for sample in samples]
-    wall, cpu = statistics.median(walls), statistics.median(sample.cpu for sample in samples)
+    wall = statistics.median(walls)
+    cpu = statistics.median(sample.cpu for sample in samples)
     return Timing(wall, cpu, (max(walls) - min(walls)) / 2 / wall)
 
 
@@ -217,7 +221,8 @@ def _time(job: Job, before: Job, gap: float = 0) -> Timing:
     _release_free_memory()
     _wait_for_gpu()
     time.sleep(gap)
-    start, start_cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
+    start_cpu = time.process_time()
     result = job()
     _wait_for_gpu()
     timing = Timing(time.perf_counter() - start, time.process_time() - start_cpu)

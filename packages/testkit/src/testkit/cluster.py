@@ -112,7 +112,8 @@ def _private_ray() -> Iterator[tuple[Any, Path]]:
     # Not under pytest's folder, whose name is too long for the path of a socket.
     tempfile.gettempdir()  # So that this process settles on its temp folder before that changes.
     with tempfile.TemporaryDirectory("", "ray", "/tmp", ignore_cleanup_errors=True) as name:
-        (folder := Path(name, "tmp")).mkdir()
+        folder = Path(name, "tmp")
+        folder.mkdir()
         # With this process's path, the workers can import test modules.
         own = {"RAY_TMPDIR": name, "TMPDIR": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
         with mock.patch.dict(os.environ, loopback_settings(Path(name, "home")) | own):

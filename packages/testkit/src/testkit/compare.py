@@ -111,7 +111,8 @@ def _quantizer(tensor: torch.Tensor) -> dict[str, Any]:
 def _bits(tensor: torch.Tensor) -> bytearray:
     """Read the elements as bytes, which works for dtypes that have no kernels of their own."""
     width = tensor.element_size()
-    shape, stride = (*tensor.shape, width), (*(step * width for step in tensor.stride()), 1)
+    shape = (*tensor.shape, width)
+    stride = (*(step * width for step in tensor.stride()), 1)
     bits = bytearray(tensor.numel() * width)
     if bits:
         raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)

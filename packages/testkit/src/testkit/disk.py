@@ -21,7 +21,9 @@ class Disk:
     """
 
     def __init__(self, patch: Callable[[Any, str, Any], None] = setattr) -> None:
-        self.is_free, self.failures, self.only = threading.Event(), 0, ""
+        self.is_free = threading.Event()
+        self.failures = 0
+        self.only = ""
         self.is_free.set()
         real_put = LocalStore.put
 

@@ -13,14 +13,18 @@ import torch
 import transformers
 from torch.utils.data import Dataset, IterableDataset
 
-ROWS, TOKENS, VOCABULARY = 13, 6, 32
+ROWS = 13
+TOKENS = 6
+VOCABULARY = 32
 
 
 class Rows(Dataset[dict[str, torch.Tensor]]):
     """Rows of tokens. `loaded` has the indices that this process has been asked for."""
 
     def __init__(self, *, is_random: bool = False, count: int = ROWS) -> None:
-        self.is_random, self.count, self.loaded = is_random, count, list[int]()
+        self.is_random = is_random
+        self.count = count
+        self.loaded: list[int] = []
 
     def __len__(self) -> int:
         return self.count

@@ -19,7 +19,8 @@ _MOVE = re.compile(r"/storage/v1/b/([^/]+)/o/([^/]+)/moveTo/.*")
 class GcsServer(StoreServer):
     """gcp-storage-emulator. As with the role `objectAdmin`, clients can't describe a bucket."""
 
-    program, scheme = sys.executable, "gs"
+    program = sys.executable
+    scheme = "gs"
 
     def __enter__(self) -> "GcsServer":
         import fsspec.config
@@ -36,7 +37,8 @@ class GcsServer(StoreServer):
         return ["-m", "testkit.gcs", str(self.port)]
 
     def _create(self, bucket: str) -> None:
-        url, body = f"http://127.0.0.1:{self.port}/storage/v1/b", json.dumps({"name": bucket})
+        url = f"http://127.0.0.1:{self.port}/storage/v1/b"
+        body = json.dumps({"name": bucket})
         request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
         urllib.request.urlopen(request).close()
 

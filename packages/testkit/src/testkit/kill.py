@@ -114,7 +114,8 @@ def _psutil() -> Any:
 def run_python(*arguments: object) -> str:
     """Run `python ARGUMENTS...` to its end, and return its output; raise if it fails."""
     with Child(*arguments) as child:
-        if (status := child.wait()) != 0:
+        status = child.wait()
+        if status != 0:
             raise RuntimeError(f"The child ended with status {status}:\n{child.output}")
         return child.output
 
@@ -147,7 +148,8 @@ def _run_and_kill(job: Job, at_tick: int, delay: float) -> None:
         elif ticks > at_tick + 3:  # On a busy machine, don't run to the end before the kill.
             time.sleep(60)
 
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         try:
             job(tick)
         except BaseException:

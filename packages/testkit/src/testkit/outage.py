@@ -18,7 +18,8 @@ class Remote:
     """
 
     def __init__(self, folder: Path, patch: Callable[[Any, str, Any], None] = setattr) -> None:
-        self.folder, self._flag = folder, folder.with_suffix(".down")
+        self.folder = folder
+        self._flag = folder.with_suffix(".down")
         self.requests: list[tuple[str, str]] = []
         for name in _REQUESTS:
             patch(LocalStore, name, self._watching(getattr(LocalStore, name)))

@@ -44,7 +44,8 @@ class Target(NamedTuple):
 
 
 def targets() -> dict[str, Target]:
-    records, header = _records(_saved()), {"w": {"dtype": "F32", "shape": [2, 2]}}
+    records = _records(_saved())
+    header = {"w": {"dtype": "F32", "shape": [2, 2]}}
     header["w"]["data_offsets"] = [0, 16]
 
     def with_pickle(data: bytes) -> bytes:
@@ -90,7 +91,8 @@ def _saved(**options: Any) -> bytes:
         "w": OrderedDict(a=base.view(2, 3), b=torch.nn.Parameter(base[1:])),
         "rest": [torch.ones(2, dtype=newer), {1.5}, b"\xff", torch.Size([2]), None],
     }
-    torch.save(state, file := io.BytesIO(), **options)
+    file = io.BytesIO()
+    torch.save(state, file, **options)
     return file.getvalue()
 
 
@@ -100,7 +102,8 @@ def _records(data: bytes) -> dict[str, bytes]:
 
 
 def _zipped(records: dict[str, bytes], method: int) -> bytes:
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
         for name, data in records.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data, method)
     return file.getvalue()

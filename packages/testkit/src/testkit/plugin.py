@@ -81,7 +81,8 @@ def _fail_if_skipped(
     reason = str(report.longrepr)
     lacks_a_dependency = _IMPORT_SKIP in reason or MISSING_SERVER in reason
     if os.environ.get("TESTKIT_REQUIRE_ALL") if lacks_a_dependency else is_gpu_test:
-        report.outcome, report.longrepr = "failed", f"This test may not skip here: {reason}"
+        report.outcome = "failed"
+        report.longrepr = f"This test may not skip here: {reason}"
 
 
 @pytest.fixture(autouse=True)

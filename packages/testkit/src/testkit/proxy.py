@@ -32,9 +32,12 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def __init__(self, port: int, *, delay: float = 0, rate: float = float("inf")) -> None:
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        self._port, self._delay, self._rate = port, delay, rate
+        self._port = port
+        self._delay = delay
+        self._rate = rate
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        self.uploaded = self.downloaded = 0
+        self.uploaded = 0
+        self.downloaded = 0
         self.should_cut: Callable[[], object] = lambda: False
 
     def __enter__(self) -> "Proxy":

@@ -7,13 +7,15 @@ from typing import Any
 
 from testkit.server import StoreServer
 
-_KEY, _SECRET = "testkit", "testkit-secret"
+_KEY = "testkit"
+_SECRET = "testkit-secret"
 
 
 class S3Server(StoreServer):
     """MinIO, with one login that may do everything."""
 
-    program, scheme = "minio", "s3"
+    program = "minio"
+    scheme = "s3"
 
     def client(self) -> Any:
         """Return an s3fs file system that caches nothing, to look with."""

@@ -62,7 +62,8 @@ class StoreServer(abc.ABC):
 
     def new_bucket(self) -> str:
         """Create an empty bucket, and return its URL."""
-        self._create(name := uuid.uuid4().hex)
+        name = uuid.uuid4().hex
+        self._create(name)
         return f"{self.scheme}://{name}"
 
     def freeze(self) -> None:

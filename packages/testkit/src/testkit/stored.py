@@ -15,14 +15,16 @@ STORED = ROOT / "tests-integration" / "stored"
 
 def releases(package: str) -> pytest.MarkDecorator:
     """Run a test once for each release, with that release's folder as the argument `stored`."""
-    if not (folders := sorted(STORED.glob(f"{package}-*"))) and "PYTEST_VERSION" in os.environ:
+    folders = sorted(STORED.glob(f"{package}-*"))
+    if not folders and "PYTEST_VERSION" in os.environ:
         raise FileNotFoundError(f"{STORED} has no files of {package}.")
     return pytest.mark.parametrize("stored", folders, ids=lambda folder: folder.name)
 
 
 def new_folder(package: ModuleType) -> Path:
     """Create the folder for this release's files; those of a release are never written again."""
-    (folder := STORED / f"{package.__name__}-{package.__version__}").mkdir()
+    folder = STORED / f"{package.__name__}-{package.__version__}"
+    folder.mkdir()
     return Path(os.path.relpath(folder))  # Some formats record their path.
 
 

@@ -64,7 +64,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         """Keep quiet; `requests` has the log."""
 
     def _serve(self, file: Path, *, drop: bool) -> None:
-        features, data, status = self.web.features, file.read_bytes(), 200
+        features = self.web.features
+        data = file.read_bytes()
+        status = 200
         headers = {}
         if "etag" in features:
             headers["ETag"] = f'"{zlib.adler32(data)}"'
@@ -76,9 +78,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and "ranges" in features:
-            start, end = int(wanted[1]), min(int(wanted[2]) + 1, len(data))
+            start = int(wanted[1])
+            end = min(int(wanted[2]) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
-            data, status = data[start:end], 206 if start < end else 416
+            data = data[start:end]
+            status = 206 if start < end else 416
         if "length" in features:
             headers["Content-Length"] = str(len(data))
         self._reply(status, headers, data[: len(data) // 2] if drop else data)

@@ -90,7 +90,9 @@ class Environment:
     """
 
     def __init__(self, folder: Path, *shared: Path) -> None:
-        self.prefix, self.work, self.wheels = folder / "env", folder / "work", folder / "wheels"
+        self.prefix = folder / "env"
+        self.work = folder / "work"
+        self.wheels = folder / "wheels"
         venv.create(self.prefix, symlinks=os.name != "nt")
         self.work.mkdir()
         self.wheels.mkdir()

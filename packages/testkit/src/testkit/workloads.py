@@ -42,13 +42,15 @@ def copying(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
 
 def bare_writing(path: Path, tensors: Iterable[torch.Tensor], flags: int = 0) -> Callable[[], None]:
     """Return a job that writes and syncs the tensors' bytes, in 4 MiB blocks from three threads."""
-    flat, size = torch.cat([each.cpu().flatten().view(torch.uint8) for each in tensors]), 4 << 20
+    flat = torch.cat([each.cpu().flatten().view(torch.uint8) for each in tensors])
+    size = 4 << 20
     memory = mmap.mmap(-1, -(-len(flat) // mmap.PAGESIZE) * mmap.PAGESIZE, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     torch.frombuffer(data := memoryview(memory), dtype=torch.uint8)[: len(flat)] = flat
 
     def write() -> None:
-        fd, starts = os.open(path, os.O_WRONLY | os.O_CREAT | flags), range(0, len(data), size)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags)
+        starts = range(0, len(data), size)
         os.posix_fallocate(fd, 0, len(data))
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(lambda at: os.pwrite(fd, data[at : at + size], at), starts))

@@ -69,7 +69,8 @@ def _annotated(tensor: Any) -> object:
 
 
 def _per_channel(device: str) -> torch.Tensor:
-    scales, zeros = torch.tensor([0.1, 0.2, 0.3, 0.4]), torch.tensor([0, 1, 2, 3])
+    scales = torch.tensor([0.1, 0.2, 0.3, 0.4])
+    zeros = torch.tensor([0, 1, 2, 3])
     return torch.quantize_per_channel(_grid("cpu"), scales, zeros, 0, torch.quint8)
 
 

@@ -49,7 +49,8 @@ class BufferWatch:
 
     def warn_of_undone(self, module: torch.nn.Module) -> None:
         """Call it when training begins, as the module's own hooks may set a buffer until then."""
-        built, self._built = self._built, {}
+        built = self._built
+        self._built = {}
         live = dict(_buffers(module)) if built else {}
         if undone := [k for k, new in built.items() if k in live and self._is_undone(live[k], new)]:
             warnings.warn(
@@ -85,7 +86,8 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _sums(tensor: torch.Tensor) -> list[float]:
-    return [float((values := _flat(tensor)).sum()), float(values.square().sum())]
+    values = _flat(tensor)
+    return [float(values.sum()), float(values.square().sum())]
 
 
 def _numbers_in(value: Any) -> Iterator[float]:

@@ -72,7 +72,8 @@ class TuneReportCheckpointCallback(TuneCallback):
         path = PurePath(filename)
         if path.anchor or not path.parts or ".." in path.parts:
             raise ValueError(f"filename={filename!r} must be a path inside the checkpoint folder.")
-        if (checkpoint_every := whole_number("checkpoint_every", checkpoint_every)) < 1:
+        checkpoint_every = whole_number("checkpoint_every", checkpoint_every)
+        if checkpoint_every < 1:
             raise ValueError(f"checkpoint_every must be 1 or more, not {checkpoint_every}.")
         self._selection = Selection(metrics, stop_on_nan)
         self._filename = str(path)
@@ -107,7 +108,8 @@ class TuneReportCheckpointCallback(TuneCallback):
         return _from_fields(_Progress, vars(self)["_progress_fields"])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        run, reporters = current_run(), _reporters(trainer)
+        run = current_run()
+        reporters = _reporters(trainer)
         self._reporting_at = None
         if run is not None or self._was_sent_by_run:
             _reject_subprocess_strategy(trainer, run)
@@ -152,7 +154,8 @@ class TuneReportCheckpointCallback(TuneCallback):
         self._reporting_at = None
 
     def _handle(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.sanity_checking or (run := current_run()) is None:
+        run = None if trainer.sanity_checking else current_run()
+        if run is None:
             return
         # Either all ranks report or none does, so every rank decides from rank 0's metrics.
         local = {name: as_number(value) for name, value in trainer.callback_metrics.items()}
@@ -165,8 +168,10 @@ class TuneReportCheckpointCallback(TuneCallback):
             else:
                 run.report(metrics)
         if has_diverged and trainer.state.fn == "fit":
-            self._progress.has_diverged = trainer.should_stop = True
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            self._progress.has_diverged = True
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = None
+            trainer.fit_loop.epoch_loop.min_steps = None
 
     def _is_checkpoint_due(self, trainer: Any) -> bool:
         if not self._save_checkpoints or self._progress.reports % self._checkpoint_every:
@@ -178,7 +183,8 @@ class TuneReportCheckpointCallback(TuneCallback):
         return bool(trainer.state.fn == "fit" or has_new_weights)
 
     def _save_and_report(self, run: Run, trainer: Any, metrics: dict[str, float]) -> None:
-        if (resumer := _resumer(trainer)) is None:
+        resumer = _resumer(trainer)
+        if resumer is None:
             save_and_report(run, trainer, self._filename, metrics)
             return
         with resumer.reporting_at(self._reporting_at):

@@ -47,7 +47,8 @@ def _shared_folder(trainer: Any) -> Iterator[tuple[Path, Callable[[], object]]]:
 
 
 def _save(trainer: Any, path: Path) -> None:
-    strategy, plugin = trainer.strategy, trainer.strategy.checkpoint_io
+    strategy = trainer.strategy
+    plugin = trainer.strategy.checkpoint_io
     with contextlib.ExitStack() as undo:
         if type(plugin) in DEFAULT_PLUGINS:
             undo.callback(setattr, strategy, "checkpoint_io", plugin)

@@ -36,7 +36,8 @@ def _method_for(hook: str) -> Callable[..., None]:
     def method(self: TuneCallback, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         self._dispatch_hook(hook, trainer, pl_module)
 
-    method.__name__, method.__qualname__ = hook, f"TuneCallback.{hook}"
+    method.__name__ = hook
+    method.__qualname__ = f"TuneCallback.{hook}"
     return method
 
 

@@ -97,7 +97,8 @@ def finders(trainer: Any) -> Iterator[tuple[Any, str, list[str]]]:
 
 def get_attributes(trainer: Any, names: list[str]) -> dict[str, Any]:
     """Read from the module, its hyperparameters or its data module, as the finders do."""
-    parsing, module = _library_of(trainer).utilities.parsing, trainer.lightning_module
+    parsing = _library_of(trainer).utilities.parsing
+    module = trainer.lightning_module
     known = (name for name in names if parsing.lightning_hasattr(module, name))
     return {name: parsing.lightning_getattr(module, name) for name in known}
 
@@ -107,7 +108,8 @@ def set_attributes(trainer: Any, values: dict[str, Any]) -> None:
     for name, value in values.items():
         parsing.lightning_setattr(trainer.lightning_module, name, value)
     # As after a finder, the loaders are built again.
-    trainer.fit_loop._combined_loader = trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+    trainer.fit_loop._combined_loader = None
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
 
 
 def _library_of(trainer: Any) -> Any:
@@ -183,7 +185,8 @@ def remove_patches_of(*owners: object) -> None:
 def _enter_first_epoch(fit: Any, epochs: dict[str, Any], begin: Callable[[], None]) -> None:
     """Resume the checkpoint's epoch. If its last batch has run, finish it and begin the next."""
     fit.epoch_progress.load_state_dict(epochs)
-    counts, loop = fit.epoch_progress.total, fit.epoch_loop
+    counts = fit.epoch_progress.total
+    loop = fit.epoch_loop
     if counts.started > counts.processed and not _is_after_last_batch(fit):
         begin()
         fit._restarting = False  # Otherwise this epoch's end skips the plateau schedulers.
@@ -205,7 +208,8 @@ def _enter_first_epoch(fit: Any, epochs: dict[str, Any], begin: Callable[[], Non
 
 
 def _finish_last_batch(loop: Any, fetcher: Any) -> None:
-    batches, checks = loop.batch_progress, loop.val_loop.batch_progress
+    batches = loop.batch_progress
+    checks = loop.val_loop.batch_progress
     if batches.current.completed < batches.current.processed:
         batches.increment_completed()
     elif checks.is_last_batch and checks.current.completed == checks.current.ready:
@@ -217,7 +221,8 @@ def _finish_last_batch(loop: Any, fetcher: Any) -> None:
 
 def _is_after_last_batch(fit: Any) -> bool:
     """Tell whether the epoch has run its last batch, but has not ended yet."""
-    epochs, batches = fit.epoch_progress.total, fit.epoch_loop.batch_progress.current
+    epochs = fit.epoch_progress.total
+    batches = fit.epoch_loop.batch_progress.current
     return bool(
         epochs.started > epochs.processed
         and batches.ready == batches.processed
@@ -232,8 +237,11 @@ class _OneShotPatch:
     """
 
     def __init__(self, owner: object, name: str, replacement: Callable[..., None]) -> None:
-        self._owner, self._name, self._replacement = owner, name, replacement
-        self._below, self._method = vars(owner).get(name), getattr(owner, name)
+        self._owner = owner
+        self._name = name
+        self._replacement = replacement
+        self._below = vars(owner).get(name)
+        self._method = getattr(owner, name)
         self._is_spent = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:

@@ -37,7 +37,8 @@ class Selection:
         self._offered: set[str] = set()  # All the metrics seen in this fit, whatever their value.
 
     def reset(self) -> None:
-        self._found, self._offered = set(), set()
+        self._found = set()
+        self._offered = set()
 
     def select(self, values: MetricValues) -> dict[str, float]:
         """Return what to report, by Tune's names. Warns once for each metric that is left out."""

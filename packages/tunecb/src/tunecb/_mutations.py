@@ -55,13 +55,17 @@ class _Mutation:
     """Applies the new settings to one optimizer and its schedulers."""
 
     def __init__(self, trainer: Any, optimizer: Any, old: Record, new: Record) -> None:
-        self._trainer, self._optimizer, self._old, self._new = trainer, optimizer, old, new
+        self._trainer = trainer
+        self._optimizer = optimizer
+        self._old = old
+        self._new = new
         self._configs = configs_of(optimizer, trainer)[: len(new["schedulers"])]
         self._schedulers = [config.scheduler for config in self._configs]
         self._has_same_code = old["code"] == new["code"]
 
     def apply(self, epoch_lengths: EpochLengths, skipped_keys: Collection[str]) -> None:
-        restored, steps = groups_of(self._optimizer), self._steps_taken()
+        restored = groups_of(self._optimizer)
+        steps = self._steps_taken()
         before = self._replay(self._old, steps) if self._has_same_code else restored
         after = self._replay(self._new, self._rescale_steps(steps, epoch_lengths))
         for index in set(range(len(self._schedulers))) - steps.keys():
@@ -138,7 +142,8 @@ class _Mutation:
         # The rate is None in optimizers that choose their own.
         if actual is None or not before or after is None:
             return actual if before == after else after
-        scale = new_scale = float(actual) / float(before)
+        scale = float(actual) / float(before)
+        new_scale = scale
         for index, scheduler in enumerate(self._schedulers):
             if isinstance(scheduler, ReduceLROnPlateau) and self._has_same_code and after:
                 factor = self._old["schedulers"][index]["factor"]

@@ -94,7 +94,8 @@ class Run:
     def wait_for_uploads(self) -> None:
         """Wait until at most one upload is left, so that slow storage can't fill the local disk."""
         while len(self._uploads) > 1:
-            oldest, newest = self._uploads.pop(0), str(self._uploads[-1])
+            oldest = self._uploads.pop(0)
+            newest = str(self._uploads[-1])
             # Train's local mode uploads and deletes nothing: the folder itself is the checkpoint.
             while oldest.exists() and self._latest_path() != newest:
                 time.sleep(0.01)
@@ -123,7 +124,8 @@ def current_run() -> Run | None:
     """Return the run that this thread belongs to, or None outside Tune and Ray Train."""
     session = sessions.get_session()
     if getattr(_this_thread, "run", None) is None or _this_thread.session is not session:
-        _this_thread.run, _this_thread.session = _find_run(session), session
+        _this_thread.run = _find_run(session)
+        _this_thread.session = session
     run: Run | None = _this_thread.run
     return run
 

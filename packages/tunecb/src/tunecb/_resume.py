@@ -68,7 +68,8 @@ class Resumer(_lightning_compat.CallbackBase):
     @contextlib.contextmanager
     def reporting_at(self, hook: str | None) -> Iterator[None]:
         """Record `hook` as the reporting hook in any checkpoint that is saved inside the block."""
-        self._hook, self.has_unsaved_training = hook, False
+        self._hook = hook
+        self.has_unsaved_training = False
         try:
             yield
         finally:
@@ -96,7 +97,8 @@ class Resumer(_lightning_compat.CallbackBase):
         is_late = self._fresh is not None and not trainer.strategy.restore_checkpoint_after_setup
         if trainer.state.fn != "fit" or is_late:
             return
-        if (saved := checkpoint.get(_KEY)) is None:
+        saved = checkpoint.get(_KEY)
+        if saved is None:
             self._buffers.after_restore(trainer, checkpoint, None)
             if self._is_own_choice:
                 warnings.warn(
@@ -107,7 +109,9 @@ class Resumer(_lightning_compat.CallbackBase):
             return
         if saved["version"] > _VERSION:
             raise ValueError(f"A newer tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
-        self._saved, self._found = saved, saved.get("found", {})  # 0.1.0 saved neither of these.
+        # 0.1.0 saved neither of these.
+        self._saved = saved
+        self._found = saved.get("found", {})
         self._buffers.after_restore(trainer, checkpoint, saved.get("constant_buffers"))
         if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
             self._continue(trainer)
@@ -185,7 +189,8 @@ class Resumer(_lightning_compat.CallbackBase):
             yield str(paths[0])
 
     def _continue(self, trainer: Any) -> None:
-        saved, fresh = self._saved, self._fresh
+        saved = self._saved
+        fresh = self._fresh
         assert saved is not None
         assert fresh is not None
 

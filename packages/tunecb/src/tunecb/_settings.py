@@ -40,7 +40,9 @@ def convert_numpy(trainer: Any) -> None:
         for group, values in zip(optimizer.param_groups, groups_of(optimizer), strict=True):
             group.update(without_numpy(values))
     for config in trainer.lr_scheduler_configs:
-        if (plain := without_numpy(state := config.scheduler.state_dict())) is not state:
+        state = config.scheduler.state_dict()
+        plain = without_numpy(state)
+        if plain is not state:
             config.scheduler.load_state_dict(plain)
 
 

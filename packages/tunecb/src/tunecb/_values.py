@@ -10,7 +10,8 @@ def whole_number(name: str, value: Any) -> int:
     """Accept an integer, or a float or a string that is one, such as "1e2"."""
     if not isinstance(value, bool):
         with contextlib.suppress(TypeError, ValueError):
-            if (number := float(value)).is_integer():
+            number = float(value)
+            if number.is_integer():
                 return int(number)
     raise TypeError(f"{name} must be an integer, not {value!r}.")
 
@@ -24,7 +25,8 @@ def flag(name: str, value: Any) -> bool:
 
 def without_numpy(value: Any) -> Any:
     """Replace the NumPy scalars, which `weights_only=True` refuses. Copy only what has one."""
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic):
         return value.item()
     if type(value) in (list, tuple):
         items = [without_numpy(each) for each in value]
@@ -36,7 +38,8 @@ def without_numpy(value: Any) -> Any:
     pairs = [(without_numpy(key), without_numpy(item)) for key, item in value.items()]
     if all(a is c and b is d for (a, b), (c, d) in zip(pairs, value.items(), strict=True)):
         return value
-    (result := copy.copy(value)).clear()  # The copy keeps its class and attributes.
+    result = copy.copy(value)
+    result.clear()  # The copy keeps its class and attributes.
     for key, item in pairs:
         result[key] = item
     return result

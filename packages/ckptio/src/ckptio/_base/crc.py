@@ -37,6 +37,8 @@ combine: Callable[[int, int, int], int]
 try:
     from isal import isal_zlib
 
-    crc32, combine = isal_zlib.crc32, isal_zlib.crc32_combine
+    crc32 = isal_zlib.crc32
+    combine = isal_zlib.crc32_combine
 except ImportError:
-    crc32, combine = zlib.crc32, portable_combine
+    crc32 = zlib.crc32
+    combine = portable_combine

@@ -20,7 +20,9 @@ libc = (
     ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 2**32 else None
 )
 if libc:
-    _pointer, _size, _int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    _pointer = ctypes.c_void_p
+    _size = ctypes.c_size_t
+    _int = ctypes.c_int
     libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = _pointer, _size, _int, _int, _int, ctypes.c_int64
     libc.mremap.argtypes = _pointer, _size, _size, _int, _pointer
@@ -90,7 +92,8 @@ class Mapping:
         flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0)
         self.address = _checked(libc.mmap(None, size, protection, flags, fd, offset))
         self.size = size
-        self._libc, self._unmap = libc, weakref.finalize(self, libc.munmap, self.address, size)
+        self._libc = libc
+        self._unmap = weakref.finalize(self, libc.munmap, self.address, size)
         self._unmap.atexit = False
 
     def cached_share(self, offset: int, size: int) -> float:
@@ -110,5 +113,6 @@ class Mapping:
 
 def _checked(address: int) -> int:
     if address == -1:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return address

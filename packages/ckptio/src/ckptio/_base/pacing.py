@@ -14,7 +14,9 @@ class Poll:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._calls_left, self._calls, self._polled_at = 0, 0, time.monotonic()
+        self._calls_left = 0
+        self._calls = 0
+        self._polled_at = time.monotonic()
 
     def any(self, read: Callable[[], tuple[bool, bool]]) -> tuple[bool, ...] | None:
         """Return which flags are set on any rank, or None if this call is between two polls."""
@@ -29,5 +31,6 @@ class Poll:
         *flags, self._calls = self._ranks.add_up(
             [*map(int, read()), 0 if self._ranks.rank else calls]
         )
-        self._calls_left, self._polled_at = self._calls, now
+        self._calls_left = self._calls
+        self._polled_at = now
         return tuple(map(bool, flags))

@@ -41,7 +41,8 @@ class Ranks:
                 "process_group must be a group that this process is in, such as "
                 f"torch.distributed.group.WORLD; got {group!r}."
             )
-        self.has_group, self._timeout = group is not None, timeout
+        self.has_group = group is not None
+        self._timeout = timeout
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self._store = torch_compat.store_of(group) if self.size > 1 else None
@@ -104,7 +105,9 @@ class Ranks:
     def in_background(self) -> "Ranks":
         """The same ranks with a group of their own, for a job queue. All ask for it together."""
         other = Ranks(None, _BACKGROUND_TIMEOUT)
-        other.rank, other.size, other._store = self.rank, self.size, self._store
+        other.rank = self.rank
+        other.size = self.size
+        other._store = self._store
         other.any(False)  # Connect now, so that the groups are made in the same order on all ranks.
         return other
 

@@ -14,7 +14,8 @@ class StopFlag:
         wanted = catchable(numbers)
         if wanted and threading.current_thread() is not threading.main_thread():
             raise ValueError("stop_signals needs the main thread, where Python handles signals.")
-        self.is_set, self.is_listening = False, bool(wanted)
+        self.is_set = False
+        self.is_listening = bool(wanted)
         self._pid = os.getpid()
         self._replaced: dict[int, Any] = {n: signal.signal(n, self._handle) for n in wanted}
 

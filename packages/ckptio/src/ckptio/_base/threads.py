@@ -41,7 +41,8 @@ class Task(Generic[_T]):
 
     def __init__(self, call: Callable[[], _T]) -> None:
         self._call = [call]
-        self._claim, self._unfinished = threading.Lock(), threading.Lock()
+        self._claim = threading.Lock()
+        self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def run(self) -> bool:
@@ -96,7 +97,8 @@ class ThreadPool:
     """Up to `size` threads. They end with the `with` block, so none is left over in a fork."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._is_open = size, True
+        self._size = size
+        self._is_open = True
         self._tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
         self._workers: list[Task[None]] = []
 
@@ -114,9 +116,11 @@ class ThreadPool:
             worker.result()
 
     def submit(self, function: Callable[..., _T], *args: object) -> Task[_T]:
-        self._tasks.put(task := Task(functools.partial(function, *args)))
+        task = Task(functools.partial(function, *args))
+        self._tasks.put(task)
         if len(self._workers) < self._size:
-            self._workers.append(worker := Task(self._work))
+            worker = Task(self._work)
+            self._workers.append(worker)
             start_thread(worker.run, daemon=True)
         return task
 

@@ -98,7 +98,8 @@ def rebuilding_tensors(map_location: object, *, weights_only: bool) -> Iterator[
     """
     state = _torch.serialization._serialization_tls
     mapping = _DeviceMap(map_location) if callable(map_location) else map_location
-    outer, state.map_location = state.map_location, mapping
+    outer = state.map_location
+    state.map_location = mapping
     try:
         yield
     finally:

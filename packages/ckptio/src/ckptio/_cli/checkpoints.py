@@ -19,12 +19,14 @@ def checkpoint_at(store: Store) -> StateLayout | None:
     """Return the file or the sharded step at `store`, or None for any other folder."""
     if store.kind() != "directory":
         return FileLayout(store)
-    return sharded if (sharded := ShardedLayout(store)).is_committed() else None
+    sharded = ShardedLayout(store)
+    return sharded if sharded.is_committed() else None
 
 
 def choose(path: str, step: int | None) -> StateLayout:
     """Return the checkpoint at `path`, or from a run's folder `step` or else the newest."""
-    if found := checkpoint_at(store := locate(path, absolute=False)):
+    store = locate(path, absolute=False)
+    if found := checkpoint_at(store):
         if step is not None:
             raise ValueError(f"--step needs a run's folder, and {store} is not one.")
         return found

@@ -43,25 +43,29 @@ class Contents:
 @contextlib.contextmanager
 def contents_of(source: Source) -> Iterator[Contents]:
     with contextlib.ExitStack() as stack:
-        kind, frozen = identify(source), None
+        kind = identify(source)
+        frozen = None
         if kind is Format.LEGACY_TAR:
             problem = "is in torch's first format, a tar archive, which only torch.load can open."
             raise unreadable(source.name, problem)
         if kind is Format.ZIP:
             reader = stack.enter_context(open_archive(source))
-            pickled, frozen = read_pickle(reader), FrozenIndex.read(reader)
+            pickled = read_pickle(reader)
+            frozen = FrozenIndex.read(reader)
             read = functools.partial(_read_record, reader, swapped=is_swapped(reader))
         else:
             describe = legacy.read_pickle if kind is Format.LEGACY else safetensors.as_pickle
             pickled, starts = describe(source)
             read = functools.partial(_read_range, source, starts)
-        tree, protocol = stand_ins(source.name, pickled), inert.protocol_of(pickled)
+        tree = stand_ins(source.name, pickled)
+        protocol = inert.protocol_of(pickled)
         del pickled  # It may be large.
         yield Contents(source.name, tree, protocol, read, frozen)
 
 
 def _read_record(reader: Reader, ref: StorageRef, *, swapped: bool) -> torch.UntypedStorage:
-    reader.expect([record := find_record(reader, ref.claim)])
+    record = find_record(reader, ref.claim)
+    reader.expect([record])
     storage = read_storage(reader, record)
     if swapped:
         storage.byteswap(ref.claim.dtype)
@@ -69,7 +73,8 @@ def _read_record(reader: Reader, ref: StorageRef, *, swapped: bool) -> torch.Unt
 
 
 def _read_range(source: Source, starts: dict[str, int], ref: StorageRef) -> torch.UntypedStorage:
-    start, size = starts[ref.claim.key], ref.claim.nbytes
+    start = starts[ref.claim.key]
+    size = ref.claim.nbytes
     storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
     source.expect([(start, start + size)])
     source.read_into(memory.view_of(storage, size), start)

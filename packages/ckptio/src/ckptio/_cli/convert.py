@@ -83,7 +83,8 @@ def parse_key(text: str, tree: Any) -> KeyPath:
         available = children(tree)
         by_text = {str(key): key for key in available}
         count = next((n for n in range(len(steps), 1, -1) if "/".join(steps[:n]) in by_text), 1)
-        step, steps = "/".join(steps[:count]), steps[count:]
+        step = "/".join(steps[:count])
+        steps = steps[count:]
         path.append(by_text.get(step, step))
         tree = available.get(path[-1])
     return tuple(path)

@@ -47,7 +47,8 @@ def _measure(first: torch.Tensor, second: torch.Tensor) -> tuple[int, float | No
     """Count the elements that differ, in their bits if the dtypes agree; give the largest gap."""
     if not first.numel():
         return 0, None
-    count, gaps = 0, []
+    count = 0
+    gaps = []
     pieces = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in (first, second))
     for ours, theirs in zip(*pieces, strict=True):
         gap = _gap(ours, theirs)

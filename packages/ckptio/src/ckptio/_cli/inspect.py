@@ -29,7 +29,8 @@ def show(
     for node in shown:
         key = node.path[-1] if node.path else contents.name
         size = f"  {size_text(node.tensor.nbytes)}" if node.tensor else ""
-        if (inside := _total(hidden.get(node.path, [])))[0]:
+        inside = _total(hidden.get(node.path, []))
+        if inside[0]:
             size = f"  {_total_text(*inside)}"
         say(f"{'  ' * len(node.path)}{key}: {describe(node)}{size}")
     if metrics:

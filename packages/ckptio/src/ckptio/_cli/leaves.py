@@ -66,14 +66,16 @@ def walk(tree: Any) -> Iterator[Node]:
         elif id(value) in entered:
             yield Node(path, f"the same as {entered[id(value)][0].name or 'the whole'}")
         else:
-            entered[id(value)] = (node := Node(path, _label(value), is_container=True)), value
+            node = Node(path, _label(value), is_container=True)
+            entered[id(value)] = node, value
             yield node
             stack += [((*path, _key(key)), part) for key, part in reversed(parts.items())]
 
 
 def as_dense(value: Any) -> Dense | None:
     if isinstance(value, StorageRef):  # The integers of a quantized tensor, most often.
-        dtype, numel = value.claim.dtype, value.claim.numel
+        dtype = value.claim.dtype
+        numel = value.claim.numel
         is_quantized = str(dtype).startswith("torch.q")
         return (
             Dense(value, torch.uint8, (value.claim.nbytes,))
@@ -82,7 +84,8 @@ def as_dense(value: Any) -> Dense | None:
         )
     if not isinstance(value, Call) or not isinstance(value.function, Global):
         return None
-    function, args = repr(value.function), value.args
+    function = repr(value.function)
+    args = value.args
     try:
         if function in _PARAMETERS:
             return as_dense(args[0])

@@ -19,7 +19,8 @@ _HEADINGS = "step", "age", "size", "kept as", "metrics"
 
 def show(path: str, *, in_json: bool) -> None:
     folder = RunFolder(locate(path, absolute=False), MANAGER)
-    if (kind := folder.store.kind()) != "directory":
+    kind = folder.store.kind()
+    if kind != "directory":
         fact = "is a file. Name a run's folder, or use inspect" if kind else "does not exist"
         raise FileNotFoundError(f"{folder.store} {fact}.")
     steps = folder.steps()
@@ -86,7 +87,8 @@ def _row(
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     nan = f"(NaN in {', '.join(row['nan_in'])})" if row["nan_in"] else ""
     age = "?" if row["modified"] is None else _age_text(time.time() - row["modified"])
-    kept, notes = ", ".join(row["kept_as"]), f"{metrics_text(row['metrics'])} {nan}".strip()
+    kept = ", ".join(row["kept_as"])
+    notes = f"{metrics_text(row['metrics'])} {nan}".strip()
     return str(row["step"]), age, size_text(row["nbytes"]), kept, notes
 
 

@@ -6,7 +6,10 @@ from typing import Any
 
 from ckptio._base.errors import printable
 
-FINE, FOUND, TROUBLE = 0, 1, 2  # The exit statuses.
+# The exit statuses.
+FINE = 0
+FOUND = 1
+TROUBLE = 2
 EXPECTED_ERRORS = (OSError, ValueError, KeyError, RuntimeError, ImportError)
 
 

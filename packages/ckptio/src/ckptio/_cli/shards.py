@@ -27,14 +27,16 @@ _META_TENSOR = "torch._utils._rebuild_meta_tensor_no_storage"
 @contextlib.contextmanager
 def open_contents(step: ShardedLayout) -> Iterator[Contents]:
     with step.open() as (source, items), contents_of(source) as skeleton:
-        name, chunks = str(step.store), collections.defaultdict(list)
+        name = str(step.store)
+        chunks = collections.defaultdict(list)
         for item in items:
             chunks[item.name].append(item)
         metas: dict[StorageRef, torch.Tensor] = {}
 
         def fill(node: Any, path: KeyPath) -> Any:
             if isinstance(node, Call) and repr(node.function) == _META_TENSOR:
-                dtype, shape = getattr(torch, node.args[0].name), tuple(node.args[1])
+                dtype = getattr(torch, node.args[0].name)
+                shape = tuple(node.args[1])
                 meta = torch.empty(shape, dtype=dtype, device="meta")
                 tensor = _stand_in(meta, tensor_name(path), name)
                 metas[tensor.args[0]] = meta
@@ -57,10 +59,13 @@ def open_contents(step: ShardedLayout) -> Iterator[Contents]:
 def _stand_in(meta: torch.Tensor, key: str, file: str) -> Call:
     """Return what torch would pickle for a contiguous tensor of that shape and dtype."""
     if storage_class := torch_compat.STORAGE_CLASSES.get(meta.dtype):
-        version, kind = "v2", global_named("torch", storage_class.__name__)
-        claim, rest = Claim(key, meta.dtype, meta.numel()), []
+        version = "v2"
+        kind = global_named("torch", storage_class.__name__)
+        claim = Claim(key, meta.dtype, meta.numel())
+        rest = []
     else:
-        version, kind = "v3", global_named("torch.storage", "UntypedStorage")
+        version = "v3"
+        kind = global_named("torch.storage", "UntypedStorage")
         claim = Claim(key, torch.uint8, meta.numel() * meta.element_size())
         rest = [global_named("torch", str(meta.dtype).removeprefix("torch."))]
     storage = StorageRef(("storage", kind, key, "cpu", claim.numel), claim, file)
@@ -75,7 +80,8 @@ def _assemble(step: ShardedLayout, meta: torch.Tensor, items: list[Item]) -> tor
     whole = torch.empty_like(meta, device="cpu")
     for item, source in step.read_items(items):
         with contents_of(source) as contents:
-            if (chunk := as_dense(contents.tree)) is None:
+            chunk = as_dense(contents.tree)
+            if chunk is None:
                 raise ValueError(
                     f"{item.name} in {step.store} is no dense tensor, so its shards can't be "
                     "joined. Leave it out with --keys."

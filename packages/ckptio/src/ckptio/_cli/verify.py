@@ -20,7 +20,8 @@ _HIDDEN = (".", STAGING, STALE)
 
 def check(path: str) -> int:
     """Print a line for each checkpoint, and return the exit status."""
-    store, status = locate(path, absolute=False), FINE
+    store = locate(path, absolute=False)
+    status = FINE
     single = _with_manifest(store) or checkpoint_at(store)
     found = [single] if single else list(_below(store, set()))
     if not found:

@@ -21,7 +21,8 @@ from ckptio._storage.streams import reading
 
 _PICKLES = 5
 _COUNT_BYTES = 8
-_FIRST_BYTES, _CHUNK_BYTES = 512, 4 << 20
+_FIRST_BYTES = 512
+_CHUNK_BYTES = 4 << 20
 
 
 class Measures(NamedTuple):
@@ -47,14 +48,17 @@ def load_tar(source: Source, map_location: MapLocation, *, weights_only: bool) -
 
 def measure(source: Source) -> Measures:
     """Check, without running the file, that it holds every byte that its pickles claim."""
-    file, pickles = reading(_growing_chunks(source)), []
+    file = reading(_growing_chunks(source))
+    pickles = []
     sizes: dict[str, int] = {}
     try:
         for _ in range(_PICKLES):
-            start, found = file.tell(), scan(file, source.size)
+            start = file.tell()
+            found = scan(file, source.size)
             sizes |= {claim.key: claim.nbytes for claim in found.claims}
             pickles.append((range(start, file.tell()), found))
-        starts, end = {}, file.tell()
+        starts = {}
+        end = file.tell()
         (pickled, found), (keys, _) = pickles[-2:]
         for key in take_apart(source.read(keys.start, len(keys))):
             starts[key] = end + _COUNT_BYTES

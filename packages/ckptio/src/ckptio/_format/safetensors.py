@@ -67,7 +67,8 @@ def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
     The library can't do this from a header alone, as it must be for a file behind a URL.
     """
     data_start = _LENGTH_BYTES + int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
-    tree, starts = {}, {}
+    tree = {}
+    starts = {}
     try:
         if data_start > min(source.size, _MAX_HEADER_BYTES):
             raise ValueError("the header is too large")
@@ -101,11 +102,13 @@ def capture(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None) -
     if not all(_is_dense(each) and each.dtype in codes for each in tensors.values()):
         return None
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    blobs, end = list[Blob](), 0
+    blobs: list[Blob] = []
+    end = 0
     # The widest dtypes come first, so that every tensor is aligned.
     for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
         tensor = tensors[name].detach().resolve_conj().contiguous()
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         shape = list(tensor.shape)
         header[name] = {"dtype": codes[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
         storage = (tensor.clone() if tensor.storage_offset() else tensor).untyped_storage()

@@ -71,7 +71,8 @@ class JobQueue:
         return next((job.exception() for job in failed), None)
 
     def raise_error(self) -> None:
-        if (error := self.take_error()) is not None:
+        error = self.take_error()
+        if error is not None:
             raise error
 
 
@@ -91,9 +92,12 @@ class Job(concurrent.futures.Future[None]):
     ) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()  # Later jobs rely on it, so it can't be cancelled.
-        self.queue, self.has_snapshot = queue, has_snapshot
-        self.name, self.identity = str(file), file.identity()
-        self._is_started = self._is_awaited = False
+        self.queue = queue
+        self.has_snapshot = has_snapshot
+        self.name = str(file)
+        self.identity = file.identity()
+        self._is_started = False
+        self._is_awaited = False
         self._task = Task(functools.partial(self._work_in_turn, work, delay_while))
 
     @property
@@ -121,7 +125,8 @@ class Job(concurrent.futures.Future[None]):
         return self._task.error
 
     def result(self, timeout: float | None = None) -> None:
-        if (error := self.exception(timeout)) is not None:
+        error = self.exception(timeout)
+        if error is not None:
             raise error
 
     def _work_in_turn(self, work: Callable[[], None], delay_while: Callable[[], bool]) -> None:
@@ -138,7 +143,8 @@ class Job(concurrent.futures.Future[None]):
         if not self._task.run():
             return
         # Waiters are free by now, so what follows may take locks and run the user's callbacks.
-        if (error := self._task.error) is None:
+        error = self._task.error
+        if error is None:
             _jobs.pop(self, None)
             self.set_result(None)
         else:
@@ -181,7 +187,8 @@ def _finish_jobs() -> None:
 def _log_unreported_errors() -> None:
     _finish_jobs()
     for job in list(_jobs):
-        if (error := job.exception()) is not None:
+        error = job.exception()
+        if error is not None:
             _logger.error("Exiting, and %s was not written or removed.", job.name, exc_info=error)
 
 

@@ -101,7 +101,8 @@ def load_source(
     keys: list[KeyPath] | None = None,
     progress: Progress = SILENT,
 ) -> Any:
-    if (kind := identify(source)) is Format.SAFETENSORS:
+    kind = identify(source)
+    if kind is Format.SAFETENSORS:
         return safetensors.load(source, map_location, keys)
     if kind is not Format.ZIP or torch_compat.loads_no_data():
         obj = _LOAD_BY_TORCH[kind](source, map_location, weights_only=weights_only)

@@ -79,7 +79,8 @@ def save_async(
     """
     if torch_compat.skips_data():  # That mode belongs to this thread, and leaves little to write.
         save(obj, path, durable=durable, storage_options=storage_options)
-        (done := concurrent.futures.Future[None]()).set_result(None)
+        done = concurrent.futures.Future[None]()
+        done.set_result(None)
         return done
     file = locate_file(path, storage_options, "write")
     write = ArchiveWriter(file, durable=durable, progress=False if progress is None else progress)
@@ -97,7 +98,9 @@ class ArchiveWriter:
     """Writes a capture to `file` as a torch file, with any `extras` as further records."""
 
     def __init__(self, file: File, *, durable: bool = True, progress: ProgressOption = False):
-        self._file, self._durable, self._progress = file, durable, Progress(progress, file)
+        self._file = file
+        self._durable = durable
+        self._progress = Progress(progress, file)
 
     def __call__(self, captured: Capture, extras: Mapping[str, bytes] | None = None) -> None:
         archive = Archive(captured, extras or {})

@@ -50,10 +50,12 @@ class Snapshot:
         layouts = [writer.blob_offsets(each) for each in captures]
         blobs = [blob for each in captures for blob in each.blobs]
         devices = {blob.storage.device for blob in blobs if isinstance(blob, DeviceBytes)}
-        self._pool, self._buffer = pool, pool.take(sum(end for _, end in layouts), devices)
+        self._pool = pool
+        self._buffer = pool.take(sum(end for _, end in layouts), devices)
         self._postponed: list[tuple[Blob, int]] = []
         self.captures: list[Capture] = []
-        view, base = self._buffer.view, 0
+        view = self._buffer.view
+        base = 0
         for device in devices:
             memory.synchronize(device)
         try:
@@ -61,7 +63,8 @@ class Snapshot:
                 copies: list[Blob] = []
                 for blob, offset in zip(capture.blobs, offsets, strict=True):
                     start = base + offset
-                    copies.append(target := view[start : start + blob.nbytes])
+                    target = view[start : start + blob.nbytes]
+                    copies.append(target)
                     if isinstance(blob, memoryview) and blob.nbytes <= _SMALL_BYTES:
                         target[:] = blob
                     elif postponed and memory.storage_address(blob) in postponed:
@@ -76,7 +79,8 @@ class Snapshot:
 
     def copy_postponed(self) -> None:
         """Copy the rest beside training: on this thread alone, and on a side stream of each GPU."""
-        postponed, self._postponed = self._postponed, []
+        postponed = self._postponed
+        self._postponed = []
         devices = {blob.storage.device for blob, _ in postponed if isinstance(blob, DeviceBytes)}
         with contextlib.ExitStack() as stack:
             for device in devices:
@@ -109,7 +113,8 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        self.lock, self.is_copying = threading.RLock(), False
+        self.lock = threading.RLock()
+        self.is_copying = False
         self._idle: list[Buffer] = []
 
     def snapshot(self, captures: Sequence[Capture], postponed: Collection[int] = ()) -> Snapshot:

@@ -11,7 +11,8 @@ from ckptio._storage.local import LocalStore
 from ckptio._storage.source import FileSource
 from ckptio._storage.store import File, Write
 
-_FORCE, _FORCE_NOT = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+_FORCE = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+_FORCE_NOT = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
 
 def is_restricted(weights_only: bool | None) -> bool:

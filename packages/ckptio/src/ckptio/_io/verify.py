@@ -56,7 +56,8 @@ def verify_file(file: File) -> Verification:
 
 
 def verify_source(source: Source) -> Verification:
-    if (kind := identify(source)) is not Format.ZIP:
+    kind = identify(source)
+    if kind is not Format.ZIP:
         count = _COUNT_UNCHECKED[kind](source)
         return Verification(records=count, unchecked=count)
     with open_archive(source) as reader:

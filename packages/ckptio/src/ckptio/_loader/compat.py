@@ -21,7 +21,8 @@ def set_worker_info(**fields: object) -> None:
     A dataset must find itself there, not our wrapper, and a seed that does not depend on which
     worker loads the batch.
     """
-    if (info := get_worker_info()) is not None:
+    info = get_worker_info()
+    if info is not None:
         for name, value in fields.items():
             object.__setattr__(info, name, value)
 
@@ -34,7 +35,8 @@ def portable_error(worker: int) -> Any:
 
 @contextlib.contextmanager
 def no_timeout(iterator: Any) -> Iterator[None]:
-    timeout, iterator._timeout = iterator._timeout, 0
+    timeout = iterator._timeout
+    iterator._timeout = 0
     try:
         yield
     finally:

@@ -56,7 +56,8 @@ class Direct(Source):
 
     def load(self, state: Record) -> None:
         super().load(state)
-        self.kept, self.workers = state.get("kept"), None
+        self.kept = state.get("kept")
+        self.workers = None
 
     def has_workers_of(self, record: Record) -> bool:
         return bool(record.get("workers") == self.loader.num_workers)
@@ -114,7 +115,8 @@ class Direct(Source):
     def _epoch_takers(self) -> list[Any]:
         if not self.calls_set_epoch:
             return []
-        sampler, dataset = layout.index_sampler(self.loader), self.loader.dataset
+        sampler = layout.index_sampler(self.loader)
+        dataset = self.loader.dataset
         return [*layout.epoch_takers(sampler, skip=dataset), *layout.epoch_takers(dataset)]
 
     def _loading_parts(self) -> tuple[object, ...]:
@@ -133,7 +135,8 @@ class DirectLoop(Loop):
 
     def __init__(self, source: Direct, record: Record, *, is_resumed: bool) -> None:
         super().__init__(record)
-        self._source, self._is_resumed = source, is_resumed
+        self._source = source
+        self._is_resumed = is_resumed
         self.workers = source.loader.num_workers
         self.turns = self.workers or 1
         self._signals = handled_signals() if self.workers else frozenset()
@@ -144,7 +147,8 @@ class DirectLoop(Loop):
         self.draws_seed = not is_resumed and source.kept is None
         self.has_same_workers = source.has_workers_of(record)
         if self.has_same_workers:
-            self.start, self.readers = record["start"], list(record["readers"])
+            self.start = record["start"]
+            self.readers = list(record["readers"])
         elif not is_resumed and source.kept and len(source.kept["memories"]) == self.workers:
             self.start = source.kept["start"]
             self.readers = [{"memory": memory} for memory in source.kept["memories"]]
@@ -217,7 +221,9 @@ class _Feed:
 
     def __init__(self, opening: list[Task], tasks: Iterator[Task], closing: list[Task]) -> None:
         self.is_stopped = False
-        self._opening, self._tasks, self._closing = opening, tasks, closing
+        self._opening = opening
+        self._tasks = tasks
+        self._closing = closing
 
     def __iter__(self) -> Iterator[Task]:
         yield from self._opening

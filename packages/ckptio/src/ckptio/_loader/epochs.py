@@ -24,7 +24,8 @@ class Epochs:
         # What `training` gave at a restore, until a loop begins.
         self._restored_at: int | None = None
         # Whether the run looks at batches as it goes, so that a resumed run's look is one of those.
-        self._keeps_looking = self._has_just_looked = False
+        self._keeps_looking = False
+        self._has_just_looked = False
 
     @property
     def epoch(self) -> int:
@@ -80,7 +81,9 @@ class Epochs:
         waiting = self._waiting()
         before = self.state() if self._undoes_look() else None
         begun = waiting[0] if waiting else self._start()
-        begun.is_held, begun.began, begun.before = True, Clock.now, before
+        begun.is_held = True
+        begun.began = Clock.now
+        begun.before = before
         self._restored_at = None
         return begun
 
@@ -107,7 +110,8 @@ class Epochs:
                 raise
         else:
             one.taken += 1
-            Clock.now, Clock.ended = Clock.now + 1, None
+            Clock.now = Clock.now + 1
+            Clock.ended = None
             return batch
         self._roll_over(one)
         return self.fetch(one, caller)
@@ -152,7 +156,8 @@ class Epochs:
             if each.is_dropped:
                 self._remove(each)
         self._next_epoch = epoch
-        self._passes.append(started := Pass(loop=self.source.start(epoch)))
+        started = Pass(loop=self.source.start(epoch))
+        self._passes.append(started)
         return started
 
     def _make_ready(self, one: Pass) -> None:
@@ -213,7 +218,8 @@ class Epochs:
         """Let a look at a restored epoch that has no batch left see the next epoch's first."""
         self._finish(one)
         one.loop = self.source.start(one.number("epoch") + 1)
-        one.saved, one.is_finished = None, False
+        one.saved = None
+        one.is_finished = False
 
     def _finish(self, one: Pass) -> None:
         if not one.is_finished:

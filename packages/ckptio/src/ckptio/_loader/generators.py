@@ -84,7 +84,8 @@ class Search:
     """
 
     def __init__(self, root: object, skip: Collection[object] = ()) -> None:
-        self.root, self.skip = root, skip
+        self.root = root
+        self.skip = skip
         self.objects: dict[str, Any] = {}
         self.awaited: dict[str, State] = {}
         self._samples = Samples(_is_generator_class)
@@ -135,10 +136,8 @@ class Search:
         """Set all the states, and remove any generator that was created after they were read."""
         for path in self.current().keys() - states.keys():
             owner, _, name = path.rpartition(".")
-            first, now = (
-                (self._first_attributes or {}).get(owner),
-                attributes(self.objects.get(owner)),
-            )
+            first = (self._first_attributes or {}).get(owner)
+            now = attributes(self.objects.get(owner))
             if first is not None and first.get(name, True) and name in now:
                 del now[name]
                 now.update({name: None} if name in first else {})
@@ -148,7 +147,8 @@ class Search:
         """Do `action`. If that creates an awaited generator, set its state and do it again."""
         if not self.awaited:
             return action()
-        states, global_states = self.states(), Generators.globals().states()
+        states = self.states()
+        global_states = Generators.globals().states()
         result = action()
         if self.awaited.keys().isdisjoint(self.current()):
             return result
@@ -189,7 +189,8 @@ def packed_state(generator: Any) -> State:
 
 def set_packed_state(generator: Any, packed: State) -> None:
     """Set the state, unless the script now has another kind of generator in that place."""
-    kind, present = packed[0], get_state(generator)
+    kind = packed[0]
+    present = get_state(generator)
     if isinstance(present, tuple) and kind == "python":
         set_state(generator, (present[0], _WORDS.unpack(packed[1]), packed[2]))
     elif isinstance(present, dict) and kind == present["bit_generator"]:

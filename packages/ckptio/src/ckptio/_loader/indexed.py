@@ -145,7 +145,8 @@ class BatchReader(Reader):
         is_due = self._is_new or self._unreported >= self.search.interval
         if self.worker is not None and is_due:
             report.changes = {"memory": self.memory(), "covered": position + 1}
-            self._unreported, self._is_new = 0, False
+            self._unreported = 0
+            self._is_new = False
         return batch, report
 
     def fetch_again(self, position: int, indices: Any) -> Answer:

@@ -24,7 +24,8 @@ class Order:
 
     def __init__(self, loader: DataLoader[Any], tape: Tape, offset: int, *, twice: bool) -> None:
         """Start a pass. With `twice`, start another at the first draw, as torch does."""
-        self._loader, self._tape = loader, tape
+        self._loader = loader
+        self._tape = tape
         self._summary = sampler_summary(loader)
         self._sampler = _sampler_from(loader, offset)
         self._indices = tape.run(self._new_pass)
@@ -132,7 +133,8 @@ def _sampler_from(loader: DataLoader[Any], offset: int) -> Iterable[Any]:
 def _share_of_rest(sampler: Any, offset: int) -> list[int]:
     """Return this rank's share of a DistributedSampler's epoch, from sample `offset` on."""
     whole = copy.copy(sampler)
-    whole.rank, whole.num_replicas = 0, 1
+    whole.rank = 0
+    whole.num_replicas = 1
     whole.num_samples = whole.total_size = len(sampler.dataset)
     order = list(whole)
     rest = order[offset:]

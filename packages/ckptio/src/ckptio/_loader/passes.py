@@ -53,7 +53,8 @@ class Pass:
         return record | {"is_left": self._is_left()}
 
     def drop(self) -> None:
-        self.is_held, self.dropped_at = False, (Clock.now, training())
+        self.is_held = False
+        self.dropped_at = (Clock.now, training())
         if self.loop:
             self.loop.release()
 

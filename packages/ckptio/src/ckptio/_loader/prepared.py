@@ -25,7 +25,8 @@ class Prepared:
         passes_on: Whether it gives one batch for each of `inner`'s.
     """
 
-    loads_ahead = is_dispatcher = False
+    loads_ahead = False
+    is_dispatcher = False
     passes_on = True
 
     def __init__(self, wrapper: Any) -> None:
@@ -62,7 +63,8 @@ class Prepared:
 
 class _Fabric(Prepared):
     def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.inner = wrapper, wrapper._dataloader
+        self.wrapper = wrapper
+        self.inner = wrapper._dataloader
 
     def deliver(self, batch: Any, *, is_last: bool) -> Any:
         move = sys.modules[type(self.wrapper).__module__].move_data_to_device
@@ -80,16 +82,19 @@ class _Accelerate(Prepared):
     loads_ahead = True
 
     def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.inner = wrapper, wrapper.base_dataloader
+        self.wrapper = wrapper
+        self.inner = wrapper.base_dataloader
         self.is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
         self.passes_on = not self.is_dispatcher or wrapper.state.num_processes == 1
         self._device = wrapper.state.device if self.is_dispatcher else wrapper.device
 
     def own_share(self) -> Any:
-        if not self.is_dispatcher or (state := self.wrapper.state).num_processes == 1:
+        if self.passes_on:
             return self.inner
+        state = self.wrapper.state
         # A dispatcher reads on rank 0 and sends out the parts. Here each rank reads for itself.
-        loader, splits = copy.copy(self.inner), self.wrapper.split_batches
+        loader = copy.copy(self.inner)
+        splits = self.wrapper.split_batches
         if not (isinstance(loader.dataset, IterableDataset) and loader.batch_size):
             raise TypeError(
                 "ResumableLoader can stand in for accelerate's dispatch_batches only over an "

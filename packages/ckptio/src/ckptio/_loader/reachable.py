@@ -49,7 +49,9 @@ class Samples:
 
     def _scan(self, container: Any) -> set[type] | None:
         """Go down one level at a time, with no step in Python for a single object."""
-        level, seen, met = [container], {id(container)}, set()
+        level = [container]
+        seen = {id(container)}
+        met = set()
         while level:
             parts = gc.get_referents(*level)
             kinds = {k for k in set(map(type, parts)) if not issubclass(k, (*LEAVES, type))}

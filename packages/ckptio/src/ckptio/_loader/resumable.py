@@ -119,7 +119,8 @@ class ResumableLoader:
         setup = self._setup_for(state_dict)
         state = copy.deepcopy(stored.read(state_dict, setup))
         state = stored.for_this_rank(state, setup)
-        self._setup, self._previous = setup, None
+        self._setup = setup
+        self._previous = None
         self._epochs.source = setup.source
         self._epochs.load(state)
 
@@ -149,7 +150,8 @@ class _Batches:
     """An iterator. It follows a restore, and tells the loader when the script lets go of it."""
 
     def __init__(self, loader: ResumableLoader) -> None:
-        self._loader, self._epochs = loader, loader._epochs
+        self._loader = loader
+        self._epochs = loader._epochs
         self._pass: Pass | None = None
         self._restarts = -1
         self._length: int | None = None
@@ -172,7 +174,8 @@ class _Batches:
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        loader, current = self._loader, self._pass
+        loader = self._loader
+        current = self._pass
         if current is None or self._restarts != self._epochs.restarts:
             current = self.begin()
         wrapper = loader._setup.wrapper

@@ -197,7 +197,8 @@ class _Stream(BatchStream):
 
     def _seeded_batches(self, first: int) -> Iterator[Any]:
         # `chain` calls `iter` on the dataset later, under the first batch's seed.
-        self.batcher = groups = self.batcher.over(chain(self.target))
+        groups = self.batcher.over(chain(self.target))
+        self.batcher = groups
         groups.collate = lambda samples: samples
         for number in count(first):
             seed = derive(self._seed, self.worker, number)

@@ -100,7 +100,9 @@ class Seeded:
     """Calls a function with the global generators and those of its owner under a seed."""
 
     def __init__(self, function: Callable[[Any], Any], owner: Search, seeds: Seeds) -> None:
-        self._function, self._owner, self._twins = function, owner, seeds.twins
+        self._function = function
+        self._owner = owner
+        self._twins = seeds.twins
         self._generators: Generators | None = None
 
     def add_twins(self) -> None:
@@ -119,7 +121,8 @@ class Seeded:
         # with an unseeded generator, so it is repeated.
         before = self._owner.find().with_globals()
         result = self._call(before, seed, argument)
-        self._generators = after = self._owner.current().with_globals()
+        after = self._owner.current().with_globals()
+        self._generators = after
         return result if after.keys() <= before.keys() else self._call(after, seed, argument)
 
     def _call(self, generators: Generators, seed: int, argument: Any) -> Any:

@@ -175,7 +175,8 @@ class Source(abc.ABC):
         if self._is_behind:
             history = self.history[self._repeated :]
             self.history = self.history[: self._repeated]
-            self._is_behind, self._repeated = False, 0
+            self._is_behind = False
+            self._repeated = 0
             with self._preserved():
                 for record in history:
                     self._repeat(record)

@@ -45,13 +45,15 @@ class Setup:
             return (Streamed if is_iterable else Indexed)(plain)
 
         if self.kind == OTHER:
-            self.source = wrapped = Wrapped(self.loader, source_of)
+            wrapped = Wrapped(self.loader, source_of)
+            self.source = wrapped
             inside = [tap.source.loader for tap in wrapped.taps]
             self.plain = inside[0] if len(inside) == 1 else DataLoader([])  # type: ignore[arg-type]
             self.can_skip = wrapped.passes_on
         else:
             self.source = source_of(self.loader)
-            self.plain, self.can_skip = self.loader, True
+            self.plain = self.loader
+            self.can_skip = True
         if is_seeded and not self.can_skip:
             raise TypeError(
                 "seed= seeds each batch of a DataLoader by its position, and this "

@@ -75,16 +75,19 @@ def for_this_rank(state: Record, setup: Setup) -> Record:
 
 
 def _compared_settings(state: Record, setup: Setup) -> tuple[Record, Record]:
-    saved, given = dict(state["settings"]), dict(setup.settings)
+    saved = dict(state["settings"])
+    given = dict(setup.settings)
     if state["ranks"] != layout.rank_of(setup.plain)[1]:
         if not _is_reshardable(state, setup):
             return {}, {}  # The epoch starts again, so no position can be misread.
         del given["batch size"]  # The position is kept in samples.
-    saved["kind"], given["kind"] = state["kind"], setup.kind
+    saved["kind"] = state["kind"]
+    given["kind"] = setup.kind
     for loop in state["loops"]:
         if state["kind"] == ITERABLE and loop["position"] and "readers" in loop:
             name = "number of workers for an iterable dataset"  # Each has a stream of its own.
-            saved[name], given[name] = len(loop["readers"]), setup.plain.num_workers or 1
+            saved[name] = len(loop["readers"])
+            given[name] = setup.plain.num_workers or 1
     return saved, given
 
 
@@ -141,8 +144,10 @@ def _unchecked(loop: Record) -> Record:
 
 def _from_version_1(old: Mapping[str, Any], setup: Setup) -> Record:
     """Convert the state of a loader that always seeded by position, and had one loop."""
-    epoch, is_iterable = old["epoch"], bool(old["streams"] or old["previous_stream"])
-    loop, history = place(epoch, old["position"], old["offset"]), []
+    epoch = old["epoch"]
+    is_iterable = bool(old["streams"] or old["previous_stream"])
+    loop = place(epoch, old["position"], old["offset"])
+    history = []
     if old["streams"]:
         loop |= _streams_from_version_1(old["streams"], has_ended=False)
     if old["previous_stream"] and old["previous_stream"]["shortcut"]:

@@ -37,7 +37,9 @@ class Stream:
     reads_devices = True
 
     def __init__(self, target: Any, search: Search, variables: Variables) -> None:
-        self.target, self.search, self.variables = target, search, variables
+        self.target = target
+        self.search = search
+        self.variables = variables
         self.cursor = START
         self.tape = Tape(Generators())
         self._items: Iterator[Any] = iter(())
@@ -125,7 +127,8 @@ class Stream:
         self.target.load_state_dict(copy.deepcopy(state))
 
     def _arrives_by_shortcut(self, saved: Record, first_step: int) -> bool:
-        memory, shortcut = saved["memory"], saved["shortcut"]
+        memory = saved["memory"]
+        shortcut = saved["shortcut"]
         if memory:  # The pass may have created generators.
             memory = memory | {"generators": shortcut["generators"] | memory["generators"]}
         before = self._attributes()

@@ -98,7 +98,8 @@ class _Loop(DirectLoop):
         self._tape.generators = source.generators_of_stream()
         self._turn = 0
         if self.has_same_workers:
-            self.position, self._turn = record["position"], record["turn"]
+            self.position = record["position"]
+            self._turn = record["turn"]
         else:
             self.readers = [START | reader for reader in self.readers]
         seeking: list[Task] = []
@@ -149,13 +150,16 @@ class Batcher:
     """An iterator over batches. Unlike a generator, it goes on after an error in a sample."""
 
     def __init__(self, size: int | None, drop_last: bool, collate: Callable[[Any], Any]) -> None:
-        self._size, self._drop_last, self.collate = size, drop_last, collate
+        self._size = size
+        self._drop_last = drop_last
+        self.collate = collate
         self._samples: Iterator[Any] = iter(())
         self.has_ended = False
 
     def over(self, samples: Iterator[Any]) -> "Batcher":
         batcher = copy.copy(self)
-        batcher._samples, batcher.has_ended = samples, False
+        batcher._samples = samples
+        batcher.has_ended = False
         return batcher
 
     def __iter__(self) -> "Batcher":
@@ -169,7 +173,8 @@ class Batcher:
             while len(taken) < self._size:
                 taken.append(next(self._samples))
         except StopIteration:
-            self._samples, self.has_ended = iter(()), True
+            self._samples = iter(())
+            self.has_ended = True
             if self._drop_last or not taken:
                 raise
         return self.collate(taken)
@@ -221,7 +226,8 @@ class StreamReader(Reader):
         return super().end()
 
     def _report(self, *, has_batch: bool = False) -> Report:
-        before, cursor = self._reported or {}, self.stream.cursor
+        before = self._reported or {}
+        cursor = self.stream.cursor
         self._reported = cursor
         changes = {name: each for name, each in cursor.items() if each is not before.get(name, ())}
         return Report(has_batch, changes)

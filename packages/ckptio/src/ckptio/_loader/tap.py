@@ -24,7 +24,8 @@ class Tap:
 
     def __init__(self, source: Direct) -> None:
         self.source = source
-        self.epoch = self.opened = 0
+        self.epoch = 0
+        self.opened = 0
         self.is_threaded = False
         self.before_fetch: Callable[[int], None] | None = None
         self.loop: Loop | None = None
@@ -34,7 +35,9 @@ class Tap:
         self._thread = 0
 
     def attach(self, epoch: int) -> None:
-        self.epoch, self.opened, self._thread = epoch, 0, threading.get_ident()
+        self.epoch = epoch
+        self.opened = 0
+        self._thread = threading.get_ident()
         compat.divert(self.source.loader, self)
 
     def detach(self) -> None:
@@ -50,7 +53,9 @@ class Tap:
         """Go back to a state. The next `iter` `goes_on` with its loop, or starts the one after."""
         with self.lock:
             self.source.load(state["source"])
-            self.loop, self._saved, self._goes_on = None, state["loop"], goes_on
+            self.loop = None
+            self._saved = state["loop"]
+            self._goes_on = goes_on
 
     def finish(self) -> None:
         with self.lock:
@@ -58,7 +63,8 @@ class Tap:
                 self.loop.finish()
             elif self._saved is not None:
                 self.source.pass_over(self._saved)
-            self.loop = self._saved = None
+            self.loop = None
+            self._saved = None
 
     def open(self) -> Loop:
         with self.lock:
@@ -67,7 +73,8 @@ class Tap:
             else:
                 self.finish()
                 self.loop = self.source.start(self.epoch)
-            self._saved, self._goes_on = None, False
+            self._saved = None
+            self._goes_on = False
             self.opened += 1
             return self.loop
 

@@ -75,7 +75,9 @@ class Variables:
             owner, name, first = self._first[key]
             if type(first) is int:
                 attributes(owner)[name] = changes.get(key, first)
-            elif len(order := changes.get(key, range(len(first)))) == len(first):
+                continue
+            order = changes.get(key, range(len(first)))
+            if len(order) == len(first):
                 getattr(owner, name)[:] = [first[index] for index in order]
 
 
@@ -104,9 +106,11 @@ def _order(value: Any, first: list[Any]) -> list[int] | None:
     """Return where each item was at first, if they are the same items in another order."""
     if not _is_sequence(value) or len(value) != len(first):
         return None
-    if all(map(operator.is_, items := _items(value), first)):
+    items = _items(value)
+    if all(map(operator.is_, items, first)):
         return None
-    first_keys, keys = list(map(_key, first)), list(map(_key, items))
+    first_keys = list(map(_key, first))
+    keys = list(map(_key, items))
     if keys == first_keys or collections.Counter(keys) != collections.Counter(first_keys):
         return None
     places = {key: index for index, key in enumerate(first_keys)}

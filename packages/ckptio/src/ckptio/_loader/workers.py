@@ -24,10 +24,11 @@ _STOP_SIGNALS = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", 
 def handled_signals() -> frozenset[int]:
     """Return the signals that would end a worker, and that this process has a handler for."""
     numbers = [getattr(signal, name) for name in _STOP_SIGNALS] if _CAN_TELL_SENDER else []
+    handlers = {number: signal.getsignal(number) for number in numbers}
     return frozenset(
         number
-        for number in numbers
-        if callable(handler := signal.getsignal(number)) and handler != signal.default_int_handler
+        for number, handler in handlers.items()
+        if callable(handler) and handler != signal.default_int_handler
     )
 
 

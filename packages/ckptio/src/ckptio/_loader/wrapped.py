@@ -155,9 +155,11 @@ class _Loop(Loop):
         self._marks: collections.deque[Record] = collections.deque(maxlen=_MOST_MARKS)
         cursor = record.get("cursor")
         if is_resumed and source.passes_on and record.get("workers") != self._workers:
-            cursor, record = self._unchecked_cursor(record), place(self.epoch)
+            cursor = self._unchecked_cursor(record)
+            record = place(self.epoch)
         keeps_taps = self._is_continued and bool(source.history)
-        self._stream = stream = _Stream(source, keeps_taps=keeps_taps)
+        stream = _Stream(source, keeps_taps=keeps_taps)
+        self._stream = stream
         stream.tape = Tape(source.watched(), record.get("tape"))
         stream.tape.run(lambda: source.set_epoch(self.told))
         for tap in source.taps:
@@ -261,7 +263,8 @@ class _Stream(Stream):
 
     def __init__(self, source: Wrapped, *, keeps_taps: bool) -> None:
         super().__init__(source.loader, source.search, source.variables)
-        self._taps, self._keeps_taps = source.taps, keeps_taps
+        self._taps = source.taps
+        self._keeps_taps = keeps_taps
         self.has_state &= not self._taps
         self.reads_devices = not source.passes_on  # The tap checks its batches on the CPU.
 

@@ -59,7 +59,8 @@ class Cadence:
     def is_due_at(self, step: int) -> bool:
         """Tell whether a number of steps has been reached since the last other step."""
         if step != self._asked:
-            self._before, self._asked = self._asked, step
+            self._before = self._asked
+            self._asked = step
         before = step - 1 if self._before is None else self._before
         return any(step // period > before // period for period in self._periods)
 
@@ -69,7 +70,8 @@ class Cadence:
         return bool(self.saves.seconds) and now >= self._next_save
 
     def is_time_for_milestone(self, latest: StepMetadata, wall_time: float) -> bool:
-        seconds, clock = self.milestones.seconds, latest.milestone_clock
+        seconds = self.milestones.seconds
+        clock = latest.milestone_clock
         return bool(seconds and clock) and wall_time - clock >= seconds
 
     def marked(self, new: StepMetadata, step: int, previous: int, wall_time: float) -> StepMetadata:

@@ -347,7 +347,8 @@ class CheckpointManager:
 
     def _read_flags(self) -> tuple[bool, bool]:
         """Tell whether a save is due by rank 0's clock, and whether a signal has come."""
-        cadence, is_writing = self._cadence, self._writer.queue.is_busy
+        cadence = self._cadence
+        is_writing = self._writer.queue.is_busy
         is_time = self._ranks.rank == 0 and (
             cadence.is_time_to_save(time.monotonic(), is_writing)
             or cadence.is_time_for_milestone(self._latest, time.time())
@@ -389,7 +390,8 @@ class CheckpointManager:
         return int(step)
 
     def _metadata_for(self, step: int, metrics: Mapping[str, SupportsFloat]) -> StepMetadata:
-        latest, is_again = self._latest, step == self._position
+        latest = self._latest
+        is_again = step == self._position
         values = (latest.metrics if is_again else {}) | as_numbers(metrics)
         monitor = self._retention.monitor
         if metrics and monitor is not None and monitor not in values:

@@ -113,7 +113,8 @@ class Resume(NamedTuple):
 
     def _changed(self) -> list[str]:
         """Return what still differs at the later save, unlike loop variables and caches."""
-        expected, found = self.expected.variables, self.found.variables
+        expected = self.expected.variables
+        found = self.found.variables
         step = self.restored.step or 0
 
         def is_start(name: str) -> bool:  # As in `done = manager.restore(state) or 0`.
@@ -124,7 +125,8 @@ class Resume(NamedTuple):
         return [name for name in names if name not in self.noise and not is_start(name)]
 
     def _examine(self, name: str) -> Suspect | None:
-        killed, after = self.history[-1], self.restored.variables
+        killed = self.history[-1]
+        after = self.restored.variables
         before = killed.variables.get(name)
         value = before or self.expected.variables[name]
         if value.kind is Kind.SAVED:

@@ -104,7 +104,8 @@ def _whole(value: object) -> Value:
 
 
 def _folded(parts: Iterator[tuple[str, Value]]) -> Value:
-    digest, kind = 0, Kind.OTHER
+    digest = 0
+    kind = Kind.OTHER
     for name, part in parts:
         digest = _checksum(f"{name}={part.digest}", digest)
         kind = Kind.TENSOR if part.kind is Kind.TENSOR else kind
@@ -112,7 +113,8 @@ def _folded(parts: Iterator[tuple[str, Value]]) -> Value:
 
 
 def _of_array(array: Any, sampled: bool) -> Value:
-    digest, text = _checksum(str(array.dtype)), ""
+    digest = _checksum(str(array.dtype))
+    text = ""
     for dense in _dense_parts(array) if isinstance(array, torch.Tensor) else [array]:
         digest = _checksum(str(tuple(dense.shape)), digest)
         for chunk in _chunks(_thinned(dense) if sampled else dense):
@@ -146,7 +148,8 @@ def _thinned(array: Any) -> Any:
 
 
 def _chunks(array: Any) -> Iterator[Any]:
-    if (size := math.prod(array.shape)) <= _CHUNK:
+    size = math.prod(array.shape)
+    if size <= _CHUNK:
         yield array
     elif len(array) == 1:
         yield from _chunks(array[0])

@@ -54,7 +54,8 @@ def _wrap(owner: object, name: str, around: Callable[[Any, dict[str, Any]], Any]
 
 class _Probe:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._report = plan, Report()
+        self._plan = plan
+        self._report = Report()
         self._real_folders: dict[str, str] = {}  # By their stand-ins.
         self._folders: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self._states: dict[str, Mapping[str, Any]] = {}  # The latest for each folder.
@@ -82,7 +83,8 @@ class _Probe:
         return step
 
     def save(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        report, restored = self._report, self._report.restored
+        report = self._report
+        restored = self._report.restored
         if self._plan.resumes and restored is None:
             self._kill()
         result = call()

@@ -37,7 +37,9 @@ def rehearse(command: Sequence[str], *, steps: int, progress: Callable[[str], No
 
 class _Rehearsal:
     def __init__(self, runner: Runner, steps: int, progress: Callable[[str], None]) -> None:
-        self._runner, self._steps, self._progress = runner, steps, progress
+        self._runner = runner
+        self._steps = steps
+        self._progress = progress
         self._saved_noise: dict[str, Kind] = {}
         self._variable_noise: set[str] = set()
         self._harmless: list[str] = []
@@ -89,7 +91,8 @@ class _Rehearsal:
 
     def _compare(self, run: Run, start: int, stop: int) -> list[str]:
         """Return what is wrong with a run that should have made the saves `start` to `stop`."""
-        history, killed = self._saves[:start], self._saves[start - 1]
+        history = self._saves[:start]
+        killed = self._saves[start - 1]
         restored = _require_restore(run, killed)
         heading = f"not exact: after a kill at step {killed.step},"
         if _repeats_a_step(run.report, history):
@@ -102,7 +105,8 @@ class _Rehearsal:
                 return [f"{heading} the resumed run ends before step {expected.step}.", *run.tail]
             resume = Resume(history, restored, expected, found, self._variable_noise)
             if (found.folder, found.step) != (expected.folder, expected.step):
-                actual, right = _label(found, expected), _label(expected, found)
+                actual = _label(found, expected)
+                right = _label(expected, found)
                 causes = resume.explain([each for each in resume.likely_causes() if each.is_lost])
                 return [f"{heading} the next save is {actual}, not {right}.", *causes]
             if names := self._saved_differences(expected, found):
@@ -137,7 +141,8 @@ def _kill_points(straight: Report) -> list[int]:
     counts = Counter(save.folder for save in straight.saves)
     restored = [call.folder for call in straight.restores if call.folder in counts]
     folder = restored[0] if restored else max(counts, key=counts.__getitem__)
-    kills, done = [], 0
+    kills = []
+    done = 0
     for _, saves in itertools.groupby(straight.saves, lambda save: save.step):
         folders = [save.folder for save in saves]
         done += len(folders)

@@ -17,7 +17,8 @@ from ckptio._rehearse import bootstrap
 from ckptio._rehearse.probe import PLAN_VARIABLE
 from ckptio._rehearse.records import Plan, Report, kill_marker
 
-_TAIL_LINES, _TAIL_BYTES = 20, 8000
+_TAIL_LINES = 20
+_TAIL_BYTES = 8000
 _ONE_RANK = "RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
 
 
@@ -36,7 +37,8 @@ class Runner:
     """Runs `python COMMAND...`, and keeps all temporary files in `scratch`."""
 
     def __init__(self, command: Sequence[str], scratch: Path) -> None:
-        self._command, self._scratch = [sys.executable, *command], scratch
+        self._command = [sys.executable, *command]
+        self._scratch = scratch
         self._numbers = itertools.count(1)
         (scratch / "site").mkdir()
         shutil.copy(bootstrap.__file__, scratch / "site" / "sitecustomize.py")
@@ -72,7 +74,8 @@ class Runner:
         return run
 
     def _execute(self, plan: Plan, log: Path) -> int | None:
-        (plan_file := plan.report.with_suffix(".plan")).write_bytes(pickle.dumps(plan))
+        plan_file = plan.report.with_suffix(".plan")
+        plan_file.write_bytes(pickle.dumps(plan))
         paths = str(self._scratch / "site"), os.environ.get("PYTHONPATH")
         environment = os.environ | {
             PLAN_VARIABLE: str(plan_file),

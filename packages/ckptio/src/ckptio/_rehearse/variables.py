@@ -22,7 +22,10 @@ from ckptio._rehearse import fingerprints
 from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.rng import RNGState
 
-_MOST_VALUES, _MOST_PER_VARIABLE, _MOST_ITEMS, _MOST_LEVELS = 200_000, 20_000, 1000, 16
+_MOST_VALUES = 200_000
+_MOST_PER_VARIABLE = 20_000
+_MOST_ITEMS = 1000
+_MOST_LEVELS = 16
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _OPAQUE = {*sys.stdlib_module_names, "ckptio"}  # Their frames and objects hold no training state.
@@ -71,7 +74,8 @@ class _Walk:
         self, entries: list[Any], open_loaders: Collection[int], is_accumulating: bool
     ) -> None:
         self._entries = {id(entry) for entry in entries}
-        self._open_loaders, self._is_accumulating = open_loaders, is_accumulating
+        self._open_loaders = open_loaders
+        self._is_accumulating = is_accumulating
         self._values: Values = {}
         # Each object's one name, which also ends cycles. Holding the object keeps its id unique.
         self._claimed: dict[int, tuple[str, object]] = {}
@@ -86,7 +90,8 @@ class _Walk:
                 self._claimed.setdefault(id(value), (name, value))
         left = _MOST_VALUES
         for name, value in roots.items():
-            self._budget = allowed = min(left, _MOST_PER_VARIABLE)
+            allowed = min(left, _MOST_PER_VARIABLE)
+            self._budget = allowed
             self._visit(value, _Place(name, owner=name))
             left -= allowed - self._budget
         self._classify_tensors()
@@ -139,7 +144,8 @@ class _Walk:
             self._visit(item, place.below(fingerprints.subscript(key, position)))
 
     def _visit_object(self, value: Any, place: _Place) -> None:
-        is_module, is_saved = isinstance(value, torch.nn.Module), id(value) in self._entries
+        is_module = isinstance(value, torch.nn.Module)
+        is_saved = id(value) in self._entries
         is_stateful = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
         own = place._replace(owner=place.name, is_owner_saved=is_saved, in_library=False)
         if isinstance(value, Iterable) and not is_module:
@@ -180,7 +186,8 @@ class _Walk:
 
 def _roots() -> dict[str, Any]:
     """Return the variables of the calling frames, outermost first, and of the script's modules."""
-    frames, frame = [], inspect.currentframe()
+    frames = []
+    frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         module = frame.f_globals.get("__name__", "")
         if module.partition(".")[0] not in _OPAQUE:

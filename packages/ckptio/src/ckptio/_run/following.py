@@ -11,7 +11,8 @@ from ckptio._run.owned import HOLD
 from ckptio._run.run import Candidate, Run
 from ckptio._storage.leases import Lease
 
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 2.0
+_SHORTEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 class Follower:
@@ -25,7 +26,8 @@ class Follower:
         self._can_hold = True
 
     def steps(self, timeout: float | None, should_stop: Callable[[], bool]) -> Iterator[int]:
-        idle_since, patience = time.monotonic(), math.inf if timeout is None else timeout
+        idle_since = time.monotonic()
+        patience = math.inf if timeout is None else timeout
 
         def look() -> tuple[float, int | None]:
             return time.monotonic() - idle_since, self._hold_newest()

@@ -32,10 +32,12 @@ class LateMetrics:
 
     def read(self, names: Iterable[str]) -> dict[int, dict[str, float]]:
         """Return each step's metrics, given the folder's listing. A later value wins."""
-        known, by_step = {}, dict[int, dict[str, float]]()
+        known = {}
+        by_step: dict[int, dict[str, float]] = {}
         for name in sorted(names):
             if found := self._known.get(name) or self._read_file(name):
-                step, metrics = known[name] = found
+                known[name] = found
+                step, metrics = found
                 by_step.setdefault(step, {}).update(metrics)
         self._known = known
         return by_step
@@ -57,7 +59,8 @@ class LateMetrics:
                     other._known[name] = found
 
     def _read_file(self, name: str) -> tuple[int, dict[str, float]] | None:
-        if not (match := _NAME.fullmatch(name)):
+        match = _NAME.fullmatch(name)
+        if not match:
             return None
         try:
             with self._folder.child(name).open() as source:

@@ -86,13 +86,15 @@ class OwnedFolder:
     def describe(self) -> dict[int, StepMetadata]:
         """Return the metadata of the run's own intact steps, as of the last `prune`."""
         if self._metadata is None:
-            self._metadata, self._late = self.folder.all_metadata(self.steps), {}
+            self._metadata = self.folder.all_metadata(self.steps)
+            self._late = {}
             self._unsettled = set(self._metadata)
         return dict(self._metadata)
 
     def add(self, number: int, name: str, metadata: StepMetadata) -> None:
         """Note a step that was just committed."""
-        old, self.steps[number] = self.steps.get(number), self.folder.remember(name, metadata)
+        old = self.steps.get(number)
+        self.steps[number] = self.folder.remember(name, metadata)
         if self._metadata is not None:
             self._metadata[number] = metadata.with_metrics(self._late.get(number))
             self._unsettled.add(number)
@@ -102,9 +104,11 @@ class OwnedFolder:
 
     def set_aside(self, numbers: Iterable[int]) -> None:
         """Rename steps so that they no longer count. The newest goes first."""
-        if not (numbers := sorted(numbers, reverse=True)):
+        numbers = sorted(numbers, reverse=True)
+        if not numbers:
             return
-        store, self._needed_by_stale = self.folder.store, None
+        store = self.folder.store
+        self._needed_by_stale = None
         taken = set(store.list_names())
         for number in numbers:
             self.ownership.require()
@@ -165,7 +169,8 @@ class OwnedFolder:
             if number in steps and metrics != self._late.get(number):
                 steps[number] = steps[number].with_metrics(metrics)
                 self._unsettled.add(number)
-        self._metadata, self._late = dict(steps), late
+        self._metadata = dict(steps)
+        self._late = late
         return steps
 
     def _held(self, control_names: list[str]) -> set[int]:

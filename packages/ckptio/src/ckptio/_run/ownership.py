@@ -18,7 +18,8 @@ class Ownership:
     """One writer's claim on a folder. A newer writer in the same process always takes over."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._token = folder, object()
+        self._folder = folder
+        self._token = object()
         self._lock: FolderLock | None = None
         self._lease: leases.Lease | None = None
 
@@ -29,7 +30,8 @@ class Ownership:
         owner of a lease is alive, and if so leaves the folder to it.
         """
         self.release()
-        self._lock = lock = self._folder.store.lock()
+        lock = self._folder.store.lock()
+        self._lock = lock
         if lock:
             if not lock.acquire(self._token):
                 raise self._refusal(f"is being written by {lock.holder()}")
@@ -57,7 +59,8 @@ class Ownership:
         if not self._lease:
             return False
         names = self._folder.control.list_names() if control_names is None else control_names
-        if (writers := self._writers(names)) and writers[-1].name != self._lease.name:
+        writers = self._writers(names)
+        if writers and writers[-1].name != self._lease.name:
             raise self._refusal(f"was taken over by {writers[-1].holder}")
         return bool(writers)
 
@@ -74,7 +77,10 @@ class Ownership:
         return any(each.renewed_at() for each in self._writers(self._folder.control.list_names()))
 
     def release(self) -> None:
-        lock, lease, self._lock, self._lease = self._lock, self._lease, None, None
+        lock = self._lock
+        lease = self._lease
+        self._lock = None
+        self._lease = None
         if lock:
             lock.release(self._token)
         if lease:

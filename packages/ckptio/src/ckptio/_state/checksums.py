@@ -65,5 +65,6 @@ def _factors(device: torch.device) -> torch.Tensor:
 
 @functools.cache
 def _host_factors() -> torch.Tensor:
-    generator, size = torch.Generator().manual_seed(0), (_DEVICE_PIECE_WORDS,)
+    generator = torch.Generator().manual_seed(0)
+    size = (_DEVICE_PIECE_WORDS,)
     return torch.randint(1 << 62, size, generator=generator, device="cpu") * 2 + 1

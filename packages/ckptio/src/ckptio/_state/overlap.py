@@ -69,7 +69,8 @@ class LateCopy:
             if inner.layout is not torch.strided or torch.nn.parameter.is_lazy(inner):
                 continue
             # The rest of a larger storage may be a buffer, which a forward pass changes.
-            if (storage := inner.untyped_storage()).nbytes() == inner.nbytes:
+            storage = inner.untyped_storage()
+            if storage.nbytes() == inner.nbytes:
                 self.addresses.add(storage.data_ptr())
                 self._versions.append((tensor, torch_compat.version_of(tensor)))
         self._check = Task(self._check_versions)
@@ -102,7 +103,8 @@ class LateCopy:
         self._check.result()
 
     def _check_versions(self) -> None:
-        versions, self._versions = self._versions, []
+        versions = self._versions
+        self._versions = []
         if changed := [each for each, was in versions if torch_compat.version_of(each) != was]:
             raise RuntimeError(
                 "The step was not saved. With overlap=True, only an optimizer's step may change "

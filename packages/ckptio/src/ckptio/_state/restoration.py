@@ -36,7 +36,8 @@ class Restoration:
         self.replaced: dict[str, Any] = {}
         wanted = [each.name for each in state.without(skipped)]
         found = [name for name in wanted if name in saved.entries]
-        self._plans = plans = _plans_for(found, Context(state, saved, strict))
+        plans = _plans_for(found, Context(state, saved, strict))
+        self._plans = plans
         self.casts = [f"{key} in state[{name!r}]" for name in plans for key in plans[name].casts]
         self.warnings = [each.warning for each in plans.values() if each.warning]
         self._report([name for name in wanted if name not in plans], strict=strict)

@@ -43,7 +43,9 @@ class Watch:
         self._progress = progress
 
     def after_restore(self, state: State, done: Restoration, progress: object) -> None:
-        self._file, self._saved_names, self._casts = done.file, done.saved_names, done.casts
+        self._file = done.file
+        self._saved_names = done.saved_names
+        self._casts = done.casts
         if progress:
             self._warm_ddp_ids = [id(m) for m in ddp.affected_modules() if torch_compat.has_run(m)]
         # A placeholder such as None shows that the caller knows to take the value from the mapping.
@@ -76,17 +78,21 @@ class Watch:
                 f"The run is not bit-identical, because {self._file} has other dtypes for "
                 f"{first_few(self._casts)}. Build the model in the dtype that it was saved in."
             )
-        if (warm := self._warm_ddp_ids) is not None:
+        warm = self._warm_ddp_ids
+        if warm is not None:
             cold = [list(m.parameters()) for m in ddp.affected_modules() if id(m) not in warm]
             if cold and storages_in(cold) & state.storages():
                 yield (
                     f"The run is not bit-identical: {ddp.REASON}. Run one forward and backward "
                     "pass through it before the restore, and then clear the gradients."
                 )
-        self._saved_names, self._casts, self._warm_ddp_ids = [], [], None
+        self._saved_names = []
+        self._casts = []
+        self._warm_ddp_ids = None
 
     def _unused_values(self, state: State) -> Iterator[str]:
-        replaced, self._replaced = self._replaced, {}
+        replaced = self._replaced
+        self._replaced = {}
         for name in replaced.keys() & state.mapping.keys():
             each = replaced[name]
             if state.mapping[name] is each.new:
@@ -104,7 +110,8 @@ class Watch:
                 )
 
     def _unused_copies(self, state: State) -> Iterator[str]:
-        restored, self._restored_floats = self._restored_floats, {}
+        restored = self._restored_floats
+        self._restored_floats = {}
         for name, floats in restored.items():
             value = state.mapping.get(name)
             kind = _kind_of(value)
@@ -136,7 +143,9 @@ class _Replaced:
     """A plain value that a restore has replaced in the mapping, as it was at that moment."""
 
     def __init__(self, mapping: object, old: Any, new: Any) -> None:
-        self.mapping, self.old, self.new = mapping, old, new
+        self.mapping = mapping
+        self.old = old
+        self.new = new
         self._checksum = _checksum(old)
         kept = set(map(id, tensors_in(new)))
         tensors = (each for each in tensors_in(old) if id(each) not in kept)

@@ -45,7 +45,8 @@ class Weights:
         """Read the weights in the same captures, or in a snapshot of them."""
         blobs = [blob for each in captures for blob in each.blobs]
         for number, start, end, dtype in self._spans:
-            if isinstance(blob := blobs[number], DeviceBytes):
+            blob = blobs[number]
+            if isinstance(blob, DeviceBytes):
                 data = blob.as_tensor()
             else:
                 data = torch.frombuffer(blob, dtype=torch.uint8)
@@ -62,10 +63,10 @@ def _spans(tensors: Iterable[torch.Tensor], numbers: dict[int, int]) -> set[_Spa
         storage = storage_of(tensor)
         if tensor.dtype not in _REAL_DTYPES or not isinstance(storage, torch.UntypedStorage):
             continue
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and (size := tensor.nbytes):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.nbytes:
             address = tensor.data_ptr()
             base = address if address in numbers else storage.data_ptr()  # A shard may be cut out.
             if base and base in numbers:
                 start = address - base
-                spans.add((numbers[base], start, start + size, _REAL_DTYPES[tensor.dtype]))
+                spans.add((numbers[base], start, start + tensor.nbytes, _REAL_DTYPES[tensor.dtype]))
     return spans

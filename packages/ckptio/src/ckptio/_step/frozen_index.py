@@ -31,7 +31,8 @@ class FrozenIndex:
 
     @classmethod
     def read(cls, reader: Reader) -> "FrozenIndex | None":
-        if (record := reader.records.get(_RECORD)) is None:
+        record = reader.records.get(_RECORD)
+        if record is None:
             return None
         try:
             fields = json.loads(reader.read_alone(record))

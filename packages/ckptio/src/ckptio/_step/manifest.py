@@ -32,12 +32,14 @@ class Manifest(NamedTuple):
     def read(cls, folder: Store) -> "Manifest | None":
         """Return the folder's manifest, or None if it has none."""
         try:
-            with (file := folder.child(NAME)).open() as source:
+            file = folder.child(NAME)
+            with file.open() as source:
                 data = source.read(0, source.size)
         except FileNotFoundError:
             return None
         try:
-            if (fields := json.loads(data))["version"] <= _VERSION:
+            fields = json.loads(data)
+            if fields["version"] <= _VERSION:
                 files = {_inside(name): _entry(**each) for name, each in fields["files"].items()}
                 return cls(files, fields["is_complete"], fields.get("nan_weights", False))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -58,7 +60,8 @@ class Manifest(NamedTuple):
             raise unreadable(str(folder), "is incomplete: its save was interrupted.")
         for name, entry in self.files.items():
             try:
-                found = _measure(file := folder.child(name))
+                file = folder.child(name)
+                found = _measure(file)
             except FileNotFoundError:
                 raise damaged(str(folder), f"{name} is missing") from None
             if found != entry:
@@ -95,7 +98,8 @@ class Sealer:
             entry["crc32"] = 0
             produce(write_and_sum)
 
-        (file := folder.child(name)).put(size, produce_and_sum)
+        file = folder.child(name)
+        file.put(size, produce_and_sum)
         self._known[name, file.stat().version] = entry
 
     def seal(self, folder: Store, *, is_complete: bool = True) -> None:
@@ -103,7 +107,8 @@ class Sealer:
         files = {}
         for name, version in versions_in(folder):
             if (name, version) not in self._known:
-                atomic.sync_file((file := folder.child(name)).address)
+                file = folder.child(name)
+                atomic.sync_file(file.address)
                 atomic.sync_folder(file.parent().address)
                 self._known[name, version] = _measure(file)
             files[name] = self._known[name, version]
@@ -115,7 +120,8 @@ class Sealer:
 def versions_in(folder: Store) -> Iterator[tuple[str, str]]:
     """Yield the path and version of each file below a local folder, but for the manifest."""
     for path in sorted(Path(folder.address).rglob("*")):
-        if path.is_file() and (name := path.relative_to(folder.address).as_posix()) != NAME:
+        name = path.relative_to(folder.address).as_posix()
+        if path.is_file() and name != NAME:
             yield name, folder.child(name).stat().version
 
 

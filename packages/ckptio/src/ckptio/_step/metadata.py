@@ -11,7 +11,9 @@ from ckptio._base.errors import damaged
 from ckptio._format.zip.reader import Reader
 
 RECORD = "ckptio/manager.json"
-_PLAIN_FORMAT, _FROZEN_FORMAT = 1, 2  # A reader of format 1 would miss the frozen parameters.
+# A reader of format 1 would miss the frozen parameters.
+_PLAIN_FORMAT = 1
+_FROZEN_FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +82,8 @@ class StepMetadata:
         """Raise `ValueError` if `data` is not valid, and `NewerFormatError` if it is too new."""
         try:
             fields = json.loads(data)
-            if (version := fields["format"]) > _FROZEN_FORMAT:
+            version = fields["format"]
+            if version > _FROZEN_FORMAT:
                 raise NewerFormatError(
                     f"manager format {version}, and this ckptio reads up to {_FROZEN_FORMAT}"
                 )

@@ -90,7 +90,8 @@ def read_step(
 def _read_entries(
     reader: Reader, state: State, weights_only: bool
 ) -> tuple[dict[str, Any], MappedRecords]:
-    locations, mapped = set(), MappedRecords(reader)
+    locations = set()
+    mapped = MappedRecords(reader)
 
     def to_host(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
         locations.add(location)
@@ -123,7 +124,8 @@ def _as_entries(contents: object, name: str) -> dict[str, Any]:
 
 
 def _read_parameters(reader: Reader) -> dict[str, list[Parameter]]:
-    if (record := reader.records.get(PARAMETERS_RECORD)) is None:
+    record = reader.records.get(PARAMETERS_RECORD)
+    if record is None:
         return {}
     try:
         optimizers = json.loads(reader.read_alone(record)).items()

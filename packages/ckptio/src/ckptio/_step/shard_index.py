@@ -54,7 +54,8 @@ def parse(whole: Source) -> tuple[Source, list[Item]]:
         if _RECORD not in reader.records:
             raise damaged(whole.name, "is missing", _RECORD)
         index = json.loads(reader.read_alone(reader.records[_RECORD]))
-    if (version := index["format"]) > _FORMAT:
+    version = index["format"]
+    if version > _FORMAT:
         raise ValueError(f"{whole.name} is in sharded format {version}. Upgrade ckptio.")
     if crc32(whole.read(0, end - size)) != index["metadata_crc"]:
         raise damaged(whole.name, "torch's part of it fails its checksum")

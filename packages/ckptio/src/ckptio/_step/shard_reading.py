@@ -94,7 +94,8 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 def _placed_like(local: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
     if not isinstance(model, DTensor):
         return local
-    mesh, placements = model.device_mesh, model.placements
+    mesh = model.device_mesh
+    placements = model.placements
     return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
 
 
@@ -116,7 +117,8 @@ class _LiveTensors:
         return live
 
     def _child(self, node: Any, key: Any) -> Any:
-        if key in (inner := children(node)) or not inner:
+        inner = children(node)
+        if key in inner or not inner:
             return inner.get(key)
         if id(node) not in self._unwrapped:
             self._unwrapped[id(node)] = {unwrapped(k): value for k, value in inner.items()}

@@ -39,10 +39,13 @@ def write(
         return [(f"{prefix}-{rank}.distcp", each.items) for rank, each in enumerate(plans)]
 
     def write_file() -> dict[MetadataIndex, object]:
-        parts, places, size = [], {}, 0
+        parts = []
+        places = {}
+        size = 0
         for item in items:
             each = by_index[item.index]
-            parts.append(part := each.pickled if item.tensor_data is None else Archive(each, {}))
+            part = each.pickled if item.tensor_data is None else Archive(each, {})
+            parts.append(part)
             length = part.size if isinstance(part, Archive) else len(part)
             places[item.index] = torch_compat.shard_place(name, size, length)
             size += length

@@ -98,7 +98,8 @@ class ShardedLayout(StateLayout):
         with self.commit_file().open() as whole:
             data = whole.read(0, whole.size)
         _, items = shard_index.parse(FileSource(io.BytesIO(data), whole.name))
-        copy, files = ShardedLayout(target), {item.file for item in items}
+        copy = ShardedLayout(target)
+        files = {item.file for item in items}
         for name in sorted(files):
             self.store.child(name).copy(target.child(name))
         copy.commit_file().put(len(data), lambda write: write([data]))
@@ -144,7 +145,8 @@ class ShardedLayout(StateLayout):
         """Yield the items in the order of their files, each as bytes in memory."""
         in_order = sorted(items, key=lambda item: (item.file, item.start))
         for name, group in itertools.groupby(in_order, key=lambda item: item.file):
-            wanted, file = list(group), self.store.child(name)
+            wanted = list(group)
+            file = self.store.child(name)
             with contextlib.ExitStack() as stack:
                 try:
                     shard = stack.enter_context(open_source(file))

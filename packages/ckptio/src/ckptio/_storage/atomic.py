@@ -170,7 +170,8 @@ def _starts_direct_io(fd: int, size: int) -> bool:
 def _write_directly(fd: int, produce: Produce) -> None:
     # The threads get a descriptor that is closed only after they have stopped. If Ctrl-C cuts the
     # wait short it leaks, which is better than their writing to the next file with that number.
-    _open_descriptors.add(own := os.dup(fd))
+    own = os.dup(fd)
+    _open_descriptors.add(own)
     writer = None
     try:
         writer = direct.DirectWriter(own)

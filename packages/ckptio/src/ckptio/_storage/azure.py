@@ -27,7 +27,10 @@ class AzureStore(FsspecStore):
         """Wait for the copy, which adlfs only starts, before the original is deleted."""
         self._call(filesystem, "cp_file", old, new)
         blob = _blob(filesystem, new)
-        while (copy := self._run(filesystem, blob.get_blob_properties).copy).status == "pending":
+        while True:
+            copy = self._run(filesystem, blob.get_blob_properties).copy
+            if copy.status != "pending":
+                break
             time.sleep(_POLL_SECONDS)
         if copy.status != "success":
             raise OSError(f"{self} could not be copied to {new}: {copy.status_description}")

@@ -37,7 +37,8 @@ def take_block() -> memoryview:
 
 @contextlib.contextmanager
 def borrowed_block() -> Iterator[memoryview]:
-    yield (block := take_block())
+    block = take_block()
+    yield block
     idle_blocks.append(block)
 
 
@@ -58,11 +59,13 @@ class DirectWriter:
     """
 
     def __init__(self, fd: int) -> None:
-        self._fd, self._offset = fd, 0
+        self._fd = fd
+        self._offset = 0
         self._pool = ThreadPool(_WRITERS)
         self._in_flight: collections.deque[tuple[Task[None], memoryview | None]]
         self._in_flight = collections.deque()
-        self._block, self._used = take_block(), 0
+        self._block = take_block()
+        self._used = 0
 
     def write(self, pieces: list[Piece]) -> None:
         is_lent = False
@@ -78,7 +81,8 @@ class DirectWriter:
                 else:
                     self._append(rest[:room])
                     self._send(self._block[:BLOCK_BYTES], self._block)
-                    self._block, self._used = take_block(), 0
+                    self._block = take_block()
+                    self._used = 0
                 rest = rest[room:]
             self._append(rest)
         if is_lent:  # The caller may reuse its memory as soon as this returns.
@@ -96,7 +100,8 @@ class DirectWriter:
         self._pool.close()
 
     def _append(self, piece: Piece) -> None:
-        start, self._used = self._used, self._used + len(piece)
+        start = self._used
+        self._used = self._used + len(piece)
         buffers.copy(self._block[start : self._used], piece)
 
     def _send(self, data: memoryview, block: memoryview | None) -> None:
@@ -121,7 +126,8 @@ class DirectWriter:
                 written = os.pwrite(self._fd, data, offset)
             if written == 0:
                 raise OSError(errno.EIO, "The file system accepted no bytes")
-            data, offset = data[written:], offset + written
+            data = data[written:]
+            offset = offset + written
 
 
 class DirectReader(Bypass):

@@ -109,7 +109,9 @@ def _open(
     download: Download,
     stack: contextlib.ExitStack,
 ) -> Source:
-    client, name, progress = Client(url), str(url), download.progress
+    client = Client(url)
+    name = str(url)
+    progress = download.progress
     conditions = {_CONDITIONS[key]: value for key, value in cached[1].items()} if cached else {}
     # A GET of one byte, not a HEAD: a URL is signed for one method, and this shows Range support.
     with client.get({"Range": "bytes=0-0", **conditions}) as reply:

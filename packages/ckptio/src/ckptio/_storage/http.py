@@ -32,7 +32,10 @@ class Reply:
     """
 
     def __init__(self, url: Url, loop: Any, response: Any, patience: float) -> None:
-        self._url, self._loop, self._response, self._patience = url, loop, response, patience
+        self._url = url
+        self._loop = loop
+        self._response = response
+        self._patience = patience
         self.status: int = response.status
         headers = response.headers
         length = headers.get("Content-Length", "") if "Content-Encoding" not in headers else ""
@@ -85,7 +88,8 @@ class Client:
         with translating_errors(self._url):
             response = stalls.Watchdog(loop, self._patience).run(lambda: self._send(headers))
         try:
-            if (status := response.status) >= 400 and status != 416:
+            status = response.status
+            if status >= 400 and status != 416:
                 kind = _ERRORS.get(status, OSError)
                 raise kind(f"{self._url}: the server answered with status {status}.")
             yield Reply(self._url, loop, response, self._patience)

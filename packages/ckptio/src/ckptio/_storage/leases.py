@@ -18,7 +18,8 @@ from ckptio._base.threads import start_thread
 from ckptio._storage.network import retrying
 from ckptio._storage.store import Store
 
-RENEWAL_SECONDS, EXPIRY_SECONDS = 15.0, 60.0
+RENEWAL_SECONDS = 15.0
+EXPIRY_SECONDS = 60.0
 _NAME = re.compile(r"([a-z]+)-([0-9]+)-[0-9a-f]{16}-([0-9]{1,9})-([\w.-]*)", re.ASCII)
 
 
@@ -27,12 +28,16 @@ class Lease:
 
     def __init__(self, folder: Store, kind: str, number: int) -> None:
         self.name = f"{kind}-{number}-{os.urandom(8).hex()}-{os.getpid()}-{_this_host()}"
-        self._folder, self._pid = folder, os.getpid()
+        self._folder = folder
+        self._pid = os.getpid()
         file = folder.child(self.name)
         retrying(lambda: _touch(file), on=FileNotFoundError)  # The empty folder may just have gone.
-        (held := threading.Lock()).acquire()
+        held = threading.Lock()
+        held.acquire()
         self._stop_renewing = weakref.finalize(self, held.release)
-        self._writing = writing = threading.RLock()  # A renewal must not land after the removal.
+        # A renewal must not land after the removal.
+        writing = threading.RLock()
+        self._writing = writing
         start_thread(lambda: _renew(file, held, writing), daemon=True)
 
     def release(self) -> None:
@@ -78,10 +83,12 @@ class Listed(NamedTuple):
 
     def proves_alive(self) -> bool:
         """Wait until it is renewed, or has expired."""
-        first, deadline = self.renewed_at(), time.monotonic() + EXPIRY_SECONDS
+        first = self.renewed_at()
+        deadline = time.monotonic() + EXPIRY_SECONDS
         while first is not None and time.monotonic() < deadline:
             time.sleep(RENEWAL_SECONDS / 15)
-            if (latest := self.renewed_at()) != first:
+            latest = self.renewed_at()
+            if latest != first:
                 return latest is not None
         return False
 

@@ -42,7 +42,8 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def open(self, download: Download = NO_CACHE) -> Iterator[Source]:
-        if os.path.isdir(path := self.address):
+        path = self.address
+        if os.path.isdir(path):
             problem = "Found a folder; name a checkpoint file in it"
             raise IsADirectoryError(errno.EISDIR, problem, path)
         try:
@@ -72,7 +73,8 @@ class LocalStore(Store):
         files = {}
         for name in sorted(each for each in self.list_names() if each.startswith(prefix)):
             with contextlib.suppress(FileNotFoundError):
-                status = _status(path := os.path.join(self.address, name))
+                path = os.path.join(self.address, name)
+                status = _status(path)
                 if not stat.S_ISDIR(status.st_mode):
                     files[name] = _described(status)
                     continue

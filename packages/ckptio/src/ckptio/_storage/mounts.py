@@ -9,9 +9,13 @@ from ckptio._base import linux
 
 def is_mountpoint_for_s3(path: str) -> bool:
     """Tell whether `path`, which need not exist, is on Amazon's FUSE client for S3."""
-    while not os.path.exists(path) and path != (parent := os.path.dirname(path) or os.curdir):
+    while not os.path.exists(path):
+        parent = os.path.dirname(path) or os.curdir
+        if parent == path:
+            break
         path = parent
-    if not linux.is_on_fuse(path) or (mount := _mount_id(path)) is None:
+    mount = _mount_id(path) if linux.is_on_fuse(path) else None
+    if mount is None:
         return False
     line = rb"^%d .* - fuse\S* mountpoint-s3 " % mount
     return re.search(line, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE) is not None

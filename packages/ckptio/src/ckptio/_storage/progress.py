@@ -36,11 +36,13 @@ class Progress:
             self._bar.close()
 
     def begin(self, total: int | None) -> None:
-        self._done, self._total = 0, total
+        self._done = 0
+        self._total = total
 
     def finish(self) -> None:
         """Stop reporting. Once a download is counted, reading its local copy must not be."""
-        self._callback = self._bar_from = None
+        self._callback = None
+        self._bar_from = None
 
     def advance(self, nbytes: int) -> None:
         if self._callback is None and self._bar_from is None:

@@ -38,7 +38,8 @@ class RangedSource(Source):
             data = self._planned(offset) or self._get(offset, offset + min(len(view), _BLOCK_BYTES))
             count = min(len(view), len(data))
             view[:count] = data[:count]
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset = offset + count
 
     def _planned(self, offset: int) -> memoryview | None:
         """Return the rest of the announced block that holds `offset`, unless it is gone."""

@@ -78,7 +78,8 @@ class FsspecStore(Url, Store):
 
     def list_files(self, prefix: str) -> dict[str, Stat]:
         filesystem, path = self._backend()
-        if (entries := self._list()) is None and filesystem.async_impl:  # An object store.
+        entries = self._list()
+        if entries is None and filesystem.async_impl:  # An object store.
             with contextlib.suppress(PermissionError):  # The rights may cover only the folder.
                 self._require_bucket(filesystem, path)
         files = {}
@@ -189,7 +190,8 @@ class FsspecStore(Url, Store):
             LocalStore(path).put(size, produce, progress)
             return
         with tempfile.TemporaryDirectory(prefix="ckptio-") as folder:
-            with open(spool := os.path.join(folder, "upload"), "wb") as file:
+            spool = os.path.join(folder, "upload")
+            with open(spool, "wb") as file:
                 produce(functools.partial(write_pieces, file))
             self._put_whole(filesystem, spool, path, progress)
 
@@ -197,7 +199,8 @@ class FsspecStore(Url, Store):
         is_atomic, options = self._upload_options(filesystem, path)
 
         def upload(target: str) -> None:
-            callback = _ProgressCallback(progress, watchdog := self._watchdog(filesystem))
+            watchdog = self._watchdog(filesystem)
+            callback = _ProgressCallback(progress, watchdog)
             with translating_errors(self, OSError):
                 _request(
                     watchdog, filesystem, "put_file", spool, target, callback=callback, **options
@@ -238,7 +241,8 @@ class FsspecStore(Url, Store):
         return None if info.get("size") is None else _described(info)
 
     def _info(self, filesystem: Any, path: str) -> Any:
-        if (info := self._fresh_info(filesystem, path))["type"] == "directory":
+        info = self._fresh_info(filesystem, path)
+        if info["type"] == "directory":
             raise IsADirectoryError(f"{self} is a folder; name a checkpoint file inside it.")
         return info
 
@@ -305,10 +309,13 @@ def _read_exactly(filesystem: Any, path: str, start: int, end: int) -> Any:
 class _ProgressCallback(fsspec.Callback):  # type: ignore[misc]
     def __init__(self, progress: Progress, watchdog: stalls.Watchdog) -> None:
         super().__init__()
-        self._progress, self._watchdog, self._counted = progress, watchdog, 0
+        self._progress = progress
+        self._watchdog = watchdog
+        self._counted = 0
 
     def call(self, *args: object, **kwargs: object) -> None:
-        if (count := (self.value or 0) - self._counted) > 0:
+        count = (self.value or 0) - self._counted
+        if count > 0:
             self._watchdog.feed()
             self._progress.advance(count)
             self._counted += count

@@ -90,7 +90,9 @@ class _S3Object:
     """One key in a bucket. No call here goes through s3fs's cache of listings, or globs."""
 
     def __init__(self, url: Url, filesystem: Any, path: str, patience: float) -> None:
-        self._url, self._filesystem, self._patience = url, filesystem, patience
+        self._url = url
+        self._filesystem = filesystem
+        self._patience = patience
         self._bucket, self._key, version = filesystem.split_path(path)
         self._version = {"VersionId": version} if version else {}
 
@@ -255,7 +257,9 @@ class _Parts:
     """Cuts a stream into equal parts, and keeps a bounded number of bytes in flight."""
 
     def __init__(self, size: int, send: Callable[[int, bytes], Any], pool: ThreadPool) -> None:
-        self._size, self._send, self._pool = size, send, pool
+        self._size = size
+        self._send = send
+        self._pool = pool
         self._waiting = bytearray()
         self._in_flight: collections.deque[Task[Any]] = collections.deque()
         self._sent: list[Any] = []

@@ -106,7 +106,8 @@ class FileSource(Source):
             count = self._read_some(view, self._start + offset)
             if not count:
                 raise damaged(self.name, "it became shorter while it was read")
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset = offset + count
 
     @contextlib.contextmanager
     def as_path(self) -> Iterator[str]:

@@ -32,23 +32,28 @@ class Watchdog:
     def __init__(
         self, loop: Any, seconds: float, probe: Callable[[], Awaitable[object]] | None = None
     ) -> None:
-        self._loop, self._seconds, self._probe = loop, seconds, probe
+        self._loop = loop
+        self._seconds = seconds
+        self._probe = probe
         self.feed()
 
     def feed(self) -> None:
         # Ticks and not a clock, so that the time of a suspended process does not count.
-        self._ticks_idle = self._ticks_silent = 0
+        self._ticks_idle = 0
+        self._ticks_silent = 0
 
     def run(self, request: Callable[[], Awaitable[Any]]) -> Any:
         """Return the request's result, or raise `StalledError`."""
         self.feed()
         # Raised out here, because `sync` would replace a TimeoutError by one with no message.
-        if (result := fsspec.asyn.sync(self._loop, self._watch, request)) is _STALLED:
+        result = fsspec.asyn.sync(self._loop, self._watch, request)
+        if result is _STALLED:
             raise StalledError("the server has stopped answering. Try again when it is back.")
         return result
 
     async def _watch(self, request: Callable[[], Awaitable[Any]]) -> Any:
-        task, probing = asyncio.ensure_future(request()), None
+        task = asyncio.ensure_future(request())
+        probing = None
         try:
             while self._ticks_silent < _TICKS and self._ticks_idle < _TICKS * SLOW_FACTOR:
                 if (await asyncio.wait([task], timeout=self._seconds / _TICKS))[0]:
@@ -58,7 +63,8 @@ class Watchdog:
                 if self._probe and not probing and self._ticks_silent >= _TICKS // 4:
                     probing = asyncio.gather(self._probe(), return_exceptions=True)
                 elif probing and probing.done():
-                    self._ticks_silent, probing = 0, None
+                    self._ticks_silent = 0
+                    probing = None
             return _STALLED
         finally:
             task.cancel()

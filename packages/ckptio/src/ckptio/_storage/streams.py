@@ -38,7 +38,9 @@ class Stream(File):
 
 class _Chunks(io.RawIOBase):
     def __init__(self, chunks: Iterator[Piece]) -> None:
-        self._chunks, self._rest, self._position = chunks, memoryview(b""), 0
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -49,7 +51,8 @@ class _Chunks(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        buffer[:count] = self._rest[:count]
+        self._rest = self._rest[count:]
         self._position += count
         return count
 

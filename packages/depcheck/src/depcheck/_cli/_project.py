@@ -26,7 +26,8 @@ class Project:
     """
 
     def __init__(self, path: Path, *, deep: bool) -> None:
-        self._path, self._deep = path / "pyproject.toml" if path.is_dir() else path, deep
+        self._path = path / "pyproject.toml" if path.is_dir() else path
+        self._deep = deep
         try:
             self._toml = tomllib.loads(read(self._path))
         except tomllib.TOMLDecodeError as error:

@@ -39,7 +39,8 @@ def _with_fix_from(path: Path, finding: Finding) -> Finding:
 
 
 def _check(path: Path, seen: set[str], deep: bool, included_at: str = "") -> Iterator[Finding]:
-    if (real := os.path.realpath(path)) in seen:
+    real = os.path.realpath(path)
+    if real in seen:
         return
     seen.add(real)
     if path.suffix == ".toml":
@@ -50,7 +51,8 @@ def _check(path: Path, seen: set[str], deep: bool, included_at: str = "") -> Ite
         raise ValueError(f"{included_at}: {error}".removeprefix(": ")) from error
     for number, line in _logical_lines(text):
         place = f"{path}:{number}"
-        option, value = match.groups() if (match := _OPTION.fullmatch(line)) else ("", line)
+        match = _OPTION.fullmatch(line)
+        option, value = match.groups() if match else ("", line)
         if _INSTALLER_OPTIONS.fullmatch(option):
             continue
         try:
@@ -68,14 +70,17 @@ class _UncheckableError(Exception):
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Join continued lines and drop comments. Yield each line with the number of its start."""
-    start, joined = 0, ""
+    start = 0
+    joined = ""
     for number, line in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
-        start, code = start or number, re.sub(r"(^|\s)#.*", "", line).rstrip()
+        start = start or number
+        code = re.sub(r"(^|\s)#.*", "", line).rstrip()
         joined += code.removesuffix("\\")
         if not code.endswith("\\"):
             if joined.strip():
                 yield start, joined.strip()
-            start, joined = 0, ""
+            start = 0
+            joined = ""
 
 
 def _requirement(option: str, value: str) -> str:

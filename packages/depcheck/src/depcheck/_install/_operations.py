@@ -88,9 +88,11 @@ def install_quietly(
         raise ValueError(f"{name!r} is not a distribution's name. For a file, write 'name @ URL'.")
     if not wanted.applies():
         return Status(wanted.text, None), []
-    request, wanted.name = wanted.named(name), name
+    request = wanted.named(name)
+    wanted.name = name
     folders = _site_folders() if target is None else [os.path.abspath(target)]
-    versions, hooks = _versions(), _pth_files(folders)
+    versions = _versions()
+    hooks = _pth_files(folders)
     try:
         if target is None:
             refuse_if_externally_managed("install", request)

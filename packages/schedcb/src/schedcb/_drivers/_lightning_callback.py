@@ -121,7 +121,8 @@ class LightningCallback(compat.CallbackBase):
         self._warn_of_other_schedulers(trainer)
         saved = self._saved
         run = self._resume(trainer, saved) if saved and saved["schedule"] else self._begin(trainer)
-        self._saved, self._has_started = None, True
+        self._saved = None
+        self._has_started = True
         if run.spec.monitor is not None:
             self._measurements = MetricTracker(run.spec.monitor)
             if saved and saved["measurements"]:
@@ -191,9 +192,12 @@ class LightningCallback(compat.CallbackBase):
             others.warn_of_unscheduled_optimizers(trainer, scheduled)
 
     def _reset_fit_state(self) -> None:
-        self._saved = self._measurements = None
+        self._saved = None
+        self._measurements = None
         self._configured = []
-        self._adopts_config = self._has_started = self._has_trained = False
+        self._adopts_config = False
+        self._has_started = False
+        self._has_trained = False
 
     def _optimizer_of(self, trainer: Any) -> Optimizer:
         if self.optimizer >= len(trainer.optimizers):
@@ -205,8 +209,10 @@ class LightningCallback(compat.CallbackBase):
 
     def _begin(self, trainer: Any) -> Run:
         """Start without a state from a checkpoint."""
-        schedule, engine = self.schedule, self.schedule._engine
-        optimizer, run_length = self._optimizer_of(trainer), run_length_of(trainer)
+        schedule = self.schedule
+        engine = self.schedule._engine
+        optimizer = self._optimizer_of(trainer)
+        run_length = run_length_of(trainer)
         has_progress = trainer.global_step > 0 or trainer.current_epoch > 0
         if engine.loaded is not None:
             run = schedule._start(optimizer, run_length, engine.loaded)
@@ -218,7 +224,8 @@ class LightningCallback(compat.CallbackBase):
         return self._skip_ahead(trainer) if has_progress else run
 
     def _skip_ahead(self, trainer: Any) -> Run:
-        steps, epochs = trainer.global_step // len(trainer.optimizers), trainer.current_epoch
+        steps = trainer.global_step // len(trainer.optimizers)
+        epochs = trainer.current_epoch
         warnings.warn(
             f"The run is resuming without a saved state for {self.state_key}. The schedule starts "
             f"as if it had followed {steps} steps and {epochs} epochs.",
@@ -228,8 +235,10 @@ class LightningCallback(compat.CallbackBase):
         return self.schedule._engine.skip_to(steps, epochs, initial)
 
     def _resume(self, trainer: Any, saved: dict[str, Any]) -> Run:
-        schedule, state = self.schedule, checked_state(saved["schedule"])
-        optimizer, run_length = self._optimizer_of(trainer), run_length_of(trainer)
+        schedule = self.schedule
+        state = checked_state(saved["schedule"])
+        optimizer = self._optimizer_of(trainer)
+        run_length = run_length_of(trainer)
         if self._adopts_config:
             return self._adopt(optimizer, run_length, state, saved["configured"])
         self._configured = saved["configured"]  # The checkpoint's values override the new ones.
@@ -238,7 +247,8 @@ class LightningCallback(compat.CallbackBase):
     def _adopt(
         self, optimizer: Optimizer, run_length: RunLength, state: State, old: list[Group]
     ) -> Run:
-        schedule, new = self.schedule, self._configured
+        schedule = self.schedule
+        new = self._configured
         spec = schedule._scheduler_spec(run_length)
         if spec.on_change == "warn":
             spec = replace(spec, on_change="adopt")
@@ -254,7 +264,8 @@ class LightningCallback(compat.CallbackBase):
         while run.epochs < min(count, last):
             run.end_epoch()
         if count >= last:
-            self._saved, self._measurements = self.state_dict() | {"is_over": True}, None
+            self._saved = self.state_dict() | {"is_over": True}
+            self._measurements = None
             self.schedule.detach()
 
 

@@ -91,11 +91,18 @@ def validation_metric(trainer: Any, name: str) -> Any:
 
 def validate(trainer: Any, epoch: int, callbacks: list[Any]) -> None:
     """Run the validation of `epoch` from inside a training hook. Only `callbacks` see it."""
-    progress, connector = trainer.fit_loop.epoch_progress.current, trainer._logger_connector
-    all_callbacks, now, is_first = trainer.callbacks, progress.completed, connector._first_loop_iter
-    trainer.callbacks, progress.completed, trainer.validating = callbacks, epoch, True
+    progress = trainer.fit_loop.epoch_progress.current
+    connector = trainer._logger_connector
+    all_callbacks = trainer.callbacks
+    now = progress.completed
+    is_first = connector._first_loop_iter
+    trainer.callbacks = callbacks
+    progress.completed = epoch
+    trainer.validating = True
     try:
         trainer.fit_loop.epoch_loop.val_loop.run()
     finally:
-        trainer.callbacks, progress.completed, trainer.training = all_callbacks, now, True
+        trainer.callbacks = all_callbacks
+        progress.completed = now
+        trainer.training = True
         connector._first_loop_iter = is_first

@@ -35,7 +35,8 @@ def run_length_of(trainer: Any) -> RunLength:
 
 def _epoch_lengths(trainer: Any) -> list[Any]:
     """List the steps in each epoch. The last entry holds for all later ones, and may be None."""
-    if (batches := trainer.num_training_batches) == math.inf:
+    batches = trainer.num_training_batches
+    if batches == math.inf:
         return [None]
     factors = [trainer.accumulate_grad_batches]
     if varying := callback_named(trainer, "GradientAccumulationScheduler"):
@@ -66,7 +67,8 @@ def reconfigured_groups(
     """Return the saved initial groups as if the optimizer's had been `new` instead of `old`."""
     groups: list[Group] = to_plain(state["fresh"])
     for group, was, now in zip(groups, old, new, strict=False):
-        changed, first = changed_slots(was, now), to_plain(group["lr"])
+        changed = changed_slots(was, now)
+        first = to_plain(group["lr"])
         if slot == LR:
             write([group], [now], changed)
         if slot in changed:

@@ -27,7 +27,8 @@ class MetricTracker:
     is_validated: bool = False  # A validation has finished since the latest batch began.
 
     def load(self, saved: dict[str, Any]) -> None:
-        self.pending, self.needs_metric = saved["debt"], saved["debt"] is not None
+        self.pending = saved["debt"]
+        self.needs_metric = saved["debt"] is not None
         if saved["is_partial"]:
             self._warn("Lightning does not save its average over the epoch so far")
 
@@ -55,16 +56,19 @@ class MetricTracker:
             compat.validate(trainer, self.pending["epoch"], callbacks)
         if self.pending:
             self._warn("the metric was due when the checkpoint was saved, and can't be recomputed")
-            self.pending, self.needs_metric = None, False
+            self.pending = None
+            self.needs_metric = False
 
     def begin_batch(self) -> None:
-        self.needs_metric, self.is_validated = True, False
+        self.needs_metric = True
+        self.is_validated = False
 
     def step_with_logged_metric(self, engine: Engine, trainer: Any) -> None:
         if not self.needs_metric:
             return
         metrics = dict(trainer.callback_metrics)
-        if (latest := self._logged(trainer)) is not None:
+        latest = self._logged(trainer)
+        if latest is not None:
             metrics[self.name] = latest
         if self.name in metrics or not self.pending:
             self._step(engine, _mean_over_ranks(trainer, engine.attached.read_metric(metrics)))
@@ -78,7 +82,8 @@ class MetricTracker:
 
     def _step(self, engine: Engine, metric: float) -> None:
         engine.attached.step_with_metric(metric)
-        self.pending, self.needs_metric = None, False
+        self.pending = None
+        self.needs_metric = False
 
     def _warn(self, reason: str) -> None:
         warnings.warn(

@@ -34,7 +34,8 @@ class PoutyneSchedule(BaseSchedule):
         self.model = model
 
     def on_train_begin(self, logs: Mapping[str, Any]) -> None:
-        engine, optimizer = self._engine, unwrap_optimizer(self.model.optimizer)
+        engine = self._engine
+        optimizer = unwrap_optimizer(self.model.optimizer)
         engine.detach()
         _detach_failed_fits(optimizer, self.params)
         if engine.loaded is None and engine.run and engine.run.optimizer is optimizer:
@@ -49,7 +50,8 @@ class PoutyneSchedule(BaseSchedule):
     def on_epoch_begin(self, epoch_number: int, logs: Mapping[str, Any]) -> None:
         run = self._engine.attached
         if self._origin:
-            (origin, steps), self._origin = self._origin, None
+            (origin, steps) = self._origin
+            self._origin = None
             if steps == run.counted_steps():  # They differ if a DelayCallback delayed this hook.
                 run = self._go_to_epoch(run, origin, epoch_number - 1)
             self._steps_before = run.counted_steps()
@@ -71,10 +73,21 @@ class PoutyneSchedule(BaseSchedule):
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing. Steps are counted by hooks on the optimizer."""
 
-    on_train_batch_begin = on_train_batch_end = on_backward_end = _ignore
-    on_valid_begin = on_valid_end = on_valid_batch_begin = on_valid_batch_end = _ignore
-    on_test_begin = on_test_end = on_test_batch_begin = on_test_batch_end = _ignore
-    on_predict_begin = on_predict_end = on_predict_batch_begin = on_predict_batch_end = _ignore
+    on_train_batch_begin = _ignore
+    on_train_batch_end = on_train_batch_begin
+    on_backward_end = on_train_batch_begin
+    on_valid_begin = _ignore
+    on_valid_end = on_valid_begin
+    on_valid_batch_begin = on_valid_begin
+    on_valid_batch_end = on_valid_begin
+    on_test_begin = _ignore
+    on_test_end = on_test_begin
+    on_test_batch_begin = on_test_begin
+    on_test_batch_end = on_test_begin
+    on_predict_begin = _ignore
+    on_predict_end = on_predict_begin
+    on_predict_batch_begin = on_predict_begin
+    on_predict_batch_end = on_predict_begin
 
     def _fit_length(self, steps: int | None = None) -> RunLength:
         params = self.params or {}
@@ -110,10 +123,8 @@ class PoutyneSchedule(BaseSchedule):
         batches = (self.params or {}).get("steps")
         if self.total_steps is not None or not batches or not 0 < steps < batches:
             return
-        assumed, real = (
-            self._scheduler_spec(self._fit_length()),
-            self._scheduler_spec(self._fit_length(steps)),
-        )
+        assumed = self._scheduler_spec(self._fit_length())
+        real = self._scheduler_spec(self._fit_length(steps))
         if (assumed.warmup, repr(assumed.arguments)) != (real.warmup, repr(real.arguments)):
             warnings.warn(
                 f"The schedule assumed {batches} optimizer steps per epoch, but there were "

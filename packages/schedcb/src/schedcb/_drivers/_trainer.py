@@ -41,9 +41,11 @@ def add_schedule(trainer: Any, schedule: BaseSchedule) -> None:
             "eval_strategy in its arguments."
         )
     callbacks = trainer.callback_handler.callbacks
-    if not (driver := next((each for each in callbacks if isinstance(each, _Driver)), None)):
+    driver = next((each for each in callbacks if isinstance(each, _Driver)), None)
+    if not driver:
         # First, so that every other callback sees the new values.
-        callbacks.insert(0, driver := _Driver(trainer))
+        driver = _Driver(trainer)
+        callbacks.insert(0, driver)
     driver.schedules[str(Slot.of(schedule.param))] = schedule
 
 
@@ -57,7 +59,9 @@ class _Scheduler:
     """
 
     def __init__(self, optimizer: Optimizer, schedules: Mapping[str, BaseSchedule], stock: Any):
-        self.optimizer, self._schedules, self.stock = optimizer, schedules, stock
+        self.optimizer = optimizer
+        self._schedules = schedules
+        self.stock = stock
         self.loaded: dict[str, Any] = {}
         self.used_rates: list[float] | None = None
 
@@ -80,7 +84,8 @@ class _Scheduler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "schedules" in state:
             check_version(state, _VERSION)
-            self.loaded, state = state["schedules"], state["stock"]
+            self.loaded = state["schedules"]
+            state = state["stock"]
         if self.stock is not None and state is not None:
             self.stock.load_state_dict(state)
 
@@ -90,7 +95,8 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, trainer: Any) -> None:
         self.schedules: dict[str, BaseSchedule] = {}
-        self._trainer, self._create_stock = trainer, trainer.create_scheduler
+        self._trainer = trainer
+        self._create_stock = trainer.create_scheduler
         # The one private name. It tells a user's scheduler from that of an earlier `train`.
         is_stock = getattr(trainer, "_created_lr_scheduler", False)
         self._given = None if is_stock else trainer.lr_scheduler
@@ -101,12 +107,14 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
         trainer.create_scheduler = self.create_scheduler
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> _Scheduler:
-        trainer, stock = self._trainer, None
+        trainer = self._trainer
+        stock = None
         optimizer = trainer.optimizer if optimizer is None else optimizer
         if str(LR) not in self.schedules:
             trainer.lr_scheduler = self._given
             self._create_stock(num_training_steps, optimizer)
-            if hasattr(stock := trainer.lr_scheduler, "mode"):
+            stock = trainer.lr_scheduler
+            if hasattr(stock, "mode"):
                 raise ValueError(
                     "The Trainer's own plateau scheduler can't run beside a schedule. Add "
                     "schedcb.ReduceLROnPlateau with a second call of prepare_trainer."
@@ -116,11 +124,13 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
                 "The Trainer was given a scheduler in optimizers=, and a schedule for the learning "
                 "rate too. Pass optimizers=(optimizer, None)."
             )
-        trainer.lr_scheduler = scheduler = _Scheduler(optimizer, self.schedules, stock)
+        scheduler = _Scheduler(optimizer, self.schedules, stock)
+        trainer.lr_scheduler = scheduler
         return scheduler
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        scheduler, optimizer = self._trainer.lr_scheduler, unwrap_optimizer(objects["optimizer"])
+        scheduler = self._trainer.lr_scheduler
+        optimizer = unwrap_optimizer(objects["optimizer"])
         if not isinstance(scheduler, _Scheduler):
             raise RuntimeError(
                 f"The Trainer has set a {type(scheduler).__name__} of its own in place of the "
@@ -133,7 +143,8 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
             schedule._start(optimizer, length, saved or {"version": VERSION})
             if state.global_step and not saved:
                 _skip_ahead(schedule, state)
-        self._has_trained, self._unmatched = False, {}
+        self._has_trained = False
+        self._unmatched = {}
         self._measured = {
             param: entry["step"]
             for entry in state.log_history
@@ -155,8 +166,10 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
         self._require_monitors()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        (scheduler := self._trainer.lr_scheduler).used_rates = None
-        scheduler.used_rates, self._has_trained = scheduler.get_last_lr(), True
+        scheduler = self._trainer.lr_scheduler
+        scheduler.used_rates = None
+        scheduler.used_rates = scheduler.get_last_lr()
+        self._has_trained = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._end_epochs(state)  # Before the save, as a resume may skip `on_epoch_end`.
@@ -173,14 +186,16 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
         if not (self._has_trained or self._is_evaluation_due):
             return
         for param, run in self._waiting(state).items():
-            if name := _metric_name(self.schedules[param], metrics := objects["metrics"]):
+            metrics = objects["metrics"]
+            if name := _metric_name(self.schedules[param], metrics):
                 run.step_with_metric(float(metrics[name]))
                 self._measured[param] = state.global_step
             else:
                 self._unmatched |= metrics
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._has_trained = self._is_evaluation_due = False
+        self._has_trained = False
+        self._is_evaluation_due = False
         self._require_monitors()
         for schedule in self.schedules.values():
             schedule.detach()
@@ -216,14 +231,16 @@ def _run_length(args: Any, state: Any, loader: Any) -> RunLength:
 
 def _metric_name(schedule: BaseSchedule, metrics: Mapping[str, Any]) -> str | None:
     """Find the monitor. "accuracy" means "eval_accuracy", and "val_loss" means "eval_loss"."""
-    if (monitor := schedule.monitor) is None:
+    monitor = schedule.monitor
+    if monitor is None:
         return None
     name = monitor if monitor.startswith("eval_") else f"eval_{monitor.removeprefix('val_')}"
     return name if name in metrics else None
 
 
 def _skip_ahead(schedule: BaseSchedule, state: Any) -> None:
-    steps, epochs = state.global_step, int(state.epoch)
+    steps = state.global_step
+    epochs = int(state.epoch)
     warnings.warn(
         f"The run is resuming without a saved state for its {type(schedule).__name__}. The "
         f"schedule starts as if it had followed {steps} steps and {epochs} epochs.",

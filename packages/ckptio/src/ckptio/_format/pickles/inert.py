@@ -35,7 +35,9 @@ class Call:
     """Stands for the object that a call would return, with what the pickle then puts into it."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], *, is_new: bool = False) -> None:
-        self.function, self.args, self.is_new = function, args, is_new
+        self.function = function
+        self.args = args
+        self.is_new = is_new
         self.state: Any = None
         self.elements: list[Any] = []
         self.entries: dict[Any, Any] = {}
@@ -123,7 +125,9 @@ class _Unpickler(pickle.Unpickler):
 
 def take_apart(pickled: bytes, file: str = "", large: Sequence[slice] = ()) -> Any:
     """Return the tree of stand-ins for a pickle that `scan` has passed, or raise `ValueError`."""
-    view, parts, end = memoryview(pickled), list[bytes | memoryview](), 0
+    view = memoryview(pickled)
+    parts: list[bytes | memoryview] = []
+    end = 0
     for number, span in enumerate(large):
         parts += (
             view[end : span.start],
@@ -133,7 +137,8 @@ def take_apart(pickled: bytes, file: str = "", large: Sequence[slice] = ()) -> A
         end = span.stop
     rest = b"".join([*parts, view[end:]]) if large else pickled
     unpickler = _Unpickler(io.BytesIO(rest), encoding="utf-8")
-    unpickler.file, unpickler.large = file, [LargeValue(view[span]) for span in large]
+    unpickler.file = file
+    unpickler.large = [LargeValue(view[span]) for span in large]
     try:
         return unpickler.load()
     except (pickle.UnpicklingError, TypeError, AttributeError, LookupError, EOFError) as error:
@@ -161,9 +166,11 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, obj: object) -> Any:
         if not isinstance(obj, Call):
             return NotImplemented
-        function, args = obj.function, obj.args
+        function = obj.function
+        args = obj.args
         if obj.is_new:
-            function, args = _NEW_OBJECT, (function, *args)
+            args = (function, *args)
+            function = _NEW_OBJECT
         return function, args, obj.state, iter(obj.elements), iter(obj.entries.items())
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
@@ -178,7 +185,8 @@ def put_together(
     tree: object, protocol: int, rename: Callable[[StorageRef], tuple[Any, ...]]
 ) -> bytes:
     """Pickle a tree of stand-ins as what they stand for; `rename` gives each storage's id."""
-    pickler = _Pickler(file := io.BytesIO(), protocol)
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol)
     pickler.rename = rename
     pickler.dump(tree)
     return file.getvalue()

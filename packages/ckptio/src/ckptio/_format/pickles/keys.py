@@ -44,7 +44,8 @@ def prune(node: Any, paths: list[KeyPath], name: str, place: str = "checkpoint")
     """
     if () in paths:
         return node
-    available, below = children(node), dict[Hashable, list[KeyPath]]()
+    available = children(node)
+    below: dict[Hashable, list[KeyPath]] = {}
     for key, *rest in paths:
         if key not in available:
             raise UnknownKeyError(printable(f"{name}: {_explain(place, key, list(available))}"))

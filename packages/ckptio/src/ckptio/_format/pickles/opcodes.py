@@ -25,7 +25,8 @@ StorageId: TypeAlias = tuple[str, type, str, str, int]
 def splice(pickled: bytes, tensors: list[tuple[torch.Tensor, StorageId]], first_slot: int) -> bytes:
     """Replace each marker by its tensor. Memo slots from `first_slot` on must be unused."""
     head, *gaps = pickled.split(_integer(MARKER) + pickle.BINPERSID)
-    memo, parts = _Memo(first_slot), [head]
+    memo = _Memo(first_slot)
+    parts = [head]
     uses = Counter(id(tensor) for tensor, _ in tensors)
     for (tensor, storage), gap in zip(tensors, gaps, strict=True):
         if uses[id(tensor)] == 1:

@@ -82,7 +82,8 @@ class _Pickler(pickle.Pickler):
         else:
             location = torch_compat.location_tag(storage)
             self.blobs.append(DeviceBytes(storage, nbytes))
-        new = self._ids[id(storage)] = "storage", storage_class, key, location, numel
+        new = "storage", storage_class, key, location, numel
+        self._ids[id(storage)] = new
         return new
 
 
@@ -102,11 +103,14 @@ def capture(obj: object, unusual: list[object] | None = None) -> Capture:
 
 
 def _capture(obj: object, unusual: list[object] | None = None) -> Capture:
-    pickler = _Pickler(chunks := list[bytes]())
+    chunks: list[bytes] = []
+    pickler = _Pickler(chunks)
     pickler.dump(obj)
     if unusual is not None:
         unusual += pickler.unusual
-    tensors, blobs, first_slot = pickler.tensors, pickler.blobs, len(pickler.memo.copy())
+    tensors = pickler.tensors
+    blobs = pickler.blobs
+    first_slot = len(pickler.memo.copy())
     del pickler  # Its memo holds several copies of a NumPy array or a bytes object.
     pickled = b"".join(chunks)
     chunks.clear()
@@ -123,12 +127,14 @@ def _fails_to_pickle(obj: object) -> bool:
 
 def find_culprit(obj: object, is_bad: Callable[[object], bool], root: str = "checkpoint") -> str:
     """Name the innermost bad value in nested dicts and lists, as `checkpoint['a'][0]`."""
-    place, seen = root, set()
+    place = root
+    seen = set()
     while isinstance(obj, (Mapping, list, tuple)):
         seen.add(id(obj))
         items = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
         found = next((item for item in items if id(item[1]) not in seen and is_bad(item[1])), None)
         if found is None:
             break
-        place, obj = f"{place}[{found[0]!r}]", found[1]
+        place = f"{place}[{found[0]!r}]"
+        obj = found[1]
     return place

@@ -19,7 +19,10 @@ _LENGTH_BYTES = {
 }
 _LINES = {"STRING", "UNICODE"}  # How protocol 0 writes a string.
 # What is kept of the memo and of the stack. A storage's id needs far less.
-_NAME_LENGTH, _MEMO_ENTRIES, _GROUP_VALUES, _DEPTH = 256, 1 << 17, 8, 1 << 16
+_NAME_LENGTH = 256
+_MEMO_ENTRIES = 1 << 17
+_GROUP_VALUES = 8
+_DEPTH = 1 << 16
 
 
 class Claim(NamedTuple):
@@ -53,7 +56,9 @@ class Scan:
 
 def scan(file: IO[bytes], size: int) -> Scan:
     """Read one pickle of up to `size` bytes. A broken one raises `ValueError`."""
-    found, stack, frame_end = Scan(), _Stack(size), 0
+    found = Scan()
+    stack = _Stack(size)
+    frame_end = 0
     try:
         while (opcode := _OPCODES[file.read(1)]).name != "STOP":
             argument, start = _read_argument(file, opcode)
@@ -91,10 +96,12 @@ def claim_of(storage_class: str, key: str, numel: int) -> Claim:
 
 def _read_argument(file: IO[bytes], opcode: pickletools.OpcodeInfo) -> tuple[Any, int]:
     """Return an opcode's argument; or `_LARGE`, and where the opcode starts."""
-    if (form := opcode.arg) is None:
+    form = opcode.arg
+    if form is None:
         return None, 0
     if width := _LENGTH_BYTES.get(form.n):
-        length = int.from_bytes(head := file.read(width), "little")
+        head = file.read(width)
+        length = int.from_bytes(head, "little")
         if length <= LARGE_BYTES:
             return form.reader(io.BytesIO(head + file.read(length))), 0
         start = file.tell() - width - 1
@@ -128,10 +135,12 @@ class _Stack:
         self._previous: Any = None
         self._groups: list[list[Any]] = [[]]
         self._memo: dict[int, str] = {}
-        self._size, self._slots = size, 0
+        self._size = size
+        self._slots = 0
 
     def follow(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
-        name, groups = opcode.name, self._groups
+        name = opcode.name
+        groups = self._groups
         if name.endswith("PUT") or name == "MEMOIZE":
             self._remember(self._slots if argument is None else argument)
             return
@@ -153,7 +162,8 @@ class _Stack:
         elif not isinstance(argument, int):
             is_name = isinstance(argument, str) and len(argument) <= _NAME_LENGTH
             argument = argument if is_name else None
-        self._previous, self.last = self.last, argument
+        self._previous = self.last
+        self.last = argument
         if len(groups[-1]) < _GROUP_VALUES:
             groups[-1].append(argument)
 
@@ -162,7 +172,8 @@ class _Stack:
             raise ValueError("the pickle claims more memo slots than it can fill")
         self._slots = max(self._slots, slot + 1)
         self._memo.pop(slot, None)
-        if isinstance(text := self.last, str) and (
+        text = self.last
+        if isinstance(text, str) and (
             len(self._memo) < _MEMO_ENTRIES or text == "storage" or text.startswith("torch")
         ):
             self._memo[slot] = text

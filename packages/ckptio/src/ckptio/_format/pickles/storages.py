@@ -82,7 +82,8 @@ class Storages:
 
     def _stream_to(self, device: torch.device, record: Record) -> torch.UntypedStorage:
         storage = torch.UntypedStorage(record.size, device=device)
-        target, done = memory.as_tensor(storage), 0
+        target = memory.as_tensor(storage)
+        done = 0
         for size in self._reader.stream(record, self._staging.view):
             target[done : done + size].copy_(self._staging.tensor[:size])
             done += size
@@ -98,14 +99,16 @@ def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
 
 def mapping_whole_file(reader: Reader) -> MapRecord:
     """Return the function that gives each record as a part of one mapping of the file."""
-    if (fd := reader.source.fd) is None:
+    fd = reader.source.fd
+    if fd is None:
         raise ValueError(f"mmap=True needs a local file, and {reader.name} is not one.")
     mapping = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)  # Changes stay out of the file.
 
     def map_record(record: Record) -> torch.UntypedStorage | None:
         if record.is_deflated or not record.size:
             return None
-        if (start := reader.data_offset(record)) % _LARGEST_ELEMENT:
+        start = reader.data_offset(record)
+        if start % _LARGEST_ELEMENT:
             return None  # Zip tools don't align what they store.
         window = torch.frombuffer(mapping, dtype=torch.uint8, count=record.size, offset=start)
         return window.untyped_storage()

@@ -64,7 +64,8 @@ def require_loadable(state: dict[str, Any]) -> None:
 
 def _refusal(obj: object) -> str | None:
     """Run the real unpickler, because no list says everything that it refuses."""
-    pickler = _SkeletonPickler(file := io.BytesIO())
+    file = io.BytesIO()
+    pickler = _SkeletonPickler(file)
     try:
         pickler.dump(obj)
     except PICKLING_ERRORS:

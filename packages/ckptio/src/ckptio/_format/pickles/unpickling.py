@@ -110,7 +110,8 @@ def read_pickle(reader: Reader) -> bytes:
 
 def claims_in(reader: Reader) -> list[Claim]:
     """Check an archive's pickle in bounded memory, and return the storages that it names."""
-    chunks = reader.chunks(record := reader.records[spec.PICKLE_RECORD])
+    record = reader.records[spec.PICKLE_RECORD]
+    chunks = reader.chunks(record)
     try:
         return _scan(reader.name, reading(chunks), record.size).claims
     finally:

@@ -28,13 +28,15 @@ class Batches:
         while len(piece) >= self._room:
             view = memoryview(piece)
             self._pieces.append(view[: self._room])
-            piece, self._room = view[self._room :], BATCH_BYTES
+            piece = view[self._room :]
+            self._room = BATCH_BYTES
             self.flush()
         self._pieces.append(piece)
         self._room -= len(piece)
 
     def flush(self) -> None:
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         self._write(pieces)
 
     def add_from_device(self, blob: DeviceBytes) -> int:
@@ -74,7 +76,9 @@ class ImageBatches(Batches):
 
     def __init__(self, write: Write, image: memoryview) -> None:
         super().__init__(write)
-        self._image, self._written, self._end = image, 0, 0
+        self._image = image
+        self._written = 0
+        self._end = 0
 
     def add(self, piece: Piece) -> None:
         if self._end + len(piece) > len(self._image):  # The last records and the index lie past it.
@@ -82,7 +86,8 @@ class ImageBatches(Batches):
             self._image = self._image[: self._end]
             super().add(piece)
             return
-        start, self._end = self._end, self._end + len(piece)
+        start = self._end
+        self._end = self._end + len(piece)
         if getattr(piece, "obj", None) is not self._image.obj:
             self._image[start : self._end] = piece
         self._write_image(self._end - self._end % _IMAGE_BATCH_BYTES)

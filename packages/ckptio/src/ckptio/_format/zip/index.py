@@ -102,7 +102,8 @@ def _find_index(source: Source) -> tuple[int, int, int]:
 
 
 def _parse(index: bytes, count: int) -> list[_Entry]:
-    entries, position = [], 0
+    entries = []
+    position = 0
     for _ in range(count):
         magic, flags, method, _, crc, stored_size, size, name_size, extra_size, rest, offset = (
             spec.ENTRY.unpack_from(index, position)
@@ -125,8 +126,10 @@ def _parse(index: bytes, count: int) -> list[_Entry]:
 def _widen(values: list[int], extra: bytes) -> list[int]:
     """Replace each value that overflowed by its 64-bit value from the zip64 extra field."""
     position = 0
-    while (field := spec.EXTRA.unpack_from(extra, position))[0] != spec.ZIP64_TAG:
-        position += spec.EXTRA.size + field[1]
+    tag, size = spec.EXTRA.unpack_from(extra, position)
+    while tag != spec.ZIP64_TAG:
+        position += spec.EXTRA.size + size
+        tag, size = spec.EXTRA.unpack_from(extra, position)
     layout = f"<{values.count(spec.MAX32)}Q"
     wide = iter(struct.unpack_from(layout, extra, position + spec.EXTRA.size))
     return [next(wide) if value == spec.MAX32 else value for value in values]

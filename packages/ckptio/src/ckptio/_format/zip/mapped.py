@@ -32,7 +32,8 @@ class MappedRecords:
     """The mapped records of one archive. Call `check`, then load from them, then call `detach`."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._small_bytes = reader, 0
+        self._reader = reader
+        self._small_bytes = 0
         fd = reader.source.fd
         self._fd = fd if fd is not None and linux.is_on_local_disk(fd) else None
         self._by_address: dict[int, _Mapped] = {}
@@ -50,7 +51,8 @@ class MappedRecords:
         if self._fd is None or record.is_deflated or len(self._by_address) >= _MAX_MAPPINGS:
             return None
         start = self._reader.data_offset(record)
-        if (lead := start % mmap.PAGESIZE) % _ALIGNMENT:
+        lead = start % mmap.PAGESIZE
+        if lead % _ALIGNMENT:
             return None
         try:
             mapping = linux.Mapping(lead + record.size, self._fd, start - lead, writable=True)
@@ -80,7 +82,8 @@ class MappedRecords:
 
         Each pair is a live tensor and a saved one. One that was filled is its own source.
         """
-        sources, jobs = [], {}
+        sources = []
+        jobs = {}
         for live, saved in pairs:
             if is_direct := can_fill(live, saved) and self._is_whole_record(saved):
                 record = self._by_address[saved.data_ptr()].record
@@ -98,7 +101,8 @@ class MappedRecords:
         for address in alive - self._read_again:
             if mapping := self._by_address.pop(address).mapping():
                 fresh = linux.Mapping(mapping.size, writable=True)
-                linux.prefault(view := _view_of(fresh))
+                view = _view_of(fresh)
+                linux.prefault(view)
                 buffers.copy(view, _view_of(mapping))
                 mapping.take_pages(fresh)
 
@@ -112,10 +116,12 @@ class MappedRecords:
 
     def _read_anew(self, addresses: set[int]) -> None:
         """Read records into anonymous pages, and put those in place of their mappings."""
-        moves, jobs = [], []
+        moves = []
+        jobs = []
         for record, lead, reference in sorted(map(self._by_address.pop, addresses), key=_offset):
             if mapping := reference():
-                moves.append((mapping, fresh := linux.Mapping(mapping.size, writable=True)))
+                fresh = linux.Mapping(mapping.size, writable=True)
+                moves.append((mapping, fresh))
                 jobs.append((record, _view_of(fresh)[lead:]))
         self._reader.read_many(jobs)
         for mapping, fresh in moves:

@@ -58,7 +58,8 @@ class Reader:
 
     def expect(self, records: Iterable[Record], *, counted: bool = True) -> None:
         """Announce the records that are read next, in order, so that they are fetched ahead."""
-        self._expected = records = list(records)
+        records = list(records)
+        self._expected = records
         self.source.expect((record.offset, record.limit) for record in records)
         self._counter = self._progress if counted else SILENT
         self._progress.begin(sum(record.size for record in records))
@@ -82,7 +83,8 @@ class Reader:
         if span < _PREFAULT_BYTES and len(buffer) >= record.size and not record.is_deflated:
             whole = self.source.read(record.offset, span)  # One read for the header and the bytes.
             start = self._start_in(whole, record)
-            buffer[: record.size] = data = whole[start : start + record.size]
+            data = whole[start : start + record.size]
+            buffer[: record.size] = data
             if record.size:
                 self._counter.advance(record.size)
             self._conclude(record, crc32(data))
@@ -94,7 +96,8 @@ class Reader:
         """Fill `buffer` with one piece of a record after another, and yield each one's length."""
         start = self.data_offset(record)
         inflate = _Inflater(self.source, record, start).fill if record.is_deflated else None
-        crc = done = 0
+        crc = 0
+        done = 0
         while done < record.size:
             piece = buffer[: record.size - done]
             if inflate:
@@ -132,8 +135,10 @@ class Reader:
             if record.is_deflated:
                 self.read_into(record, view or memoryview(bytearray(_SCRATCH_BYTES)))
                 continue
-            first, step = self.data_offset(record), direct.BLOCK_BYTES
-            last, parts = first + record.size, []
+            first = self.data_offset(record)
+            step = direct.BLOCK_BYTES
+            last = first + record.size
+            parts = []
             # Cut at multiples of the block size, where direct I/O needs no copy.
             cuts = range(first + step - first % step, last, step)
             for start, end in itertools.pairwise([first, *cuts, last]):
@@ -203,7 +208,8 @@ class Reader:
 
     def _read_in_parallel(self, view: memoryview, offset: int, crc: int) -> int:
         """Fill `view` from `offset`, a share to each thread, and continue `crc` over it."""
-        bypass, threads = self.source.bypass, self._threads
+        bypass = self.source.bypass
+        threads = self._threads
         if bypass and bypass.is_wanted(offset, len(view)):
             threads = max(threads, _DIRECT_THREADS)
         threads = min(threads, len(view) // _CHUNK_BYTES)

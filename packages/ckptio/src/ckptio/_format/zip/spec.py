@@ -26,11 +26,15 @@ LOCATOR = Struct("<4s4xQI")
 # magic, entries (twice), index size, index offset, comment length.
 END = Struct("<4s4xHHIIH")
 
-STORED, DEFLATED = 0, 8
-FLAG_ENCRYPTED, FLAG_DESCRIPTOR, FLAG_UTF8 = 0x1, 0x8, 0x800
+STORED = 0
+DEFLATED = 8
+FLAG_ENCRYPTED = 0x1
+FLAG_DESCRIPTOR = 0x8
+FLAG_UTF8 = 0x800
 ZIP64_TAG = 1
 # A field that holds its largest value says: look in the zip64 extra field, or in END64.
-MAX16, MAX32 = 0xFFFF, 0xFFFFFFFF
+MAX16 = 0xFFFF
+MAX32 = 0xFFFFFFFF
 
 # torch's names for records, under one top folder of any name.
 PICKLE_RECORD = "data.pkl"

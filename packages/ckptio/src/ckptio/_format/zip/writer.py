@@ -39,10 +39,13 @@ class Archive:
             *((name, memoryview(data)) for name, data in extras.items()),
             ("version", memoryview(b"3\n")),
         ]
-        self._records, self._image = [], capture.image
-        offset = index_size = 0
+        self._records = []
+        self._image = capture.image
+        offset = 0
+        index_size = 0
         for short_name, blob in contents:
-            name, size = f"{_FOLDER}{short_name}".encode(), blob.nbytes
+            name = f"{_FOLDER}{short_name}".encode()
+            size = blob.nbytes
             header = _local_header(name, size, offset)
             extra = _zip64_extra(size, offset)
             self._records.append((blob, header, name, extra, offset))
@@ -78,12 +81,14 @@ class Archive:
 
 def blob_offsets(capture: Capture) -> tuple[list[int], int]:
     """Return where in its archive each blob will start, and where the last one's record ends."""
-    offsets, offset = [], 0
+    offsets = []
+    offset = 0
     fixed = spec.LOCAL.size + len(_FOLDER) + spec.EXTRA.size
     for name, blob in _records_of(capture):
         size = blob.nbytes
         offset += fixed + len(name) + (0 if size < spec.MAX32 else len(_zip64_extra(size, 0)))
-        offsets.append(offset := offset + -offset % _ALIGNMENT)
+        offset = offset + -offset % _ALIGNMENT
+        offsets.append(offset)
         offset += size + _descriptor_format(size).size
     return offsets[2:], offset
 
@@ -116,7 +121,8 @@ def _zip64_extra(size: int, offset: int) -> bytes:
 
 def _index_entry(name: bytes, extra: bytes, crc: int, size: int, offset: int) -> bytes:
     if extra:
-        size, offset = min(size, spec.MAX32), min(offset, spec.MAX32)
+        size = min(size, spec.MAX32)
+        offset = min(offset, spec.MAX32)
     fields = _FLAGS, spec.STORED, _DATE, crc, size, size, len(name), len(extra), 0, offset
     return spec.ENTRY.pack(spec.ENTRY_MAGIC, *fields) + name + extra
 

@@ -30,7 +30,8 @@ class CheckpointIO(compat.CheckpointIOBase):
         storage_options: Arguments for a URL's fsspec file system.
     """
 
-    _last_write_failed = _must_land = False
+    _last_write_failed = False
+    _must_land = False
     _trainer: "weakref.ref[Any] | None" = None  # The Trainer whose other ranks wait in `teardown`.
 
     def __init__(
@@ -97,7 +98,8 @@ class CheckpointIO(compat.CheckpointIOBase):
         self._queue.raise_error()
 
     def teardown(self) -> None:
-        trainer, self._trainer = self._trainer and self._trainer(), None
+        trainer = self._trainer and self._trainer()
+        self._trainer = None
         self._queue.wait()
         snapshot.pools.pop(self._queue, None)
         error = self._queue.take_error()
@@ -130,7 +132,8 @@ def _saving(trainer: Any, path: str) -> Iterator[None]:
             stacklevel=4,
         )
     is_read = any(compat.reads_after_saving(each, trainer) for each in owners)
-    before, plugin._must_land = plugin._must_land, has_link or is_read or not owners
+    before = plugin._must_land
+    plugin._must_land = has_link or is_read or not owners
     try:
         yield
     finally:

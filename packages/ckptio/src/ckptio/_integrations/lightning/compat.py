@@ -44,8 +44,12 @@ else:
 __all__ = ["CallbackBase", "CheckpointIOBase"]
 
 # Where in `fit` a checkpoint was taken, named after the last event. Checkpoints store these.
-BATCH_END, VALIDATION_END, BETWEEN_BATCHES = "batch_end", "validation_end", "between_batches"
-EPOCH_END, BETWEEN_EPOCHS, ELSEWHERE = "epoch_end", "between_epochs", "elsewhere"
+BATCH_END = "batch_end"
+VALIDATION_END = "validation_end"
+BETWEEN_BATCHES = "between_batches"
+EPOCH_END = "epoch_end"
+BETWEEN_EPOCHS = "between_epochs"
+ELSEWHERE = "elsewhere"
 MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 
 
@@ -266,7 +270,8 @@ class Loops:
                 value.remove()
 
     def _stage(self) -> str:
-        epochs, batches = self._fit.epoch_progress.total, self._epoch.batch_progress.total
+        epochs = self._fit.epoch_progress.total
+        batches = self._epoch.batch_progress.total
         if (
             epochs.started == 0
             or epochs.ready > epochs.started
@@ -312,8 +317,11 @@ class _Patch:
     """
 
     def __init__(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
-        self._loop, self._name, self._replacement = loop, name, replacement
-        self._below, self._method = vars(loop).get(name), getattr(loop, name)
+        self._loop = loop
+        self._name = name
+        self._replacement = replacement
+        self._below = vars(loop).get(name)
+        self._method = getattr(loop, name)
         self._is_spent = False
         setattr(loop, name, self)
 

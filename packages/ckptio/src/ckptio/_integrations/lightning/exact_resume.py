@@ -56,13 +56,16 @@ class ExactResume(compat.CallbackBase):
         self._saved = None  # Left over if an earlier `fit` loaded it and had nothing to train.
         if stage == "fit":
             compat.require_private_names(trainer)
-            self._first_flags = self._saved_dtypes = None
+            self._first_flags = None
+            self._saved_dtypes = None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        saved, parameters = self._saved_dtypes, pl_module.named_parameters()
+        saved = self._saved_dtypes
+        parameters = pl_module.named_parameters()
         # If the parameters have a new dtype, their optimizer's state needs torch's cast to it.
         if saved and all(saved.get(name, each.dtype) == each.dtype for name, each in parameters):
-            self._optimizer_hooks = hooks = contextlib.ExitStack()
+            hooks = contextlib.ExitStack()
+            self._optimizer_hooks = hooks
             optimizers = {str(n): each for n, each in enumerate(trainer.optimizers)}
             hooks.enter_context(keeping_saved_dtypes(resolve(optimizers).optimizers()))
 
@@ -81,13 +84,16 @@ class ExactResume(compat.CallbackBase):
             warn_inexact("the checkpoint was saved without this callback")
         elif self._saved["version"] > _VERSION:
             raise ValueError("A later ckptio wrote the checkpoint's ExactResume state. Upgrade.")
-        elif len(ranks := self._saved["ranks"]) == trainer.world_size > 1:
-            compat.give_own_loader_states(checkpoint, ranks[trainer.global_rank]["loaders"])
+        elif len(self._saved["ranks"]) == trainer.world_size > 1:
+            own = self._saved["ranks"][trainer.global_rank]
+            compat.give_own_loader_states(checkpoint, own["loaders"])
         weights = checkpoint.get("state_dict", {}).items()
         self._saved_dtypes = {name: getattr(each, "dtype", None) for name, each in weights}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        saved, self._saved, self._final = self._saved, None, None
+        saved = self._saved
+        self._saved = None
+        self._final = None
         self._remove_optimizer_hooks()
         loops = Loops(trainer)
         # Whatever has set a flag until now does so in every run, so it is the user's choice.
@@ -122,7 +128,8 @@ class ExactResume(compat.CallbackBase):
                 parameter = pl_module.get_parameter(name)
                 parameter.grad = gradient.to(parameter.device)
 
-        if (stage := saved["position"]["stage"]) == ELSEWHERE:
+        stage = saved["position"]["stage"]
+        if stage == ELSEWHERE:
             restore()
         else:
             loops.rewind(saved["position"])

@@ -109,7 +109,8 @@ def diverted_writes(
 
     One that returns True has taken over the write.
     """
-    stock, model = trainer_module.Trainer, trainer.accelerator.unwrap_model(trainer.model)
+    stock = trainer_module.Trainer
+    model = trainer.accelerator.unwrap_model(trainer.model)
     writers: list[tuple[Any, str, Callable[..., bool]]] = []
     if not overrides(trainer, stock, "_save_optimizer_and_scheduler"):
         writers += [(torch, "save", optimizer)]

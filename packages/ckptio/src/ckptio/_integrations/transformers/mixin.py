@@ -68,7 +68,8 @@ class _Inner(Trainer):  # type: ignore[misc]
         with contextlib.ExitStack() as stack:
             stack.enter_context(training.open(resume_from_checkpoint))
             stack.enter_context(mock.patch.object(self, "_ckptio", training))
-            self.add_callback(events := _Events(training, lambda: load_rng(training.checkpoint)))
+            events = _Events(training, lambda: load_rng(training.checkpoint))
+            self.add_callback(events)
             stack.callback(self.remove_callback, events)
             return super().train(training.checkpoint, trial, *args, **kwargs)
 
@@ -148,7 +149,8 @@ class _Events(TrainerCallback):  # type: ignore[misc]
     """The last callback of each event."""
 
     def __init__(self, training: Training, load_stock_rng: Any) -> None:
-        self._training, self._load_stock_rng = training, load_stock_rng
+        self._training = training
+        self._load_stock_rng = load_stock_rng
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if self._training.checkpoint:

@@ -30,19 +30,25 @@ class Position:
     """
 
     def __init__(self, trainer: Any, ranks: Ranks, folder: str | None) -> None:
-        self._trainer, self._ranks, self._folder = trainer, ranks, folder
+        self._trainer = trainer
+        self._ranks = ranks
+        self._folder = folder
         self._saved: dict[str, Any] | None = None
         self._load_stock_rng: Callable[[], None] = lambda: None
         self._is_resuming = folder is not None
         self._given: Any = None
         self._loader: ResumableLoader | None = None
         self._no_loader_reason = "the Trainer's class has a training loop of its own"
-        self._epoch = self._batches = self._epoch_length = 0
+        self._epoch = 0
+        self._batches = 0
+        self._epoch_length = 0
         self._is_over = False  # Whether the epoch has no more batches.
         self._has_ended = False  # Whether the Trainer has ended an epoch that is cut short.
         self._rng_at_cut: dict[str, Any] | None = None
-        if folder and os.path.exists(file := os.path.join(folder, RESUME_STATE)):
-            self._saved = saved = load(file, "cpu")
+        file = os.path.join(folder or "", RESUME_STATE)
+        if folder and os.path.exists(file):
+            saved = load(file, "cpu")
+            self._saved = saved
             if saved["version"] > _VERSION:
                 raise ValueError(f"A later ckptio wrote {file}. Upgrade ckptio.")
             for reason in saved["inexact_reasons"]:
@@ -57,20 +63,28 @@ class Position:
 
     def start(self, epoch: int, batches: int, batches_per_epoch: int) -> tuple[int, int]:
         """Return the epoch and the batch to begin at, given the Trainer's own arithmetic."""
-        saved, args = self._saved, self._trainer.args
-        if saved and (changed := self._changed_settings(saved)):
+        saved = self._saved
+        args = self._trainer.args
+        changed = self._changed_settings(saved) if saved else ""
+        if changed:
             warn_inexact(changed)
             self._saved = None
         elif saved and saved["epoch"] is None:
             pass  # The Trainer's class has its own loop, so its own arithmetic holds.
         elif saved and args.ignore_data_skip:
-            epoch, batches = saved["epoch"] + saved["is_over"], 0
+            epoch = saved["epoch"] + saved["is_over"]
+            batches = 0
         elif saved:
-            epoch, batches = saved["epoch"], saved["batches"]
-            self._is_over, self._has_ended = saved["is_over"], saved["has_ended"]
+            epoch = saved["epoch"]
+            batches = saved["batches"]
+            self._is_over = saved["is_over"]
+            self._has_ended = saved["has_ended"]
         elif epoch and not batches and not (args.save_strategy == "epoch" or args.ignore_data_skip):
-            epoch, batches, self._is_over = epoch - 1, batches_per_epoch, True
-        self._epoch, self._batches = epoch, batches
+            epoch = epoch - 1
+            batches = batches_per_epoch
+            self._is_over = True
+        self._epoch = epoch
+        self._batches = batches
         return epoch, batches
 
     def resume_training(self, load_stock_rng: Callable[[], None]) -> None:
@@ -91,11 +105,16 @@ class Position:
 
     def begin_epoch(self, epoch: int, given: Any, length: int) -> Any:
         """Return the loader for the Trainer's epoch, or None if the run has ended already."""
-        is_first, self._is_resuming, self._epoch_length = self._is_resuming, False, length
+        is_first = self._is_resuming
+        self._is_resuming = False
+        self._epoch_length = length
         if given is not self._given:
-            self._given, self._loader = given, self._wrap(given)
+            self._loader = self._wrap(given)
+            self._given = given
         if not is_first:
-            self._epoch, self._batches, self._is_over = epoch, 0, False
+            self._epoch = epoch
+            self._batches = 0
+            self._is_over = False
         elif _is_finished(self._trainer):
             self._trainer.control.should_training_stop = True
             if self._has_ended or not self._batches:
@@ -125,7 +144,9 @@ class Position:
         if self.is_cut_short:
             self._has_ended = True
         else:
-            self._epoch, self._batches, self._is_over = self._epoch + 1, 0, False
+            self._epoch = self._epoch + 1
+            self._batches = 0
+            self._is_over = False
             if self._loader is not None:
                 self._loader.epoch = self._epoch
 
@@ -179,7 +200,8 @@ class Position:
             return None
 
     def _place_loader(self, loader: ResumableLoader) -> None:
-        if (own := self._own()) and own["loader"]:
+        own = self._own()
+        if own and own["loader"]:
             try:
                 loader.load_state_dict(own["loader"])
             except ValueError as error:
@@ -227,7 +249,8 @@ class _Epoch:
     """What the Trainer iterates over. It has no `set_epoch`, so the Trainer leaves that to us."""
 
     def __init__(self, batches: Callable[[], Iterator[Any]], loader: ResumableLoader) -> None:
-        self._batches, self._loader = batches, loader
+        self._batches = batches
+        self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()

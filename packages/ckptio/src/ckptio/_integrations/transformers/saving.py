@@ -37,9 +37,13 @@ class Saver:
     """
 
     def __init__(self, trainer: Any, folder: OutputFolder, ranks: Ranks, *, background: bool):
-        self._trainer, self._folder, self._ranks = trainer, folder, ranks
-        self._background, self._is_writer = background, trainer.args.should_save
-        self._queue, self._sealer = JobQueue(), Sealer()
+        self._trainer = trainer
+        self._folder = folder
+        self._ranks = ranks
+        self._background = background
+        self._is_writer = trainer.args.should_save
+        self._queue = JobQueue()
+        self._sealer = Sealer()
         self._old_files: set[tuple[str, str]] = set()
         self._unfinished: TotalLimit | None = None
         self.staging: str | None = None
@@ -55,7 +59,8 @@ class Saver:
         model = self._trainer.model
         weights = [] if hasattr(model, "peft_config") else list(model.parameters())
         tensors = [*weights, *tensors_in(list(self._trainer.optimizer.state.values()))]
-        size, devices = sum(each.nbytes for each in tensors), {each.device for each in tensors}
+        size = sum(each.nbytes for each in tensors)
+        devices = {each.device for each in tensors}
         pool = snapshot.pools.setdefault(self._queue, snapshot.BufferPool())
         self._queue.submit(lambda: pool.reserve(size, devices), self._folder.staging)
 
@@ -157,11 +162,13 @@ class Saver:
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
         state = self._trainer.state
-        self.staging, best = self._folder.staging.address, state.best_model_checkpoint
+        self.staging = self._folder.staging.address
+        best = state.best_model_checkpoint
         try:
             yield
         finally:
-            self.staging, state.best_model_checkpoint = None, best
+            self.staging = None
+            state.best_model_checkpoint = best
 
     def _point_to_best(self, step: int) -> int | None:
         """Name the best checkpoint by its final path. The Trainer has looked in the staging one."""
@@ -174,7 +181,8 @@ class Saver:
         return step_of(state.best_model_checkpoint)
 
     def _add_own_files(self, step: int, resume_state: object) -> None:
-        staged, final = self._folder.staged(step), self._folder.checkpoint(step)
+        staged = self._folder.staged(step)
+        final = self._folder.checkpoint(step)
         # A subclass may have written to the final folder before it called the Trainer's method.
         for name, _ in set(versions_in(final)) - self._old_files:
             os.renames(final.child(name).address, staged.child(name).address)

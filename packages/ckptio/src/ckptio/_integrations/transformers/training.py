@@ -66,7 +66,9 @@ class Training:
             store, mirror, self._warnings.append, feeds_mirror=self._ranks.rank == 0
         )
         self.saver = Saver(trainer, self._folder, self._ranks, background=options.background)
-        self.is_interrupted = self._is_in_step = self._has_stepped = False
+        self.is_interrupted = False
+        self._is_in_step = False
+        self._has_stepped = False
         self._saved_step: int | None = None
         self._rng_at_save: dict[str, Any] | None = None
 
@@ -93,10 +95,12 @@ class Training:
             self._has_stepped or self._has_reader() or self._trainer.args.save_strategy == "no"
         ):
             self.saver.reserve()
-        self._is_in_step = self._has_stepped = True
+        self._is_in_step = True
+        self._has_stepped = True
         flags = self._stop.is_listening and self._poll.any(lambda: (self._stop.is_set, False))
         if flags and flags[0] and not self._trainer.control.should_training_stop:
-            self.is_interrupted = self._trainer.control.should_training_stop = True
+            self.is_interrupted = True
+            self._trainer.control.should_training_stop = True
         self.position.end_step()
         self._warn()
 
@@ -111,7 +115,8 @@ class Training:
             return  # The uninterrupted run has no end of an epoch here.
         stock()
         if self.is_interrupted and self._saved_step != trainer.state.global_step:
-            trainer.control.should_save, trainer.control.should_evaluate = True, False
+            trainer.control.should_save = True
+            trainer.control.should_evaluate = False
             stock()
         self.saver.finish()
         if rng := self._rng_at_save:  # A resume could not repeat what `on_save` has drawn.
@@ -132,13 +137,15 @@ class Training:
 
     def _has_reader(self) -> bool:
         """Tell whether a callback or a push to the Hub needs each folder as soon as it is saved."""
-        args, callbacks = self._trainer.args, self._trainer.callback_handler.callbacks
+        args = self._trainer.args
+        callbacks = self._trainer.callback_handler.callbacks
         is_pushed = args.push_to_hub and args.hub_strategy != "end"
         return is_pushed or any(map(compat.reads_folder_on_save, callbacks))
 
     def _close(self) -> None:
         self.saver.close()
-        state, limit = self._trainer.state, self._trainer.args.save_total_limit
+        state = self._trainer.state
+        limit = self._trainer.args.save_total_limit
         # With a limit of one, the Trainer keeps only the best checkpoint of a finished run.
         best = step_of(state.best_model_checkpoint)
         if self._is_writer and limit == 1 and best is not None and not self.is_interrupted:

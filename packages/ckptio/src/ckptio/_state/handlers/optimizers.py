@@ -141,7 +141,8 @@ def _group_mismatch(optimizer: Optimizer, saved: list[dict[str, Any]]) -> str | 
     sizes = [[len(group["params"]) for group in each] for each in (optimizer.param_groups, saved)]
     if sizes[0] != sizes[1]:
         return "its groups have {} parameters, and the saved groups have {}".format(*sizes)
-    if not saved or not (unknown := saved[0].keys() - optimizer.param_groups[0].keys()):
+    unknown = saved[0].keys() - optimizer.param_groups[0].keys() if saved else set()
+    if not unknown:
         return None
     # Let a copy fill in the options that a state from an older version lacks.
     upgraded = object.__new__(type(optimizer))
@@ -170,8 +171,9 @@ def _mismatch(
         return f"its parameter {number} was {was.name}, and is now another"
     if strict and namesake is parameter:
         return None  # The module's plan checks the shape, and its load hooks may change that.
-    if was.shape is not None and (shape := _shape(parameter)) not in (None, was.shape):
-        return f"its parameter {number} is {tuple(shape or ())}, and was {tuple(was.shape)}"
+    shape = _shape(parameter)
+    if was.shape is not None and shape is not None and shape != was.shape:
+        return f"its parameter {number} is {tuple(shape)}, and was {tuple(was.shape)}"
     return None
 
 
@@ -179,7 +181,8 @@ def _state_mismatches(
     optimizer: Optimizer, parameters: dict[int, torch.Tensor], saved: dict[int, Any]
 ) -> Iterator[tuple[int, str]]:
     """Without a record, compare each parameter's shape with that of its largest state tensor."""
-    shapes, expected = {}, {}
+    shapes = {}
+    expected = {}
     for number, parameter in parameters.items():
         tensors = [v for v in children(saved.get(number)).values() if isinstance(v, torch.Tensor)]
         if any(tensor.ndim for tensor in tensors) and _shape(parameter) is not None:
