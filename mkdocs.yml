@@ -57,6 +57,7 @@ nav:
       - explanation/guarantees.md
       - explanation/benchmarks.md
       - explanation/architecture.md
+      - explanation/internals.md
   - Contributing: contributing.md
 
 exclude_docs: __pycache__/
