@@ -76,7 +76,7 @@ def backend(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=PUBLISHED)
+@pytest.fixture(scope="module")
 def built(request, repository, tmp_path_factory):
     """A package's name, and a folder with its wheel and its sdist."""
     folder, source = tmp_path_factory.mktemp("dist"), repository / "packages" / request.param
@@ -84,7 +84,12 @@ def built(request, repository, tmp_path_factory):
     return request.param, folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
+# pip builds a wheel from an sdist, and the other two routes are the same for every package.
+@pytest.mark.parametrize(
+    ("built", "route"),
+    [*((name, "sdist") for name in PUBLISHED), ("depcheck", "wheel"), ("depcheck", "git")],
+    indirect=["built"],
+)
 def test_a_package_alone_runs_its_first_example(route, built, backend, repository, tmp_path):
     name, dist = built
     (wheel,), (sdist,) = dist.glob("*.whl"), dist.glob("*.tar.gz")
@@ -106,8 +111,7 @@ def test_a_package_alone_runs_its_first_example(route, built, backend, repositor
     (tmp_path / "example.py").write_text(f"{example}\nimport {name}\nprint({name}.__file__)")
     assert str(site / name) in run(python, "example.py", cwd=tmp_path)
     assert (site / name / "py.typed").exists()
-    if route == "wheel":
-        for script in metadata.entry_points.select(group="console_scripts"):
-            assert f"usage: {name}" in run(python.with_name(script.name), "--help")
-        for code, extra in WITHOUT_EXTRA.get(name, {}).items():
-            assert extra in run(python, "-c", code, cwd=tmp_path, fails=True).splitlines()[-1]
+    for script in metadata.entry_points.select(group="console_scripts"):
+        assert f"usage: {name}" in run(python.with_name(script.name), "--help")
+    for code, extra in WITHOUT_EXTRA.get(name, {}).items():
+        assert extra in run(python, "-c", code, cwd=tmp_path, fails=True).splitlines()[-1]

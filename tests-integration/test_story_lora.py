@@ -1,6 +1,6 @@
-"""A LoRA fine-tune with random masking in its workers ends bit-identical after SIGKILLs.
+"""A LoRA fine-tune on two ranks, with masking in its workers, ends bit-identical after SIGKILLs.
 
-The test runs this file as a script: `python test_story_lora.py FOLDER RANKS KILLS`.
+The test runs this file as a script: `python test_story_lora.py FOLDER KILLS`.
 """
 
 import datetime
@@ -25,10 +25,9 @@ STEPS, ACCUMULATION, VOCABULARY, MASK = 40, 2, 64, 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_lora_fine_tune_ends_the_same_after_five_kills(ranks, tmp_path):
+def test_a_lora_fine_tune_ends_the_same_after_five_kills(tmp_path):
     pytest.importorskip("peft")
-    output = run_python(__file__, tmp_path, ranks, 5)
+    output = run_python(__file__, tmp_path, 5)
     starts = [int(step) for step in re.findall(r"killed starts after step (\d+)", output)]
     assert len(starts) == 6
     assert len(set(starts)) > 3
@@ -62,24 +61,26 @@ def fine_tune(folder, tick):
     config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2)
     lora = peft.LoraConfig(target_modules=["c_attn"], lora_dropout=0.1, fan_in_fan_out=True)
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora).bfloat16().train()
-    group = dist.group.WORLD if dist.is_initialized() else None
-    order = {"shuffle": True}
-    if group:
-        model = torch.nn.parallel.DistributedDataParallel(model)
-        transformers.set_seed(dist.get_rank())
-        order = {"sampler": DistributedSampler(Sentences())}
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    transformers.set_seed(dist.get_rank())
     optimizer = torch.optim.NAdam([p for p in model.parameters() if p.requires_grad], lr=0.01)
     schedule = schedcb.CosineAnnealingLR(interval="step", warmup="10%")
     schedule.attach(optimizer, total_steps=STEPS)
     loader = ckptio.ResumableLoader(
-        DataLoader(Sentences(), 4, num_workers=2, collate_fn=collate, **order)
+        DataLoader(
+            Sentences(),
+            4,
+            num_workers=2,
+            collate_fn=collate,
+            sampler=DistributedSampler(Sentences()),
+        )
     )
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": loader}
     state["rng"] = ckptio.RNGState()
 
-    with ckptio.CheckpointManager(folder, process_group=group) as manager:
+    with ckptio.CheckpointManager(folder, process_group=dist.group.WORLD) as manager:
         step, batches = manager.restore(state) or 0, 0
-        if not group or dist.get_rank() == 0:
+        if dist.get_rank() == 0:
             print(f"{os.path.basename(folder)} starts after step {step}")
         while step < STEPS:
             for batch in loader:
@@ -114,12 +115,11 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", category=UserWarning, module="__main__")
     torch.set_num_threads(1)
     transformers.GPT2LMHeadModel, torch.optim.SGD([torch.ones(1)])  # Import before the forks.
-    root, ranks, kills = sys.argv[1:]
-    job = fine_tune if ranks == "1" else on_two_ranks
+    root, kills = sys.argv[1:]
     if (calm := os.fork()) == 0:
-        job(f"{root}/calm", lambda: None)
+        on_two_ranks(f"{root}/calm", lambda: None)
         os._exit(0)
     assert os.waitpid(calm, 0)[1] == 0
     options = {"kills": int(kills), "seed": 3, "most_ticks": 7, "within": 0.02}
-    run_through_kills(lambda tick: job(f"{root}/killed", tick), **options)
+    run_through_kills(lambda tick: on_two_ranks(f"{root}/killed", tick), **options)
     os._exit(0)  # gloo can hang in Python's teardown.

@@ -12,8 +12,21 @@ jobs:
     permissions:
       contents: read
 
+  huge-files:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: python3 noxfile.py -s tests -- --huge -m huge --numprocesses=0
+        env:
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX_URL }}
+
   release:
-    needs: checks
+    needs: [checks, huge-files]
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:

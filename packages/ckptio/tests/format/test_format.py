@@ -148,7 +148,7 @@ def test_more_records_than_a_plain_zip_can_count(path):
 
 
 @pytest.mark.parametrize("save", [ckptio.save, torch.save], ids=["ours", "theirs"])
-@pytest.mark.slow
+@pytest.mark.huge
 def test_a_record_and_an_offset_past_4_gib(save, path):
     size = 2**32 + 4096
     big = torch.from_numpy(np.zeros(size, np.uint8))  # Untouched pages cost no memory.

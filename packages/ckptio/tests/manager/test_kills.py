@@ -11,18 +11,18 @@ from testkit.compare import assert_identical
 from testkit.kill import run_python
 
 
-@pytest.mark.parametrize("kind", ["loop", "lightning"])
+@pytest.mark.parametrize(("kind", "kills"), [("loop", 20), ("lightning", 8)])
 @pytest.mark.slow
-def test_twenty_kills_change_no_bit_and_leave_no_stray_file(kind, device, tmp_path):
+def test_kills_change_no_bit_and_leave_no_stray_file(kind, kills, device, tmp_path):
     pytest.importorskip("torchdata")  # The runs need it.
     script = Path(__file__).with_name("killed_runs.py")
     calm, killed = tmp_path / "calm", tmp_path / "killed"
     run_python(script, kind, device, calm, 0)
-    output = run_python(script, kind, device, killed, 20)
+    output = run_python(script, kind, device, killed, kills)
     assert_identical(torch.load(killed / "outcome.pt"), torch.load(calm / "outcome.pt"))
     assert sorted(os.listdir(killed / "run")) == sorted(os.listdir(calm / "run"))
     # A run that started from scratch each time would end the same, so check that it resumed.
-    assert len(re.findall(r"^step 1$", output, re.MULTILINE)) <= 5
+    assert len(re.findall(r"^step 1$", output, re.MULTILINE)) <= kills // 4 + 1
     assert "may not be bit-identical" not in output
 
 

@@ -21,10 +21,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--device", choices=["cpu", "cuda"], default="cpu", help="what the device fixture gives"
     )
+    parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --device=cuda")
+    config.addinivalue_line("markers", "huge: needs many gigabytes, and runs only with --huge")
     config.addinivalue_line("markers", "slow: left out of `nox -s quick`")
     config.addinivalue_line("markers", "compat: runs on the oldest torch even if it is slow")
     config.option.loadscopereorder = False  # Or pytest-xdist would undo the order set below.
@@ -50,10 +52,16 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("device") != "cuda":
-        config.hook.pytest_deselected(items=[item for item in items if _needs_gpu(item)])
-        items[:] = [item for item in items if not _needs_gpu(item)]
+        _deselect("cuda", config, items)
+    if not config.getoption("huge"):
+        _deselect("huge", config, items)
     # Once Ray has run in a process, its native code can crash the children that the process forks.
     items.sort(key=lambda item: pytest.mark.xdist_group("ray").mark in item.iter_markers())
+
+
+def _deselect(marker: str, config: pytest.Config, items: list[pytest.Item]) -> None:
+    config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker(marker)])
+    items[:] = [each for each in items if not each.get_closest_marker(marker)]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -30,6 +30,7 @@ class ResumableLoader:
             A restored state brings its own choice.
 
     Examples:
+        >>> from torch.utils.data import DataLoader
         >>> loader = ResumableLoader(DataLoader(range(6), batch_size=2))
         >>> for batch in loader:
         ...     state = loader.state_dict()
