@@ -93,7 +93,8 @@ def restore(
 
 def _watch_for(state: State) -> tuple[Watch, int]:
     """Return the state's watch, and a count that goes up as its tensors are trained."""
-    tensors = list(tensors_in([state.mapping, state.parameters()]))
+    weights = [tensor for each in state for tensor in each.weights()]
+    tensors = list(tensors_in([state.mapping, weights]))
     storages = weakref.WeakSet(
         each for each in storages_in(tensors) if isinstance(each, torch.UntypedStorage)
     )

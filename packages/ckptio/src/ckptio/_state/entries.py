@@ -70,6 +70,10 @@ class Handler:
         """Return its parameters, by names that start with the entry's. A tied one has several."""
         return ()
 
+    def weights(self) -> Iterable[torch.Tensor]:
+        """Return its parameters without their names, which take time to build."""
+        return (tensor for _, tensor in self.parameters())
+
     def trained(self) -> list[torch.Tensor]:
         """Return the parameters that it updates, in the order in which its state numbers them."""
         return []

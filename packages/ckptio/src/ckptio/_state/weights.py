@@ -35,8 +35,8 @@ class Weights:
         if blobs:
             self._spans = _spans((p for each in state for p in each.trained()), numbers)
         if blobs and not self._spans:
-            named = state.parameters().values()
-            self._spans = _spans((p for p in named if isinstance(p, torch.nn.Parameter)), numbers)
+            every = (p for each in state for p in each.weights())
+            self._spans = _spans((p for p in every if isinstance(p, torch.nn.Parameter)), numbers)
         if blobs and not self._spans:
             self._spans = _spans(tensors_in(contents), numbers)
             self._are_parameters = False

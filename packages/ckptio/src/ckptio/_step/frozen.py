@@ -64,7 +64,7 @@ class FrozenParameters:
     def _checksums(self, state: State, contents: dict[str, Any]) -> _Checksums:
         tensors = {}
         for entry in state.without(self._checkpointer.per_rank):
-            frozen = {storage_of(p) for _, p in entry.parameters() if not p.requires_grad}
+            frozen = {storage_of(p) for p in entry.weights() if not p.requires_grad}
             values = contents[entry.name]
             if frozen and isinstance(entry.name, str) and isinstance(values, dict):
                 for key, value in values.items():

@@ -67,6 +67,9 @@ class ModuleHandler(StatefulHandler):
         for name, parameter in self.value.named_parameters(remove_duplicate=False):
             yield f"{self.name}.{unwrapped(name)}", parameter
 
+    def weights(self) -> Iterator[torch.Tensor]:
+        yield from self.value.parameters()
+
 
 def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for key, tensor in live.items():
