@@ -93,8 +93,7 @@ def restore(
 
 def _watch_for(state: State) -> tuple[Watch, int]:
     """Return the state's watch, and a count that goes up as its tensors are trained."""
-    weights = [tensor for each in state for tensor in each.weights()]
-    tensors = list(tensors_in([state.mapping, weights]))
+    tensors = list(tensors_in([state.mapping, state.weights()]))
     storages = weakref.WeakSet(
         each for each in storages_in(tensors) if isinstance(each, torch.UntypedStorage)
     )

@@ -207,7 +207,7 @@ class CacheFile:
             for view in views:
                 self._write_at(view[done:], offset + done)
                 done = max(0, done - len(view))
-                offset = offset + len(view)
+                offset += len(view)
 
     def _fallocate(self, mode: int, offset: int, size: int) -> None:
         # Errors are ignored. If preallocation fails, the write itself reports a full disk. If
@@ -225,7 +225,7 @@ class CacheFile:
             if not count:
                 raise OSError(errno.EIO, "The file system wrote 0 bytes")
             data = memoryview(data)[count:]
-            offset = offset + count
+            offset += count
 
     def _read_at(self, view: memoryview, offset: int) -> None:
         while view:
@@ -239,7 +239,7 @@ class CacheFile:
                     raise OSError(errno.EIO, "The cache file was truncated", self._folder)
                 return  # The parent truncated the file. `read_into` sees that in the counter.
             view = view[count:]
-            offset = offset + count
+            offset += count
 
 
 def _batches(views: Sequence[memoryview]) -> Iterator[list[memoryview]]:

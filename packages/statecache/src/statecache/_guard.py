@@ -90,7 +90,7 @@ class SpikeGuard:
         """
         value = loss.item() if isinstance(loss, torch.Tensor) else float(loss)
         if self._group is not None:
-            value = self._mean_over_ranks(value)
+            value = self._mean_over_ranks(value, getattr(loss, "device", None))
         self._step += 1
         if not math.isfinite(value) or self._recent.is_far_above(value):
             self._go_back(value)
@@ -169,8 +169,8 @@ class SpikeGuard:
                 "at that step again. Lower the learning rate or check the data; or raise "
                 "max_rollbacks, if bad batches come in bursts."
             )
-        self.rollbacks = self.rollbacks + 1
-        self._failures = self._failures + 1
+        self.rollbacks += 1
+        self._failures += 1
         _logger.warning("%s. Going back to the snapshot of step %d.", fact, point.step)
 
     def _restore(self, key: Hashable, obj: Any) -> None:
@@ -178,9 +178,14 @@ class SpikeGuard:
         if isinstance(obj, torch.nn.Module):
             obj.zero_grad()  # They come from the bad batch.
 
-    def _mean_over_ranks(self, loss: float) -> float:
-        is_on_gpu = dist.get_backend(self._group) == "nccl"
-        total = torch.tensor(loss, dtype=torch.float64, device="cuda" if is_on_gpu else "cpu")
+    def _mean_over_ranks(self, loss: float, origin: object) -> float:
+        # As "cpu:gloo,cuda:nccl". A group that was given no backend may have one only for the GPU.
+        backends = dist.get_backend_config(self._group).split(",")
+        kinds = [each.partition(":")[0] for each in backends]
+        device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        if isinstance(origin, torch.device) and origin.type == device.type:
+            device = origin  # The current device may be another rank's.
+        total = torch.tensor(loss, dtype=torch.float64, device=device)
         dist.all_reduce(total, group=self._group)
         return total.item() / dist.get_world_size(self._group)
 

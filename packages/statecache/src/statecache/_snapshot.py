@@ -73,12 +73,14 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
 
 
 def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
-    for storage, device in zip(table.storages, table.devices, strict=True):
+    placed = list(zip(table.storages, table.devices, strict=True))
+    copies = _memory.from_devices(storage for storage, device in placed if device is not CPU)
+    for storage, device in placed:
         if device is CPU:
             address = storage.data_ptr()
             yield _memory.view_at(address, storage.nbytes()), address
         else:
-            yield _memory.from_device(storage), None
+            yield next(copies), None
     for pickled in pickles:
         yield memoryview(bytearray(pickled)), None
 

@@ -2,14 +2,12 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
 
 from ckptio._base.buffers import view_at
-
-STAGING_BYTES = 16 << 20
 
 
 class DeviceBytes(NamedTuple):
@@ -68,10 +66,11 @@ def is_staged(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def synchronize(device: torch.device) -> None:
-    """Wait for all of a GPU's streams; a copy alone would wait only for the current one."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def synchronize(devices: Iterable[torch.device]) -> None:
+    """Wait for all streams of each GPU; a copy alone would wait only for the current one."""
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
 
 @contextlib.contextmanager
@@ -86,15 +85,6 @@ def side_stream(device: torch.device) -> Iterator[None]:
             yield
         finally:
             stream.synchronize()
-
-
-class Staging:
-    """A bounded host buffer between files and GPUs; pinned, so that copies run at bus speed."""
-
-    def __init__(self) -> None:
-        pinned = torch.cuda.is_available()
-        self.tensor = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        self.view = view_of(self.tensor.untyped_storage(), STAGING_BYTES)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,9 @@ def _measure(first: torch.Tensor, second: torch.Tensor) -> tuple[int, float | No
         if ours.dtype == theirs.dtype:
             differs = (_bytes(ours) != _bytes(theirs)).any(1)
         else:
-            differs = torch.ones(len(ours), dtype=torch.bool) if gap is None else gap != 0
+            differs = (
+                torch.ones(len(ours), dtype=torch.bool, device="cpu") if gap is None else gap != 0
+            )
         count += int(differs.sum())
         if gap is not None and differs.any():
             gaps.append(gap[differs].max())

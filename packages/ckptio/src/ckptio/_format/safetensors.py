@@ -12,6 +12,7 @@ import torch
 from ckptio._base import torch_compat
 from ckptio._base.errors import damaged, printable
 from ckptio._base.memory import Blob, Capture, DeviceBytes, view_of
+from ckptio._base.staging import DeviceReader
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.keys import prune
@@ -108,7 +109,7 @@ def capture(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None) -
     for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
         tensor = tensors[name].detach().resolve_conj().contiguous()
         start = end
-        end = end + tensor.nbytes
+        end += tensor.nbytes
         shape = list(tensor.shape)
         header[name] = {"dtype": codes[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
         storage = (tensor.clone() if tensor.storage_offset() else tensor).untyped_storage()
@@ -124,9 +125,11 @@ def size_of(captured: Capture) -> int:
 
 def write_to(captured: Capture, write: Write) -> None:
     write([captured.pickled])
+    reader = DeviceReader(captured.blobs)
     for blob in captured.blobs:
         if isinstance(blob, DeviceBytes):
-            write([view_of(blob.as_tensor().cpu().untyped_storage(), blob.nbytes)])
+            for piece in reader.read(blob):
+                write([piece])
         elif blob.nbytes:
             write([blob])
 

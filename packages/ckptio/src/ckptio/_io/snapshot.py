@@ -56,8 +56,7 @@ class Snapshot:
         self.captures: list[Capture] = []
         view = self._buffer.view
         base = 0
-        for device in devices:
-            memory.synchronize(device)
+        memory.synchronize(devices)
         try:
             for capture, (offsets, end) in zip(captures, layouts, strict=True):
                 copies: list[Blob] = []
@@ -74,8 +73,7 @@ class Snapshot:
                 self.captures.append(Capture(capture.pickled, copies, view[base : base + end]))
                 base += end
         finally:
-            for device in devices:
-                memory.synchronize(device)
+            memory.synchronize(devices)
 
     def copy_postponed(self) -> None:
         """Copy the rest beside training: on this thread alone, and on a side stream of each GPU."""

@@ -14,6 +14,8 @@ from ckptio._loader.generators import (
     Search,
     States,
     all_states,
+    default_generator,
+    new_generator,
     packed_state,
     set_packed_state,
 )
@@ -97,7 +99,7 @@ class Direct(Source):
     @contextlib.contextmanager
     def _as_at_start(self, loop: "DirectLoop") -> Iterator[Any]:
         """Give the generator of the workers' base seed, and the states that they inherit."""
-        generator = self.loader.generator if loop.draws_seed else torch.Generator()
+        generator = self.loader.generator if loop.draws_seed else new_generator()
         if loop.start is not None:
             set_packed_state(generator, loop.start["seed"])
             with self.search.current().preserved():
@@ -108,7 +110,7 @@ class Direct(Source):
             where = layout.rank_of(self.loader), loop.epoch, loop.offset, loop.position
             generator.manual_seed(checksum([where, packed_state(torch.default_generator)]))
         if self.loader.num_workers:
-            seed = packed_state(generator or torch.default_generator)
+            seed = packed_state(generator or default_generator())
             loop.start = {"seed": seed, "inherited": self.search.states()}
         yield generator
 

@@ -34,10 +34,18 @@ class Generators(dict[str, Any]):
 
     @classmethod
     def globals(cls) -> "Generators":
-        """Return Python's, NumPy's and torch's on the CPU."""
-        found = cls(python=random, torch=torch.default_generator)
+        """Return Python's, NumPy's and torch's."""
+        found = cls(python=random, **cls.of_torch())
         if numpy := sys.modules.get("numpy"):
             found["numpy"] = numpy.random
+        return found
+
+    @classmethod
+    def of_torch(cls) -> "Generators":
+        """Return torch's on the CPU, and on a GPU that is the default device."""
+        found = cls(torch=torch.default_generator)
+        if default_generator() is not torch.default_generator:
+            found["cuda"] = default_generator()
         return found
 
     @classmethod
@@ -168,6 +176,20 @@ class Search:
         return Search, (self.root, self.skip)
 
 
+def default_generator() -> torch.Generator:
+    """Return the generator that torch draws from if it is given no device."""
+    device = torch.get_default_device()
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
+
+
+def new_generator() -> torch.Generator:
+    """Return one that a DataLoader can draw from, which it does on the default device."""
+    return torch.Generator(default_generator().device)
+
+
 def all_states(search: Search) -> dict[str, State]:
     """Return the states of the generators that were found, and of the global ones."""
     return search.states() | Generators.globals().states()
@@ -228,9 +250,10 @@ def _is_generator_class(kind: type) -> bool:
 
 
 def _is_own(generator: Any) -> bool:
-    """Tell whether a generator is on the CPU, and is none of the global ones."""
+    """Tell whether a generator is on the CPU or the default device, and is no global one."""
     if isinstance(generator, torch.Generator):
-        return generator.device.type == "cpu" and generator is not torch.default_generator
+        is_global = generator is torch.default_generator or generator is default_generator()
+        return generator.device.type in ("cpu", torch.get_default_device().type) and not is_global
     if isinstance(generator, random.Random):
         return generator.random != random.random
     return bool(getattr(generator, "rand", None) != sys.modules["numpy"].random.rand)

@@ -4,7 +4,6 @@ import contextlib
 from itertools import islice
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from ckptio._loader import layout
@@ -66,7 +65,7 @@ class Indexed(Direct):
         own = self.searches["sampler"].current().under("sampler")
         modules = [type(sampler).__module__ for sampler in layout.samplers(self.loader)]
         if all(name == "builtins" or name.startswith("torch.") for name in modules):
-            return Generators(own, torch=torch.default_generator)  # The least work for each batch.
+            return Generators(own | Generators.of_torch())  # The least work for each batch.
         return Generators(own | self.search.current().nearest()).with_globals()
 
     def _open(self, record: Record, *, is_resumed: bool) -> Loop:

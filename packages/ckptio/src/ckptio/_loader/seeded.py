@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from itertools import chain, count
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from ckptio._loader import compat, layout
 from ckptio._loader.direct import Direct, DirectLoop
-from ckptio._loader.generators import Generators, Search, States
+from ckptio._loader.generators import Generators, Search, States, new_generator
 from ckptio._loader.indexed import BatchReader, Indexed
 from ckptio._loader.order import Order
 from ckptio._loader.prepared import is_split_by_reading
@@ -47,7 +46,7 @@ class SeededSource(Direct):
 
     @contextlib.contextmanager
     def _as_at_start(self, loop: DirectLoop) -> Iterator[Any]:
-        yield torch.Generator().manual_seed(derive(self.seeds.seed, loop.epoch))
+        yield new_generator().manual_seed(derive(self.seeds.seed, loop.epoch))
 
     def _epoch_takers(self) -> list[Any]:
         return []

@@ -1,7 +1,7 @@
 """Checksums of live values. A tensor's is computed on its own device, from all of its bytes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ckptio._base import memory
 from ckptio._base.crc import crc32
 from ckptio._base.memory import Blob, DeviceBytes
+from ckptio._base.staging import as_lists
 from ckptio._base.threads import Task, ThreadPool, usable_cores
 from ckptio._format.pickles.pickling import capture
 
@@ -25,20 +26,9 @@ def checksums(values: Sequence[Any]) -> list[int]:
     """Return a checksum of what a save would store for each value, or for this rank's shard."""
     captures = [capture(each.to_local() if hasattr(each, "to_local") else each) for each in values]
     blobs = {_identity(blob): blob for each in captures for blob in each.blobs}
-    factors = functools.cache(_factors)
-    with ThreadPool(min(usable_cores(), _MAX_THREADS) - 1) as pool:
-        tasks: dict[object, list[Task[int]]] = {}
-        for key, blob in blobs.items():
-            if isinstance(blob, DeviceBytes):
-                memory.synchronize(blob.storage.device)
-                tasks[key] = [Task(functools.partial(_on_device, blob, factors))]
-            else:
-                starts = range(0, len(blob), _HOST_PIECE_BYTES)
-                tasks[key] = [pool.submit(crc32, blob[i : i + _HOST_PIECE_BYTES]) for i in starts]
-        for pieces in tasks.values():  # Take part, and don't wait while there is work left.
-            for task in pieces:
-                task.run()
-        sums = {key: [task.result() for task in pieces] for key, pieces in tasks.items()}
+    on_host = {key: blob for key, blob in blobs.items() if isinstance(blob, memoryview)}
+    on_device = {key: blob for key, blob in blobs.items() if isinstance(blob, DeviceBytes)}
+    sums = _on_host(on_host) | _on_devices(on_device)
     return [
         crc32(each.pickled + repr([sums[_identity(blob)] for blob in each.blobs]).encode())
         for each in captures
@@ -50,13 +40,31 @@ def _identity(blob: Blob) -> object:
     return memory.storage_address(blob), blob.nbytes
 
 
-def _on_device(blob: DeviceBytes, factors_on: Callable[[torch.device], torch.Tensor]) -> int:
+def _on_host(blobs: dict[object, memoryview]) -> dict[object, list[int]]:
+    with ThreadPool(min(usable_cores(), _MAX_THREADS) - 1) as pool:
+        tasks: dict[object, list[Task[int]]] = {}
+        for key, blob in blobs.items():
+            starts = range(0, len(blob), _HOST_PIECE_BYTES)
+            tasks[key] = [pool.submit(crc32, blob[i : i + _HOST_PIECE_BYTES]) for i in starts]
+        for pieces in tasks.values():  # Take part, and don't wait while there is work left.
+            for task in pieces:
+                task.run()
+        return {key: [task.result() for task in pieces] for key, pieces in tasks.items()}
+
+
+def _on_devices(blobs: dict[object, DeviceBytes]) -> dict[object, list[int]]:
     """Add up the words, each times a random odd number, modulo 2**64. Only the sums are copied."""
-    data = blob.as_tensor()
-    factors = factors_on(data.device)
-    words = data if blob.nbytes % 4 or not blob.nbytes else data.view(torch.int32)
-    sums = [(piece * factors[: len(piece)]).sum() for piece in words.split(len(factors))]
-    return crc32(repr(torch.stack(sums).tolist()).encode())
+    memory.synchronize({blob.storage.device for blob in blobs.values()})
+    factors_on = functools.cache(_factors)
+    sums = []
+    for blob in blobs.values():
+        data = blob.as_tensor()
+        factors = factors_on(data.device)
+        words = data if blob.nbytes % 4 or not blob.nbytes else data.view(torch.int32)
+        pieces = words.split(len(factors))
+        sums.append(torch.stack([(piece * factors[: len(piece)]).sum() for piece in pieces]))
+    values = zip(blobs, as_lists(sums), strict=True)
+    return {key: [crc32(repr(each).encode())] for key, each in values}
 
 
 def _factors(device: torch.device) -> torch.Tensor:

@@ -111,6 +111,9 @@ class State:
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: tensor for each in self for name, tensor in each.parameters()}
 
+    def weights(self) -> list[torch.Tensor]:
+        return [tensor for each in self for tensor in each.weights()]
+
     def optimizers(self) -> set[torch.optim.Optimizer]:
         return {optimizer for each in self for optimizer in each.optimizers()}
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptio._format.zip.mapped import MappedRecords
+from ckptio._state.placement import Placement
 
 _SHOWN = 3
 
@@ -26,12 +27,14 @@ class Saved:
     Attributes:
         name: What messages call the checkpoint.
         entries: The saved value of each entry.
+        placement: The devices that their tensors were saved from.
         parameters: For each optimizer that has such a record, its parameters.
         mapped: For each file, the large storages that are only mapped and not yet checked.
     """
 
     name: str
     entries: dict[str, Any]
+    placement: Placement
     parameters: dict[str, list[Parameter]] = field(default_factory=dict)
     mapped: list[MappedRecords] = field(default_factory=list)
 

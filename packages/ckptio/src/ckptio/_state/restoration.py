@@ -1,14 +1,13 @@
 """`Restoration`: the plans for all entries of a state."""
 
 import collections
-import contextlib
 import logging
 from collections.abc import Collection
 from typing import Any
 
 from ckptio._base.errors import MismatchError, printable
-from ckptio._state.dtypes import keeping_saved_dtypes
 from ckptio._state.entries import Context, State
+from ckptio._state.optimizer_loading import loading_as_saved
 from ckptio._state.plan import Plan, Saved, first_few
 
 _logger = logging.getLogger("ckptio")
@@ -62,7 +61,8 @@ class Restoration:
         state = self._state
         before = dict(state.mapping)
         # If the parameters have a new dtype, their optimizer's state needs torch's cast to it.
-        with contextlib.nullcontext() if self.casts else keeping_saved_dtypes(state.optimizers()):
+        optimizers = () if self.casts else state.optimizers()
+        with loading_as_saved(optimizers, self._saved.placement):
             for entry in state.random_state_last():
                 try:
                     if entry.name in self._plans:

@@ -12,6 +12,7 @@ import torch
 
 from ckptio._base.generators import get_state, set_state
 from ckptio._base.trees import KeyPath, rebuild
+from ckptio._state.placement import gpus_in_use
 
 _VERSION = 1
 
@@ -20,8 +21,9 @@ class RNGState:
     """Saves and restores random number generators, through `state_dict` and `load_state_dict`.
 
     It covers Python's `random`, NumPy's global generator if NumPy is imported, torch's on the CPU,
-    and every device's of the current accelerator (CUDA, XPU, MPS) once that is initialised. The
-    state loads under `weights_only=True`.
+    and every device's of the current accelerator (CUDA, XPU, MPS) once that is initialised. If
+    the run has moved to another GPU, that one goes on with the old one's generator. The state loads
+    under `weights_only=True`.
 
     Args:
         generators: Further ones, such as a DataLoader's: any `torch.Generator`, `random.Random`,
@@ -53,7 +55,9 @@ class RNGState:
                 {"kind": _kind_of(generator), "state": _plain(get_state(generator))}
                 for generator in self._generators
             ],
-        } | _other_accelerator_states()
+            **_gpu_use(),
+            **_other_accelerator_states(),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Put every generator back. State for other generators raises before any is changed."""
@@ -62,8 +66,9 @@ class RNGState:
         if state_dict["numpy"] is not None and importlib.util.find_spec("numpy"):
             importlib.import_module("numpy").random.set_state(state_dict["numpy"])
         set_state(torch.default_generator, state_dict["torch"])
-        for kind, states in {"cuda": state_dict["cuda"], **state_dict.get("devices", {})}.items():
-            _set_device_states(kind, states)
+        _set_device_states("cuda", state_dict["cuda"], state_dict.get("cuda_use"))
+        for kind, states in state_dict.get("devices", {}).items():
+            _set_device_states(kind, states, None)
         for generator, saved in zip(self._generators, state_dict["generators"], strict=True):
             set_state(generator, saved["state"])
 
@@ -139,22 +144,44 @@ def _other_accelerator_states() -> dict[str, Any]:
     return {"devices": {kind: [backend.get_rng_state(n) for n in range(backend.device_count())]}}
 
 
-def _set_device_states(kind: str, states: list[torch.Tensor]) -> None:
+def _gpu_use() -> dict[str, Any]:
+    """Return the "cuda_use" entry, by which a restore sees that the run has moved."""
+    if not torch.cuda.is_initialized():
+        return {}
+    return {"cuda_use": {"devices": gpus_in_use(), "current": torch.cuda.current_device()}}
+
+
+def _set_device_states(kind: str, states: list[torch.Tensor], use: dict[str, Any] | None) -> None:
     if not states:
         return
     backend: Any = getattr(torch, kind, None)
     present = backend.device_count() if backend and backend.is_available() else 0
-    if len(states) > present:
+    if present and hasattr(backend, "init"):
+        backend.init()  # Or torch queues the calls below, and lets an earlier seed overwrite them.
+    sources = {index: index for index in range(min(present, len(states)))}
+    if use and present:
+        sources |= _moves(use["devices"], use["current"])
+    needed = use["devices"] if use else range(len(states))
+    if not set(needed) <= set(sources.values()):
         warnings.warn(
-            f"The random state is of {len(states)} {kind.upper()} devices, and {present} are "
+            f"The random state is of {len(needed)} {kind.upper()} devices, and {present} are "
             "visible. The state of the missing devices was not restored, so the run may not "
             "continue bit for bit.",
             stacklevel=3,
         )
-    if present and hasattr(backend, "init"):
-        backend.init()  # Or torch queues the call below, and lets an earlier seed overwrite it.
-    for index, state in enumerate(states[:present]):
-        backend.set_rng_state(state.cpu(), index)
+    for index, source in sources.items():
+        backend.set_rng_state(states[source].cpu(), index)
+
+
+def _moves(used: list[int], was_current: int) -> dict[int, int]:
+    """Return, for each GPU that takes over from one of the `used`, that one's index."""
+    now = gpus_in_use()
+    if len(now) == len(used):
+        return dict(zip(now, used, strict=True))
+    current = torch.cuda.current_device()
+    if not used or (current == was_current and current in used):
+        return {}
+    return {current: was_current if was_current in used else used[0]}
 
 
 def _plain(state: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
+from ckptio._base.staging import as_lists
 from ckptio._state.entries import State
 from ckptio._state.tensors import innermost, storage_of, tensors_in
 
@@ -35,7 +36,7 @@ class Weights:
         if blobs:
             self._spans = _spans((p for each in state for p in each.trained()), numbers)
         if blobs and not self._spans:
-            every = (p for each in state for p in each.weights())
+            every = state.weights()
             self._spans = _spans((p for p in every if isinstance(p, torch.nn.Parameter)), numbers)
         if blobs and not self._spans:
             self._spans = _spans(tensors_in(contents), numbers)
@@ -44,16 +45,18 @@ class Weights:
     def have_nan(self, captures: Sequence[Capture]) -> bool:
         """Read the weights in the same captures, or in a snapshot of them."""
         blobs = [blob for each in captures for blob in each.blobs]
+        largest = []
         for number, start, end, dtype in self._spans:
             blob = blobs[number]
             if isinstance(blob, DeviceBytes):
                 data = blob.as_tensor()
             else:
                 data = torch.frombuffer(blob, dtype=torch.uint8)
-            largest = data[start:end].view(dtype).amax().item()  # NaN if any element is.
-            if math.isnan(largest) or (largest == math.inf and self._are_parameters):
-                return True
-        return False
+            largest.append(data[start:end].view(dtype).amax(0, keepdim=True))  # NaN if any is.
+        return any(
+            math.isnan(value) or (value == math.inf and self._are_parameters)
+            for (value,) in as_lists(largest)
+        )
 
 
 def _spans(tensors: Iterable[torch.Tensor], numbers: dict[int, int]) -> set[_Span]:

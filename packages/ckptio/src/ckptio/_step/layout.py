@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
     from ckptio._state.entries import State
+    from ckptio._state.placement import Placement
     from ckptio._step.shard_index import Item
 
 _T = TypeVar("_T")
@@ -113,7 +114,9 @@ class StateLayout(Layout):
         """Open the archive without waiting for a pending write, which a job may be a part of."""
         raise NotImplementedError
 
-    def fill(self, contents: dict[str, Any], items: list[Item], state: State) -> dict[str, Any]:
+    def fill(
+        self, contents: dict[str, Any], items: list[Item], state: State, placement: Placement
+    ) -> dict[str, Any]:
         """Return the archive's contents, with the items that `state` needs read into them."""
         return contents
 

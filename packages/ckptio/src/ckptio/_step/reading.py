@@ -17,7 +17,7 @@ from ckptio._format.zip.mapped import MappedRecords
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import load_source
 from ckptio._state.entries import State
-from ckptio._state.placement import to_saved_device
+from ckptio._state.placement import Placement
 from ckptio._state.plan import Parameter, Saved
 from ckptio._step.frozen_index import FrozenIndex
 from ckptio._step.layout import StateLayout
@@ -57,25 +57,28 @@ def read_step(
 ) -> SavedStep:
     """Read what `state` needs. If storages are mapped, the file stays in `open_files`."""
     name = str(step.store)
+    placement = Placement(state.weights)
     with contextlib.ExitStack() as stack, collector_paused():
         source, items = stack.enter_context(step.open())
         if identify(source) is not Format.ZIP:
-            contents = load_source(source, to_saved_device, weights_only=weights_only)
-            return SavedStep(name, _as_entries(contents, name))
+            contents = load_source(source, placement.to_device, weights_only=weights_only)
+            return SavedStep(name, _as_entries(contents, name), placement)
         reader = stack.enter_context(open_archive(source))
         saved = SavedStep(
             name,
             entries={},
+            placement=placement,
             metadata=StepMetadata.read(reader),
             frozen=FrozenIndex.read(reader),
             parameters=_read_parameters(reader),
             rank_count=next(n for n in itertools.count(1) if rank_record(n) not in reader.records),
         )
-        contents, mapped = _read_entries(reader, state, weights_only)
-        saved.entries = step.fill(contents, items, state)
+        contents, mapped = _read_entries(reader, state, placement, weights_only)
+        saved.entries = step.fill(contents, items, state, placement)
         if own := reader.records.get(rank_record(rank)):
             file = FileSource(io.BytesIO(reader.read_alone(own)), source.name)
-            saved.entries |= load_source(file, to_saved_device, weights_only=weights_only)
+            with open_archive(file) as own_reader:
+                saved.entries |= _read_entries(own_reader, state, placement, weights_only)[0]
         if mapped:
             saved.mapped.append(mapped)
             open_files.enter_context(stack.pop_all())
@@ -88,17 +91,13 @@ def read_step(
 
 
 def _read_entries(
-    reader: Reader, state: State, weights_only: bool
+    reader: Reader, state: State, placement: Placement, weights_only: bool
 ) -> tuple[dict[str, Any], MappedRecords]:
-    locations = set()
     mapped = MappedRecords(reader)
-
-    def to_host(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        locations.add(location)
-        return storage
-
     try:
-        loaded = unpickle(reader, to_host, weights_only=weights_only, map_record=mapped.map)
+        loaded = unpickle(
+            reader, placement.to_host, weights_only=weights_only, map_record=mapped.map
+        )
     except Exception as error:
         if mapped and not isinstance(error, CorruptCheckpointError):
             mapped.check()  # A mapped storage that is corrupt may be the real cause.
@@ -106,9 +105,9 @@ def _read_entries(
     if not mapped:
         reader.check_expected()
     contents: dict[Any, Any] = _as_entries(loaded, reader.name)
-    parts = state.parts_kept_as_loaded(contents) if locations - {"cpu"} else []
+    parts = state.parts_kept_as_loaded(contents) if placement.has_device_tensors else []
     if parts:
-        placed = unpickle(reader, to_saved_device, weights_only=weights_only, keys=parts)
+        placed = unpickle(reader, placement.to_device, weights_only=weights_only, keys=parts)
         for name, *inner in parts:
             if inner:
                 contents[name].update(placed[name])  # In place, to keep a state dict's `_metadata`.

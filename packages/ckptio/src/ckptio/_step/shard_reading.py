@@ -18,7 +18,7 @@ from torch.distributed.tensor import empty as empty_dtensor
 from ckptio._base.trees import KeyPath, children
 from ckptio._io.load import load_source
 from ckptio._state.entries import State
-from ckptio._state.placement import to_saved_device
+from ckptio._state.placement import Placement
 from ckptio._state.wrappers import unwrapped
 from ckptio._step.shard_index import Item
 from ckptio._step.sharded_layout import ShardedLayout
@@ -26,7 +26,11 @@ from ckptio._step.skeleton import map_tensors, tensor_name
 
 
 def fill(
-    skeleton: dict[str, Any], state: State, items: list[Item], step: ShardedLayout
+    skeleton: dict[str, Any],
+    state: State,
+    items: list[Item],
+    step: ShardedLayout,
+    placement: Placement,
 ) -> dict[str, Any]:
     """Return the entries that `state` asks for, each tensor sharded like the live one.
 
@@ -48,13 +52,14 @@ def fill(
             name = tensor_name(path)
             properties = TensorProperties(dtype=meta.dtype)
             described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
-            targets[name] = _empty_like(meta, live_tensors.find(path, meta))
-            if not isinstance(targets[name], DTensor) and parts & {path[:1], path[:2]}:
+            is_kept = bool(parts & {path[:1], path[:2]})
+            targets[name] = _empty_like(meta, live_tensors.find(path, meta), on_host=not is_kept)
+            if is_kept and not isinstance(targets[name], DTensor):
                 kept.add(name)
         return meta
 
     map_tensors(skeleton, allocate)
-    _read_into(targets, Metadata(dict(described)), items, step, kept)
+    _read_into(targets, Metadata(dict(described)), items, step, kept, placement)
     return dict(map_tensors(skeleton, lambda path, meta: targets.get(tensor_name(path), meta)))
 
 
@@ -64,6 +69,7 @@ def _read_into(
     items: list[Item],
     step: ShardedLayout,
     kept: set[str],
+    placement: Placement,
 ) -> None:
     """Fill the targets. Those in `kept` are replaced by a tensor on the device that was saved."""
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -74,7 +80,7 @@ def _read_into(
         requests[index.fqn, tuple(index.offset or ())].append(request)
     needed = [item for item in items if (item.name, tuple(item.offsets or ())) in requests]
     for item, source in step.read_items(needed):
-        chunk = load_source(source, to_saved_device if item.name in kept else "cpu")
+        chunk = load_source(source, placement.to_device if item.name in kept else placement.to_host)
         for request in requests[item.name, tuple(item.offsets or ())]:
             target = planner.resolve_tensor(request).detach()
             is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
@@ -85,6 +91,7 @@ def _read_into(
             corners = zip(request.storage_offsets, request.lengths, strict=True)
             part = chunk[tuple(slice(start, start + length) for start, length in corners)]
             target.copy_(part)
+            placement.note_copy(chunk, target)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -125,11 +132,13 @@ class _LiveTensors:
         return self._unwrapped[id(node)].get(unwrapped(key))
 
 
-def _empty_like(meta: torch.Tensor, live: Any) -> torch.Tensor:
+def _empty_like(meta: torch.Tensor, live: Any, *, on_host: bool) -> torch.Tensor:
+    """Return a tensor that is sharded like `live`. On the host, it takes no memory on a GPU."""
     if not isinstance(live, DTensor):
         return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
     if live.shape == meta.shape:
-        return torch.empty_like(live, dtype=meta.dtype, requires_grad=False)
+        device = "cpu" if on_host else live.device
+        return torch.empty_like(live, dtype=meta.dtype, device=device, requires_grad=False)
     mesh = live.device_mesh
     placements = [Replicate()] * mesh.ndim
     return empty_dtensor(meta.shape, dtype=meta.dtype, device_mesh=mesh, placements=placements)

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from ckptio._base import torch_compat
 from ckptio._base.memory import Capture
 from ckptio._base.ranks import Ranks
+from ckptio._base.staging import DeviceReader
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
 from ckptio._step.shard_index import Item
@@ -51,8 +52,12 @@ def write(
             size += length
 
         def produce(write: Write) -> None:
+            reader = DeviceReader(blob for item in items for blob in by_index[item.index].blobs)
             for part in parts:
-                part.write_to(write) if isinstance(part, Archive) else write([part])
+                if isinstance(part, Archive):
+                    part.write_to(write, reader)
+                else:
+                    write([part])
 
         if parts:
             folder.child(name).put(size, produce)

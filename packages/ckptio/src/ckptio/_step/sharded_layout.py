@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
     from ckptio._state.entries import State
+    from ckptio._state.placement import Placement
 
 
 class ShardedLayout(StateLayout):
@@ -84,10 +85,12 @@ class ShardedLayout(StateLayout):
         with self.commit_file().open() as whole:
             yield shard_index.parse(whole)
 
-    def fill(self, contents: dict[str, Any], items: list[Item], state: State) -> dict[str, Any]:
+    def fill(
+        self, contents: dict[str, Any], items: list[Item], state: State, placement: Placement
+    ) -> dict[str, Any]:
         from ckptio._step import shard_reading
 
-        return shard_reading.fill(contents, state, items, self)
+        return shard_reading.fill(contents, state, items, self, placement)
 
     @contextlib.contextmanager
     def peek(self) -> Iterator[Source]:

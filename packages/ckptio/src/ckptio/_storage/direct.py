@@ -101,7 +101,7 @@ class DirectWriter:
 
     def _append(self, piece: Piece) -> None:
         start = self._used
-        self._used = self._used + len(piece)
+        self._used += len(piece)
         buffers.copy(self._block[start : self._used], piece)
 
     def _send(self, data: memoryview, block: memoryview | None) -> None:
@@ -127,7 +127,7 @@ class DirectWriter:
             if written == 0:
                 raise OSError(errno.EIO, "The file system accepted no bytes")
             data = data[written:]
-            offset = offset + written
+            offset += written
 
 
 class DirectReader(Bypass):

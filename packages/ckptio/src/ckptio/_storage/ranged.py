@@ -39,7 +39,7 @@ class RangedSource(Source):
             count = min(len(view), len(data))
             view[:count] = data[:count]
             view = view[count:]
-            offset = offset + count
+            offset += count
 
     def _planned(self, offset: int) -> memoryview | None:
         """Return the rest of the announced block that holds `offset`, unless it is gone."""

@@ -107,7 +107,7 @@ class FileSource(Source):
             if not count:
                 raise damaged(self.name, "it became shorter while it was read")
             view = view[count:]
-            offset = offset + count
+            offset += count
 
     @contextlib.contextmanager
     def as_path(self) -> Iterator[str]:

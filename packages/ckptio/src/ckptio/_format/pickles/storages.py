@@ -1,6 +1,5 @@
 """Give an unpickler the storages that it asks for, each on the device that it belongs on."""
 
-import functools
 import mmap
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import torch
 
 from ckptio._base import memory, torch_compat
 from ckptio._base.errors import damaged
+from ckptio._base.staging import Staging
 from ckptio._format.pickles.scan import Claim
 from ckptio._format.zip import spec
 from ckptio._format.zip.index import Record
@@ -36,6 +36,7 @@ class Storages:
         self._is_callback = callable(map_location)
         self._devices: dict[str, torch.device] = {}
         self._loaded: dict[str, torch.UntypedStorage] = {}
+        self._staging: Staging | None = None
         self._is_swapped = is_swapped(reader)
         self._map_record = None if self._is_swapped else map_record
 
@@ -76,13 +77,10 @@ class Storages:
             self._devices[location] = self._restore(torch.UntypedStorage(0), location).device
         return self._devices[location]
 
-    @functools.cached_property
-    def _staging(self) -> memory.Staging:
-        return memory.Staging()
-
     def _stream_to(self, device: torch.device, record: Record) -> torch.UntypedStorage:
         storage = torch.UntypedStorage(record.size, device=device)
         target = memory.as_tensor(storage)
+        self._staging = self._staging or Staging(device)
         done = 0
         for size in self._reader.stream(record, self._staging.view):
             target[done : done + size].copy_(self._staging.tensor[:size])

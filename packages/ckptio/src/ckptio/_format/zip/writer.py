@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ckptio._base.crc import crc32
 from ckptio._base.memory import Blob, Capture
+from ckptio._base.staging import DeviceReader
 from ckptio._base.threads import ThreadPool
 from ckptio._format.zip import spec
 from ckptio._format.zip.batches import Batches, ImageBatches
@@ -54,8 +55,12 @@ class Archive:
         self._end = _end_records(len(contents), index_size, offset)
         self.size = offset + index_size + len(self._end)
 
-    def write_to(self, write: Write) -> None:
-        """Write the file from its first byte to its last; `write` need not be able to seek."""
+    def write_to(self, write: Write, reader: DeviceReader | None = None) -> None:
+        """Write the file from its first byte to its last; `write` need not be able to seek.
+
+        Archives that are written in turn can share a `reader` for the blobs of all of them.
+        """
+        reader = reader or DeviceReader(blob for blob, *_ in self._records)
         batches = Batches(write) if self._image is None else ImageBatches(write, self._image)
         index = []
         with ThreadPool(1) as pool:
@@ -70,7 +75,7 @@ class Archive:
                     batches.add(blob)
                     crc = crc_tasks[offset].result() if offset in crc_tasks else crc32(blob)
                 else:
-                    crc = batches.add_from_device(blob)
+                    crc = batches.add_from_device(blob, reader)
                 size = blob.nbytes
                 batches.add(_descriptor_format(size).pack(spec.DESCRIPTOR_MAGIC, crc, size, size))
                 index.append(_index_entry(name, extra, crc, size, offset))
@@ -87,7 +92,7 @@ def blob_offsets(capture: Capture) -> tuple[list[int], int]:
     for name, blob in _records_of(capture):
         size = blob.nbytes
         offset += fixed + len(name) + (0 if size < spec.MAX32 else len(_zip64_extra(size, 0)))
-        offset = offset + -offset % _ALIGNMENT
+        offset += -offset % _ALIGNMENT
         offsets.append(offset)
         offset += size + _descriptor_format(size).size
     return offsets[2:], offset

@@ -13,9 +13,9 @@ from ckptio._integrations.lightning.compat import ELSEWHERE, MID_EPOCH, Loops
 from ckptio._integrations.rank_state import RankState, warn_inexact
 from ckptio._loader import ResumableLoader, control
 from ckptio._state import ddp
-from ckptio._state.dtypes import keeping_saved_dtypes
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.handlers import resolve
+from ckptio._state.optimizer_loading import loading_as_saved
 from ckptio._state.rng import RNGState
 
 _VERSION = 1
@@ -67,7 +67,7 @@ class ExactResume(compat.CallbackBase):
             hooks = contextlib.ExitStack()
             self._optimizer_hooks = hooks
             optimizers = {str(n): each for n, each in enumerate(trainer.optimizers)}
-            hooks.enter_context(keeping_saved_dtypes(resolve(optimizers).optimizers()))
+            hooks.enter_context(loading_as_saved(resolve(optimizers).optimizers()))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove_optimizer_hooks()

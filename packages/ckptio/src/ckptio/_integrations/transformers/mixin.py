@@ -11,8 +11,8 @@ from transformers import Trainer, TrainerCallback
 
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.training import Options, Training
-from ckptio._state.dtypes import keeping_saved_dtypes
 from ckptio._state.handlers import resolve
+from ckptio._state.optimizer_loading import loading_as_saved
 
 
 def prepare(trainer: Any, options: Options) -> None:
@@ -84,7 +84,7 @@ class _Inner(Trainer):  # type: ignore[misc]
             super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        with keeping_saved_dtypes(resolve({"optimizer": self.optimizer}).optimizers()):
+        with loading_as_saved(resolve({"optimizer": self.optimizer}).optimizers()):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _init_training_state(

@@ -80,7 +80,7 @@ class Position:
             self._is_over = saved["is_over"]
             self._has_ended = saved["has_ended"]
         elif epoch and not batches and not (args.save_strategy == "epoch" or args.ignore_data_skip):
-            epoch = epoch - 1
+            epoch -= 1
             batches = batches_per_epoch
             self._is_over = True
         self._epoch = epoch
@@ -144,7 +144,7 @@ class Position:
         if self.is_cut_short:
             self._has_ended = True
         else:
-            self._epoch = self._epoch + 1
+            self._epoch += 1
             self._batches = 0
             self._is_over = False
             if self._loader is not None:

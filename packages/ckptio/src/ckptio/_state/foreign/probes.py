@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ckptio._loader.generators import new_generator
 from ckptio._state.checksums import checksum
 from ckptio._state.rng import RNGState, preserving
 
@@ -41,7 +41,7 @@ def has_random_samples(loader: Any) -> bool:
             multiprocessing_context=loader.multiprocessing_context,
             worker_init_fn=probe.start,
             collate_fn=probe.has_drawn,
-            generator=torch.Generator(),
+            generator=new_generator(),
         )
         return any(itertools.islice(answers, 1 if is_batched else count))
     return False

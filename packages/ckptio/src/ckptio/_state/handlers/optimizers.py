@@ -17,13 +17,11 @@ from torch.optim import Optimizer
 
 from ckptio._base import torch_compat
 from ckptio._base.trees import KeyPath, children
-from ckptio._state.dtypes import numbered
 from ckptio._state.entries import Context, State
 from ckptio._state.handlers.stateful import StatefulHandler
+from ckptio._state.optimizer_loading import can_reuse, numbered
 from ckptio._state.plan import Parameter, Plan, describe, refused
 from ckptio._state.tensors import has_tensors, storages_in, tensors_in
-
-_DEVICES_WITH_GRAPHS = {"cuda"}
 
 
 class OptimizerHandler(StatefulHandler):
@@ -67,7 +65,10 @@ class OptimizerHandler(StatefulHandler):
         if storages_in(saved).isdisjoint(storages_in(their_values)):
             return saved
         with torch.inference_mode(False):
-            return copy.deepcopy(saved)
+            own = copy.deepcopy(saved)
+        for original, duplicate in zip(tensors_in(saved), tensors_in(own), strict=True):
+            context.saved.placement.note_copy(original, duplicate)
+        return own
 
     def _compare(
         self, parameters: dict[int, torch.Tensor], states: dict[int, Any], context: Context
@@ -119,18 +120,10 @@ def _keep_gpu_tensors(before: dict[object, Any], after: dict[object, Any]) -> No
     for owner, loaded in after.items():
         for key, old in before.get(owner, {}).items():
             new = loaded.get(key)
-            if _can_keep(old, new) and sources.setdefault(old, new) is new:
+            is_alike = can_reuse(old, new) and old.device == new.device
+            if is_alike and sources.setdefault(old, new) is new:
                 old.detach().copy_(new)
                 loaded[key] = old
-
-
-def _can_keep(old: Any, new: Any) -> bool:
-    return (
-        type(old) is type(new) is torch.Tensor
-        and old.device.type in _DEVICES_WITH_GRAPHS
-        and old.layout is new.layout is torch.strided
-        and len({(v.device, v.dtype, v.shape, v.stride()) for v in (old, new)}) == 1
-    )
 
 
 def _shape(tensor: torch.Tensor) -> list[int] | None:

@@ -12,7 +12,7 @@ from ckptio._format.zip.mapped import can_fill
 from ckptio._state.entries import Context, Handler
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, Saved, describe, refused
-from ckptio._state.tensors import storage_of
+from ckptio._state.tensors import storage_of, tensors_in
 from ckptio._state.wrappers import with_keys_of
 
 _Pair: TypeAlias = tuple[torch.Tensor, torch.Tensor]  # A live tensor, and the saved one for it.
@@ -58,28 +58,40 @@ class PlainHandler(Handler):
     def capture(self) -> Any:
         return self.value
 
+    def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
+        filled = {id(each) for live, each in _pairs(self.value, saved) if not live.is_cpu}
+        return [] if filled.issuperset(map(id, tensors_in(saved))) else [()]
+
     @classmethod
     def plan_all(cls, entries: Sequence[Handler], context: Context) -> dict[str, Plan]:
         """Plan them at once, because they may share tensors."""
         if not isinstance(context.state.mapping, MutableMapping):
             name = entries[0].name
             raise TypeError(f"state[{name!r}] is a plain value, so the state must be a dict.")
-        pairs = {each: _pairs(each.value, context.saved.entries[each.name]) for each in entries}
+        pairs = {}
+        for entry in entries:
+            found = _pairs(entry.value, context.saved.entries[entry.name])
+            pairs[entry] = [(live, saved) for live, saved in found if not saved.is_meta]
         contested = _contested([pair for each in pairs.values() for pair in each], context)
         plans = {}
         for entry, found in pairs.items():
             own = [(live, saved) for live, saved in found if _address(live) not in contested]
-            apply = functools.partial(_write_back, entry, own, context)
+            apply = functools.partial(_write_back, entry, found, own, context)
             plans[entry.name] = Plan(apply, reread=_fillable(own))
         return plans
 
 
-def _write_back(entry: Handler, pairs: list[_Pair], context: Context) -> None:
-    _fill(pairs, context.saved)
+def _write_back(entry: Handler, pairs: list[_Pair], filled: list[_Pair], context: Context) -> None:
+    """Fill what can be filled, and put the saved value into the mapping if that is not all."""
+    _fill(filled, context.saved)
     restored = context.saved.entries[entry.name]
     if pairs:
-        filled = {(id(live), id(saved)) for live, saved in pairs}
-        restored = _merged(entry.value, restored, lambda a, b: (id(a), id(b)) in filled)
+        chosen = {(id(live), id(saved)): live for live, saved in filled}
+        for live, saved in pairs:
+            is_unplaced = saved.is_cpu and not context.saved.placement.was_on_host(saved)
+            if is_unplaced and (id(live), id(saved)) not in chosen:
+                chosen[id(live), id(saved)] = saved.to(live.device)
+        restored = _merged(entry.value, restored, lambda a, b: chosen.get((id(a), id(b)), b))
     if not _is_same(entry.value, restored):
         entry.value = restored
         context.state.mapping[entry.name] = restored  # type: ignore[index]
@@ -95,27 +107,38 @@ def _fillable(pairs: list[_Pair]) -> list[torch.Tensor]:
     return [saved for live, saved in pairs if can_fill(live, saved)]
 
 
-def _merged(live: Any, saved: Any, takes_live: Callable[[Any, Any], object]) -> Any:
-    """Return `saved` with the live tensor wherever `takes_live` says so of the two at one place."""
+def _merged(live: Any, saved: Any, choose: Callable[[Any, Any], torch.Tensor]) -> Any:
+    """Return `saved` with `choose(live tensor, saved tensor)` wherever both have a tensor."""
 
-    def choose(path: KeyPath, saved: Any, live: Any) -> Any:
+    def replace(path: KeyPath, saved: Any, live: Any) -> Any:
         if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
-            return live if takes_live(live, saved) else saved
+            return choose(live, saved)
         if isinstance(live, dict) and any(isinstance(v, torch.Tensor) for v in live.values()):
             return with_keys_of(live, saved)
         return saved
 
-    return rebuild(saved, live, choose)
+    return rebuild(saved, live, replace)
 
 
 def _pairs(live: Any, saved: Any) -> list[_Pair]:
     pairs: list[_Pair] = []
-    _merged(live, saved, lambda *pair: pairs.append(pair))
-    return [pair for pair in pairs if _fits(*pair)]
+
+    def note(live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        if _fits(live, saved):
+            pairs.append((live, saved))
+        return saved
+
+    _merged(live, saved, note)
+    return pairs
 
 
 def _fits(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    if torch.nn.parameter.is_lazy(live) or not (_is_dense(live) and _is_dense(saved)):
+    """`saved` may be a meta tensor, which stands for shards that have yet to be read."""
+    if (
+        torch.nn.parameter.is_lazy(live)
+        or live.is_meta
+        or not (_is_dense(live) and _is_dense(saved))
+    ):
         return False
     dimensions = zip(live.shape, live.stride(), strict=True)
     is_expanded = any(size > 1 and not stride for size, stride in dimensions)
@@ -124,7 +147,7 @@ def _fits(live: torch.Tensor, saved: torch.Tensor) -> bool:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    is_special = tensor.is_nested or tensor.is_quantized
     return tensor.layout is torch.strided and not (is_special or tensor.is_inference())
 
 
