@@ -32,9 +32,12 @@ PORTABLE_TESTS = [
 ]
 SERVERS = ROOT / ".nox" / "_servers"
 ON_THE_CPU = "--device=cpu"
+SIMULATED = "--device=simulated"
+SIMULATION = ROOT / ".nox" / "_simulated"
+SIMULATED_TORCH = "2.14.1"
 NO_GPU = (
     "tests-cuda needs an NVIDIA GPU, and found none. `-s tests` runs the suites on the CPU, and "
-    f"`-- {ON_THE_CPU}` tries this session without a GPU."
+    f"`-- {SIMULATED}` runs this session on a simulated GPU."
 )
 
 
@@ -52,7 +55,7 @@ def has_gpu() -> bool:
 def run_with_own_nox() -> int:
     """Install nox into `.nox/`, unless it is there already, and run this file again with it."""
     wants_gpu = any(argument.startswith("tests-cuda") for argument in sys.argv)
-    if wants_gpu and ON_THE_CPU not in sys.argv and not has_gpu():
+    if wants_gpu and {ON_THE_CPU, SIMULATED}.isdisjoint(sys.argv) and not has_gpu():
         sys.exit(NO_GPU)
     home = ROOT / ".nox" / "_nox"
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -115,6 +118,14 @@ def install(
         session.install("--no-compile", "--no-deps", "timm", "litdata")
 
 
+def simulate_gpus(session: nox.Session) -> None:
+    """Put torch's CUDA build, on a simulated runtime, in front of the session's own torch."""
+    session.run("python", "-m", "testkit.simulated_cuda.build", SIMULATION, SIMULATED_TORCH)
+    for name, folder in ("PYTHONPATH", "python"), ("LD_LIBRARY_PATH", "lib"):
+        rest = session.env.get(name) or os.environ.get(name)
+        session.env[name] = os.pathsep.join(filter(None, [str(SIMULATION / folder), rest]))
+
+
 def server_settings() -> dict[str, str]:
     """Return the environment variables that point to what `servers` has installed."""
     settings = {"PATH": os.pathsep.join([str(SERVERS / "bin"), os.environ["PATH"]])}
@@ -155,6 +166,8 @@ def servers(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run every suite on the CPU. After `--` come a package's name or arguments for pytest."""
     install(session, "test-recent")
+    if SIMULATED in session.posargs:
+        simulate_gpus(session)
     pytest(session, *IN_PARALLEL)
 
 
@@ -179,10 +192,19 @@ def tests_cpu(session: nox.Session, torch: str) -> None:
     pytest(session, *IN_PARALLEL, *WITHOUT_REPOSITORY)
 
 
+def cuda_torches() -> list[str]:
+    if SIMULATED in sys.argv:
+        return [SIMULATED_TORCH]
+    return ["installed"] if "--no-venv" in sys.argv else CUDA_TORCHES
+
+
 @nox.session(name="tests-cuda", default=False)
-@nox.parametrize("torch", ["installed"] if "--no-venv" in sys.argv else CUDA_TORCHES)
+@nox.parametrize("torch", cuda_torches())
 def tests_cuda(session: nox.Session, torch: str) -> None:
     """Run the suites on the GPU, with the tests that only a GPU can run."""
+    if SIMULATED in session.posargs:
+        session.notify("tests", session.posargs)  # Its environment has all else that they need.
+        return
     if ON_THE_CPU not in session.posargs and not has_gpu():
         session.error(NO_GPU)
     # `==` would also accept a `+cpu` build.

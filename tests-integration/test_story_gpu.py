@@ -56,6 +56,7 @@ class Run:
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_captured_step_goes_on_from_a_restore(overlap, tmp_path):
     (first := Run(seed=0, width=4096).captured()).train(3)
     with ckptio.CheckpointManager(tmp_path, overlap=overlap) as manager:
@@ -66,6 +67,7 @@ def test_a_captured_step_goes_on_from_a_restore(overlap, tmp_path):
     assert_identical(second.train(3), expected)
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_captured_step_goes_on_from_a_rollback():
     run = Run(seed=0).captured()
     with rollback(run.model, run.optimizer):
@@ -73,6 +75,7 @@ def test_a_captured_step_goes_on_from_a_rollback():
     assert_identical(run.train(3), expected)
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_schedule_by_steps_warns_of_a_captured_step():
     schedcb.ExponentialLR(0.5, interval="step").attach((run := Run(seed=0)).optimizer)
     with pytest.warns(UserWarning, match="CUDA graph.*will not advance"):
@@ -80,6 +83,7 @@ def test_a_schedule_by_steps_warns_of_a_captured_step():
 
 
 @pytest.mark.filterwarnings("error:A CUDA graph")
+@pytest.mark.real_gpu("CUDA graphs")
 def test_a_captured_step_follows_a_schedule_by_epochs():
     (schedule := schedcb.ExponentialLR(0.0)).attach((run := Run(seed=0)).optimizer)
     weights = run.captured().train(1)[0]
@@ -89,6 +93,7 @@ def test_a_captured_step_follows_a_schedule_by_epochs():
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.slow
+@pytest.mark.real_gpu("NCCL")
 def test_a_job_on_nccl_resumes_exactly(wrapper, tmp_path):
     assert "done" in run_ranks(1, __file__, wrapper, tmp_path)[0]  # NCCL needs a GPU for each rank.
 

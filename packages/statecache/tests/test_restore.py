@@ -288,6 +288,7 @@ def test_rng_false_leaves_the_global_generators_alone():
     assert differences(torch.rand(3), inside)
 
 
+@pytest.mark.real_gpu("sparse kernels")
 def test_sparse_gradients_come_back(device):
     embedding = nn.Embedding(5, 2, sparse=True, device=device)
     embedding(torch.tensor([1], device=device)).sum().backward()

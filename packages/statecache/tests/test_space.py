@@ -274,6 +274,7 @@ def test_a_bad_max_memory_is_refused(size):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu("kernels that take time")
 def test_gpu_state_is_kept_in_pinned_host_memory_and_after_other_streams():
     tensor, cacher = torch.zeros(1 << 22, device="cuda"), StateCacher()
     cacher.store("a", tensor)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio._base import memory
+from ckptio._base import staging
 from ckptio._format.pickles import pickling
 from testkit.archives import record_spans, rezip
 from testkit.bench import extra_memory
@@ -208,12 +208,11 @@ def test_memory_does_not_grow_with_the_file(device, path):
     assert extra_memory(lambda: ckptio.verify(path)) < 64e6
 
 
-@pytest.mark.parametrize("staged", [True, False])
-def test_the_paths_for_devices_hold_when_forced_on_the_cpu(staged, path, monkeypatch):
-    state = [random_bits(torch.uint8, size, seed=size) for size in (0, 700, 500, 1000, 4321, 1)]
-    monkeypatch.setattr(pickling, "_CPU", None)
-    monkeypatch.setattr(memory, "is_staged", lambda device: staged)
-    monkeypatch.setattr(memory, "STAGING_BYTES", 1000)
+def test_tensors_of_any_size_pass_through_a_small_staging_buffer(path, device, monkeypatch):
+    state = [random_bits(torch.uint8, n, device, seed=n) for n in (0, 700, 500, 1000, 4321, 1)]
+    if device == "cpu":  # Take the path of an accelerator other than CUDA.
+        monkeypatch.setattr(pickling, "_CPU", None)
+    monkeypatch.setattr(staging, "STAGING_BYTES", 1000)
     ckptio.save(state, path)
     assert_identical(torch.load(path), state)
     assert_identical(ckptio.load(path), state)

@@ -283,8 +283,8 @@ def test_a_save_from_any_hook_resumes_exactly_or_warns(hook, base, fit, path, mo
         if trainer.current_epoch == 1 and not path.exists():
             trainer.save_checkpoint(path)
 
-    def draw(*args):
-        torch.rand(1)
+    def draw(module, *args):
+        torch.rand(1, device=module.device)
 
     monkeypatch.setattr("testkit.trainers._Regression." + hook, draw, raising=False)
     expected = outcome(fit(ExactResume(), type("Save", (base,), {hook: save})(), loader=STATEFUL))

@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import ckptio
-from ckptio._base import memory
 from ckptio._format.pickles import pickling
 from testkit.compare import assert_identical
 from testkit.descriptors import open_descriptors
@@ -49,10 +48,8 @@ def test_it_writes_the_same_bytes_as_save(device, path):
     assert buffer.getvalue() == path.read_bytes()
 
 
-@pytest.mark.parametrize("staged", [True, False])
-def test_the_copy_from_devices_holds_when_forced_on_the_cpu(staged, state, path, monkeypatch):
+def test_the_copy_from_other_accelerators_holds_when_forced_on_the_cpu(state, path, monkeypatch):
     monkeypatch.setattr(pickling, "_CPU", None)
-    monkeypatch.setattr(memory, "is_staged", lambda device: staged)
     ckptio.save_async(state, path).result()
     assert_identical(torch.load(path), state)
 

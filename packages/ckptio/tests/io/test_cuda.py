@@ -7,11 +7,13 @@ import ckptio
 import ckptio.distributed
 from ckptio._format.pickles.pickling import capture
 from ckptio._io.snapshot import BufferPool
+from testkit.bench import extra_gpu_memory
 from testkit.compare import assert_identical
 
 pytestmark = pytest.mark.cuda
 
 
+@pytest.mark.real_gpu("kernels that take time")
 def test_a_save_waits_for_work_on_another_stream(path):
     tensor = torch.zeros(1000, device="cuda")
     ckptio.save(tensor, path)  # The first pinned allocation would synchronize by itself.
@@ -24,13 +26,9 @@ def test_a_save_waits_for_work_on_another_stream(path):
 
 def test_saving_and_loading_take_no_spare_gpu_memory(path):
     tensor = torch.randn(1 << 25, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    ckptio.save(tensor, path)
-    assert torch.cuda.max_memory_allocated() == before
-    loaded = ckptio.load(path)
-    assert torch.cuda.max_memory_allocated() <= before + tensor.nbytes + (2 << 20)
-    assert_identical(loaded, tensor)
+    assert extra_gpu_memory(lambda: ckptio.save(tensor, path)) == 0
+    assert extra_gpu_memory(lambda: ckptio.load(path)) <= tensor.nbytes + (2 << 20)
+    assert_identical(ckptio.load(path), tensor)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +40,7 @@ def test_map_location_places_tensors_as_torch_does(map_location, path):
     assert_identical(ckptio.load(path, map_location), torch.load(path, map_location))
 
 
+@pytest.mark.real_gpu("kernels that take time")
 def test_a_background_save_is_ordered_against_other_streams_and_spares_gpu_memory(path):
     tensor, stream = torch.zeros(1 << 24, device="cuda"), torch.cuda.Stream()
     ckptio.save_async(tensor, path).result()
@@ -65,15 +64,7 @@ def test_a_snapshot_of_gpu_state_is_pinned_until_it_is_released():
     assert not memory.is_pinned()
 
 
-def test_restoring_holds_no_second_copy_of_the_model_on_the_gpu(path):
-    state = {"model": torch.nn.Linear(4096, 4096, device="cuda")}
-    with ckptio.CheckpointManager(path.parent) as manager:
-        manager.save(1, state)
-        torch.cuda.reset_peak_memory_stats()
-        manager.restore(state)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
-
-
+@pytest.mark.real_gpu("kernels that take time")
 def test_an_overlapped_copy_does_not_wait_for_the_training_stream(path):
     model = torch.nn.Linear(4096, 4096, device="cuda")
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1)}
@@ -89,9 +80,7 @@ def test_an_overlapped_copy_does_not_wait_for_the_training_stream(path):
 
 def test_a_sharded_save_takes_no_gpu_memory_for_views(path):
     base = torch.randn(64, 1 << 18, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    ckptio.distributed.save({"rows": list(base)}, path)
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert extra_gpu_memory(lambda: ckptio.distributed.save({"rows": list(base)}, path)) == 0
 
 
 def test_a_refusal_to_pin_fails_neither_the_save_nor_the_next_kernel(path, monkeypatch):
@@ -101,8 +90,9 @@ def test_a_refusal_to_pin_fails_neither_the_save_nor_the_next_kernel(path, monke
         runtime, "cudaHostRegister", lambda at, size, flags: register(at, size, 255)
     )
     ckptio.release_buffers()
-    with pytest.warns(UserWarning, match="refused to pin"):
-        future = ckptio.save_async(tensor, path)
+    with pytest.warns(UserWarning, match="refused to pin") as caught:
+        future = [ckptio.save_async(tensor, path) for _ in range(3)][-1]
+    assert len(caught) == 1
     assert (tensor + 1).sum() == 2000
     future.result()
     ckptio.release_buffers()

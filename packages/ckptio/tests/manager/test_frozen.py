@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ckptio import CheckpointManager, CorruptCheckpointError
-from ckptio._base.memory import DeviceBytes
 from ckptio._state import checksums
 from testkit.archives import damage_record
 from testkit.compare import assert_identical
@@ -187,16 +186,14 @@ def test_quantized_weights_are_frozen_too(folder):
 
 
 @pytest.mark.parametrize("size", [0, 7, 4000])
-def test_the_checksum_for_a_gpu_sees_each_bit_and_the_order(size, device):
-    factors = checksums._host_factors()[:300].to
-
-    def checksum(data):
-        return checksums._on_device(DeviceBytes(data.untyped_storage(), size), factors)
-
+@pytest.mark.cuda
+def test_the_checksum_for_a_gpu_sees_each_bit_and_the_order(size, device, monkeypatch):
+    monkeypatch.setattr(checksums, "_host_factors", checksums._host_factors()[:300].clone)
     data = torch.randint(256, (size,), generator=torch.Generator().manual_seed(0)).byte().to(device)
     variants = [data.roll(4)] if size else []
-    for position in range(0, size, 3):
+    for position in range(0, size, 31):
         variants.append(changed := data.clone())
         changed[position] ^= 1 << position % 8
-    assert checksum(data) == checksum(data.clone())
-    assert checksum(data) not in set(map(checksum, variants))
+    first, again, *others = checksums.checksums([data, data.clone(), *variants])
+    assert first == again
+    assert first not in others

@@ -84,6 +84,7 @@ def test_what_is_no_generator_or_no_state_is_refused():
 def test_state_for_more_gpus_than_are_here_warns(device):
     torch.rand(1, device=device)
     saved = ckptio.RNGState().state_dict()
+    saved.pop("cuda_use", None)  # As 0.2.0 wrote it.
     saved["cuda"] = [*saved["cuda"], torch.zeros(16, dtype=torch.uint8)]
     if len(saved["cuda"]) <= torch.cuda.device_count():
         saved["cuda"] *= torch.cuda.device_count() + 1

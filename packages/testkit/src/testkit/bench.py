@@ -119,6 +119,15 @@ def peak_anonymous_memory(job: Job) -> int:
     return max(*samples, _status_bytes("RssAnon")) - samples[0]
 
 
+def extra_gpu_memory(job: Job) -> int:
+    """Return how far the bytes in tensors on the current GPU rise during `job`."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    job()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def empty(folder: Path) -> None:
     """Give the next save new files and an idle disk."""
     for path in folder.iterdir():

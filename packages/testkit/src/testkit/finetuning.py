@@ -102,9 +102,11 @@ def make_trainer(
     }
     is_seq2seq = issubclass(kind, library.Seq2SeqTrainer)
     settings = library.Seq2SeqTrainingArguments if is_seq2seq else library.TrainingArguments
+    args = settings(str(folder), **defaults | arguments)
+    args._n_gpu = min(args.n_gpu, 1)  # Or it would spread each batch over all the machine's GPUs.
     trainer = kind(
         model=model(),
-        args=settings(str(folder), **defaults | arguments),
+        args=args,
         train_dataset=Rows(is_random=is_random) if data is None else data,
         eval_dataset=Rows(count=2),
         data_collator=collate_and_mask if is_random else collate,

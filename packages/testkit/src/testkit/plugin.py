@@ -15,17 +15,20 @@ from testkit.server import MISSING_SERVER, StoreServer
 from testkit.web import WebServer
 
 _IMPORT_SKIP = "could not import"  # How the reason of `pytest.importorskip` starts.
+_NOT_SIMULATED = "The simulation lacks"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--device", choices=["cpu", "cuda"], default="cpu", help="what the device fixture gives"
+        "--device", choices=["cpu", "cuda", "simulated"], default="cpu", help="where the tests run"
     )
     parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "cuda: needs a GPU, and runs only with --device=cuda")
+    config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
+    config.addinivalue_line("markers", "simulated: needs what only the simulated GPUs offer")
+    config.addinivalue_line("markers", "real_gpu(reason): is skipped on the simulated GPUs")
     config.addinivalue_line("markers", "huge: needs many gigabytes, and runs only with --huge")
     config.addinivalue_line("markers", "slow: left out of `nox -s quick`")
     config.addinivalue_line("markers", "compat: runs on the oldest torch even if it is slow")
@@ -34,13 +37,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", "xdist_group: has an effect only with pytest-xdist")
     # By default Ray lowers its workers' priority, so the tests beside them would starve them.
     os.environ.setdefault("RAY_worker_niceness", "0")
-    if config.getoption("device") == "cuda":
+    if config.getoption("device") != "cpu":
         # cuBLAS is deterministic only with a fixed workspace, set before it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         import torch
 
         if not torch.cuda.is_available():
-            raise pytest.UsageError(f"--device=cuda, but torch {torch.__version__} sees no GPU.")
+            raise pytest.UsageError(f"torch {torch.__version__} sees no GPU.")
     if importlib.util.find_spec("hypothesis"):
         from hypothesis import HealthCheck, settings
 
@@ -51,17 +54,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.getoption("device") != "cuda":
-        _deselect("cuda", config, items)
-    if not config.getoption("huge"):
-        _deselect("huge", config, items)
+    config.hook.pytest_deselected(items=[each for each in items if not _is_wanted(each)])
+    items[:] = filter(_is_wanted, items)
+    for item in items:
+        gap = item.get_closest_marker("real_gpu")
+        if gap and config.getoption("device") == "simulated":
+            item.add_marker(pytest.mark.skip(f"{_NOT_SIMULATED} {gap.args[0]}"))
     # Once Ray has run in a process, its native code can crash the children that the process forks.
     items.sort(key=lambda item: pytest.mark.xdist_group("ray").mark in item.iter_markers())
 
 
-def _deselect(marker: str, config: pytest.Config, items: list[pytest.Item]) -> None:
-    config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker(marker)])
-    items[:] = [each for each in items if not each.get_closest_marker(marker)]
+def _is_wanted(item: pytest.Item) -> bool:
+    device = item.config.getoption("device")
+    if item.get_closest_marker("huge") and not item.config.getoption("huge"):
+        return False
+    if device == "simulated":  # Any other test would only repeat its run on the CPU.
+        return _needs_gpu(item) or "device" in getattr(item, "fixturenames", ())
+    if item.get_closest_marker("simulated"):
+        return False
+    return device == "cuda" or not _needs_gpu(item)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -84,9 +95,9 @@ def _fail_if_skipped(
     report: pytest.TestReport | pytest.CollectReport, *, is_gpu_test: bool
 ) -> None:
     """Make a green run mean that the GPU tests ran, and in CI that nothing was left uninstalled."""
-    if not report.skipped:
-        return
     reason = str(report.longrepr)
+    if not report.skipped or _NOT_SIMULATED in reason:
+        return
     lacks_a_dependency = _IMPORT_SKIP in reason or MISSING_SERVER in reason
     if os.environ.get("TESTKIT_REQUIRE_ALL") if lacks_a_dependency else is_gpu_test:
         report.outcome = "failed"
@@ -107,8 +118,8 @@ def _undo_what_frameworks_leave() -> Iterator[None]:
 
 @pytest.fixture
 def device(request: pytest.FixtureRequest) -> str:
-    """The device that a test puts its tensors on: "cpu", or "cuda" with `--device=cuda`."""
-    return str(request.config.getoption("device"))
+    """The device that a test puts its tensors on: "cpu", or with a GPU "cuda"."""
+    return "cpu" if request.config.getoption("device") == "cpu" else "cuda"
 
 
 @pytest.fixture
@@ -148,4 +159,4 @@ def _serving(
 
 
 def _needs_gpu(item: pytest.Item) -> bool:
-    return item.get_closest_marker("cuda") is not None
+    return any(map(item.get_closest_marker, ("cuda", "simulated")))

@@ -5,8 +5,6 @@ import torch
 
 import ckptio
 import ckptio.distributed
-from ckptio._step import reading, shard_reading
-from testkit.archives import rezip
 from testkit.compare import assert_identical
 
 
@@ -22,10 +20,6 @@ class Scaled(torch.nn.Linear):
     def _load_from_state_dict(self, state, prefix, metadata, *args):
         assert metadata["version"] == 7
         super()._load_from_state_dict(state, prefix, metadata, *args)
-
-
-def to_meta(storage, location):
-    return torch.UntypedStorage(storage.nbytes(), device="meta")
 
 
 def make_state(device="cpu", extra=None):
@@ -46,22 +40,3 @@ def test_each_tensor_is_back_on_its_device(sharded, device, path):
             manager.save(1, state)
             manager.restore(fresh)
     assert_identical(fresh["model"][0].extra, extra)
-
-
-@pytest.mark.parametrize("sharded", [False, True])
-def test_only_the_extra_state_is_sent_to_the_saved_device(sharded, path, monkeypatch):
-    """The meta device plays the GPU."""
-    state, fresh = make_state(extra={"scale": torch.ones(3)}), make_state()
-    for module in reading, shard_reading:
-        monkeypatch.setattr(module, "to_saved_device", to_meta)
-    if sharded:
-        ckptio.distributed.save(state, path)
-        ckptio.distributed.restore(fresh, path)
-    else:
-        ckptio.save(
-            {"model": state["model"].state_dict()}, step := path.with_name("step-000001.pt")
-        )
-        rezip(step, lambda r: r.update({"data.pkl": r["data.pkl"].replace(b"cpu", b"xpu")}))
-        ckptio.CheckpointManager(path.parent).restore(fresh)
-    assert fresh["model"][0].extra["scale"].is_meta
-    assert_identical(fresh["model"][0].weight, state["model"][0].weight)

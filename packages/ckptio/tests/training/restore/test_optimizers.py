@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import ckptio
-from ckptio._state.handlers import optimizers
 from testkit.archives import rezip
 from testkit.compare import assert_identical
 
@@ -191,19 +190,13 @@ def test_inference_mode_around_a_save_or_a_restore_does_no_harm(run, device):
     assert_identical(contents(train(resumed)), contents(train(straight)))
 
 
-@pytest.fixture
-def graphed(device, monkeypatch):
-    """The device, treated as one on which a graph may hold the tensors' addresses."""
-    monkeypatch.setattr(optimizers, "_DEVICES_WITH_GRAPHS", {device})
-    return device
-
-
-def test_the_tensors_that_a_cuda_graph_holds_get_the_saved_values(graphed, run):
+@pytest.mark.cuda
+def test_the_tensors_that_a_cuda_graph_holds_get_the_saved_values(device, run):
     def stepped(seed):
-        rate = torch.tensor(0.01 * seed, device=graphed)
-        state = build(lambda p: torch.optim.AdamW(p, rate, fused=True), graphed, seed=seed)
+        rate = torch.tensor(0.01 * seed, device=device)
+        state = build(lambda p: torch.optim.AdamW(p, rate, fused=True), device, seed=seed)
         for _ in range(seed):
-            state["model"](torch.randn(4, device=graphed)).sum().backward()
+            state["model"](torch.randn(4, device=device)).sum().backward()
             state["optimizer"].step()
         return state
 
@@ -218,12 +211,13 @@ def test_the_tensors_that_a_cuda_graph_holds_get_the_saved_values(graphed, run):
     assert_identical(held, tensors(saved["optimizer"]))
 
 
-def test_groups_that_share_one_rate_get_their_own_saved_ones(graphed, run):
+@pytest.mark.cuda
+def test_groups_that_share_one_rate_get_their_own_saved_ones(device, run):
     def state(*rates):
-        groups = [{"params": [torch.ones(1, device=graphed)], "lr": rate} for rate in rates]
+        groups = [{"params": [torch.ones(1, device=device)], "lr": rate} for rate in rates]
         return {"optimizer": torch.optim.SGD(groups)}
 
-    one, two, shared = (torch.tensor(rate, device=graphed) for rate in (1.0, 2.0, 3.0))
+    one, two, shared = (torch.tensor(rate, device=device) for rate in (1.0, 2.0, 3.0))
     run.save(state(one, two))
     restored = run.restore(state(shared, shared))["optimizer"]
     assert [group["lr"].item() for group in restored.param_groups] == [1, 2]
