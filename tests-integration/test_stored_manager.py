@@ -30,9 +30,8 @@ def test_milestones_late_metrics_nan_and_frozen_parameters(stored, tmp_path):
     shutil.copytree(stored / "run", folder := tmp_path / "run")
     with ckptio.CheckpointManager(folder, **SETTINGS) as manager:
         assert (manager.steps(), manager.metrics(1)) == ([1, 3, 4, 5], {"score": 0.5})
-        with pytest.warns(UserWarning, match="Step 5 has NaN in its weights.*step is 4"):
-            manager.restore(state := state_at(0))
-        manager.restore(state, 4)
+        with pytest.warns(UserWarning, match="Step 5 has NaN in its weights.*back to step 4"):
+            assert manager.restore(state := state_at(0)) == 4
         assert_identical(state["model"].state_dict(), state_at(4)["model"].state_dict())
         manager.save(6, state)
         assert manager.steps() == [1, 3, 6]

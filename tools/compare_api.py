@@ -17,7 +17,9 @@ MISJUDGED_BY_GRIFFE = {
     griffe.BreakageKind.CLASS_REMOVED_BASE,
 }
 # The deliberate breaks that a changelog lists, each as its kind, its owner's name and its own name.
-DELIBERATE: set[tuple[griffe.BreakageKind, str, str]] = set()
+DELIBERATE: set[tuple[griffe.BreakageKind, str, str]] = {
+    (griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT, "CheckpointManager", "keep_best"),
+}
 
 
 def exists(git_object: str) -> bool:

@@ -166,6 +166,23 @@ def test_it_keeps_the_last_and_the_best_across_a_restart(mode, kept, best, folde
     assert (manager.steps(), manager.best_step()) == (kept, best)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("options", "kept"), [({}, [2, 4]), ({"keep_best": 0}, [4])])
+def test_a_monitor_keeps_the_best_step_and_saves_may_lack_it(options, kept, folder):
+    with ckptio.CheckpointManager(folder, keep_last=1, monitor="val", **options) as manager:
+        for step, metrics in enumerate([{"train": 1}, {"val": 1}, {"val": 2}, {"train": 0}], 1):
+            manager.save(step, {}, metrics)
+    assert manager.steps() == kept
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_monitor_that_only_an_evaluator_records_gives_no_warning(folder):
+    with ckptio.CheckpointManager(folder, monitor="val") as manager:
+        manager.save(1, {}, {"train": 1})
+        ckptio.CheckpointManager(folder).add_metrics(1, {"val": 1})
+    assert manager.best_step() == 1
+
+
 def test_steps_without_a_score_are_never_best(folder):
     assert fill(folder, [1], [math.nan], monitor="loss").best_step() is None
     with pytest.warns(UserWarning, match=r"\['loss'\] lack 'val_loss'"):

@@ -1,5 +1,6 @@
 """A run that goes NaN is told so, and keeps its last good step."""
 
+import functools
 import math
 import warnings
 
@@ -52,6 +53,48 @@ def test_a_metric_warns_at_its_save_and_the_good_step_outlasts_a_restart(folder)
         assert manager.steps() == [1, 3]
         manager.save(4, {}, {"loss": 0.4})
         assert manager.steps() == [4]
+
+
+def restart_and_save(folder, weights, step=None, **options):
+    """Restore, and save one more step for each weight. Return the restored step and weight."""
+    state = {"model": nn.Linear(1, 1)}
+    with CheckpointManager(folder, keep_last=1, **options) as manager:
+        start = manager.restore(state, step)
+        restored = state["model"].weight.item()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Step .* has NaN")
+            for number, weight in enumerate(weights, 0 if start is None else start + 1):
+                state["model"].weight.data.fill_(weight)
+                manager.save(number, state)
+            manager.wait()
+    return start, restored
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_a_restart_goes_back_to_sound_weights_once_for_each_step(is_mirrored, folder):
+    restart = functools.partial(
+        restart_and_save, folder, mirror=folder.with_name("mirror") if is_mirrored else None
+    )
+    restart([1, math.nan, math.nan])
+    for weights in [], [2, math.nan]:  # A restart that saves nothing has not tried yet.
+        with pytest.warns(UserWarning, match="Step 2 has NaN.*goes back to step 0"):
+            assert restart(weights) == (0, 1)
+    with pytest.warns(UserWarning, match="goes back to step 1"):
+        assert restart([math.nan]) == (1, 2)
+    with pytest.raises(FloatingPointError, match=r"restore\(state, step=1\)"):
+        restart([])
+    assert restart([3], step=1) == (1, 2)
+    assert restart([]) == (2, 3)
+
+
+def test_nan_weights_are_restored_if_they_are_asked_for_or_all_there_is(folder):
+    restart_and_save(folder / "a", [1, math.nan])
+    restart_and_save(folder / "b", [math.nan, math.nan])
+    for name, step in ("a", 1), ("b", None):
+        with pytest.warns(UserWarning, match="Step 1 has NaN in its weights"):
+            start, weight = restart_and_save(folder / name, [], step)
+        assert start == 1
+        assert math.isnan(weight)
 
 
 def test_a_metric_that_is_always_nan_does_not_hide_the_weights_going_bad(folder):

@@ -21,7 +21,7 @@ from ckptio._run.folder import RunFolder
 from ckptio._run.following import Follower
 from ckptio._run.naming import MANAGER
 from ckptio._run.retention import LastAndBest, last_good, require_count
-from ckptio._run.run import Candidate, Listing, Run
+from ckptio._run.run import Candidate, Run
 from ckptio._state.handlers import resolve
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
@@ -64,7 +64,7 @@ class CheckpointManager:
             `restore` takes the newest from either place.
         frozen_once: Whether parameters that need no gradient go into one file that the steps share.
         keep_last: How many of the newest steps to keep; None keeps all.
-        keep_best: How many of the best steps to keep as well.
+        keep_best: How many of the best steps to keep as well; by default one, with a `monitor`.
         monitor: The metric that ranks the steps.
         mode: Whether the lowest ("min") or the highest ("max") value is best.
         background: Whether `save` returns as soon as the state is copied.
@@ -102,7 +102,7 @@ class CheckpointManager:
         mirror: PathLike | None = None,
         frozen_once: bool = False,
         keep_last: int | None = 3,
-        keep_best: int = 0,
+        keep_best: int | None = None,
         monitor: str | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = True,
@@ -120,7 +120,7 @@ class CheckpointManager:
         self._cadence = Cadence(save_every, keep_every, time.monotonic())
         self._retention = LastAndBest(
             keep_last=keep_last,
-            keep_best=keep_best,
+            keep_best=int(monitor is not None) if keep_best is None else keep_best,
             monitor=monitor,
             mode=mode,
             milestone_steps=self._cadence.milestones.steps or None,
@@ -157,6 +157,7 @@ class CheckpointManager:
         }
         self._position: int | None = None  # The step that was last saved or restored.
         self._latest = StepMetadata({})  # The metadata of that step.
+        self._metric_names: set[str] = set()  # On rank 0, those of all saves so far.
         self._closed = False
         self._is_time = False
         self._is_stopping = False
@@ -235,13 +236,17 @@ class CheckpointManager:
         """Load the newest whole checkpoint, or exactly `step`, into `state`.
 
         It warns about a damaged step and tries the one before. It raises if all steps are damaged,
-        and for any other error, so a run never restarts from scratch unnoticed.
+        and for any other error, so a run never restarts from scratch unnoticed. If the newest
+        weights are NaN, it warns and takes the last sound ones.
 
         If an entry does not fit, it raises a `ValueError` and changes nothing. With `strict=False`
         it loads the parts that fit, and warns with those that it has left out.
 
         Returns:
             The step restored, or None if the folder has none.
+
+        Raises:
+            FloatingPointError: The run has gone NaN again after it went back to that step.
         """
         if step is not None:
             step = require_count("step", step, least=0)
@@ -250,6 +255,8 @@ class CheckpointManager:
         chooser = Chooser(self._run, self._ranks, wanted=step)
         try:
             while candidate := chooser.propose():
+                if chooser.go_back_if_nan(candidate):
+                    continue
                 self._writer.release_memory()  # The snapshot is as large as the state.
                 layout = layout_named(self._run.folder_of(candidate).store, candidate.step.name)
                 try:
@@ -259,7 +266,7 @@ class CheckpointManager:
                     continue
                 self._watch.after_restore(resolved, restoration, candidate.number)
                 self._warnings += restoration.warnings
-                self._go_on_from(candidate, saved, chooser.listing, was_chosen=step is not None)
+                self._go_on_from(candidate, saved, chooser, was_chosen=step is not None)
                 return candidate.number
             self._watch.begin(resolved, 0)
             return None
@@ -339,7 +346,21 @@ class CheckpointManager:
             ranks = self._ranks.in_background if self._run.mirror else self._ranks
             stack.callback(ranks.first, self._writer.finish)  # The copy may take any time.
             self._ranks.together(self._writer.queue.raise_error)
+        self._check_monitor()
         self._warn()
+
+    def _check_monitor(self) -> None:
+        """Warn of a `monitor` that neither a save nor an evaluator has recorded, as for a typo."""
+        monitor = self._retention.monitor
+        if monitor is None or not self._metric_names or monitor in self._metric_names:
+            return
+        with contextlib.suppress(OSError):
+            steps = self._run.describe(self._run.listing())
+            if not any(monitor in each.metrics for each in steps.values()):
+                names = sorted(self._metric_names)
+                self._warnings.append(
+                    f"The metrics {names} lack {monitor!r}, so no step is ranked."
+                )
 
     def _warn(self) -> None:
         while self._warnings:
@@ -356,14 +377,18 @@ class CheckpointManager:
         return is_time, self._stop.is_set
 
     def _go_on_from(
-        self, restored: Candidate, saved: SavedStep, listing: Listing, *, was_chosen: bool
+        self, restored: Candidate, saved: SavedStep, chooser: Chooser, *, was_chosen: bool
     ) -> None:
         number = restored.number
+        listing = chooser.listing
         self._position = number
         self._latest = saved.metadata or StepMetadata({})
         self._is_time = False
         self._cadence.restart(number, time.monotonic())
         self._writer.restart(None if restored.is_mirrored else saved.frozen)
+        if chooser.has_left_nan:
+            retries = (*self._latest.nan_retry_from, number)
+            self._latest = dataclasses.replace(self._latest, nan_retry_from=retries)
         if self._latest.nan_in:
             good = self._ranks.first(lambda: last_good(self._run.describe(listing)))
             way_out = f"The last good step is {good}: call restore(state, step={good})."
@@ -393,16 +418,13 @@ class CheckpointManager:
         latest = self._latest
         is_again = step == self._position
         values = (latest.metrics if is_again else {}) | as_numbers(metrics)
-        monitor = self._retention.monitor
-        if metrics and monitor is not None and monitor not in values:
-            self._warnings.append(
-                f"The metrics {list(values)} lack {monitor!r}, so the step is not ranked."
-            )
+        self._metric_names.update(values)
         metadata = StepMetadata(
             values,
             milestone=is_again and latest.milestone,
             milestone_clock=latest.milestone_clock,
             went_back_to=latest.went_back_to,
+            nan_retry_from=latest.nan_retry_from,
             revision=latest.revision + 1 if is_again else 0,
             retention=self._retention.settings(),
         )

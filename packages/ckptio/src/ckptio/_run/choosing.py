@@ -1,10 +1,11 @@
-"""Choose the step to restore: past damage, and again if the writer deletes it meanwhile."""
+"""Choose the step to restore: past damage and NaN, and again if the writer deletes it meanwhile."""
 
 import math
 import traceback
 
 from ckptio._base.errors import CorruptCheckpointError, unreadable
 from ckptio._base.ranks import Ranks
+from ckptio._run.retention import last_with_sound_weights
 from ckptio._run.run import Candidate, Listing, Run
 
 # After one of these errors, another step may do.
@@ -16,6 +17,7 @@ class Chooser:
 
     Attributes:
         listing: What the folders held at the latest proposal.
+        has_left_nan: Whether it has gone back from steps whose weights are NaN.
     """
 
     listing: Listing
@@ -23,6 +25,7 @@ class Chooser:
     def __init__(
         self, run: Run, ranks: Ranks, *, wanted: int | None = None, last: float = math.inf
     ) -> None:
+        self.has_left_nan = False
         self._run = run
         self._ranks = ranks
         self._wanted = wanted
@@ -53,6 +56,35 @@ class Chooser:
         problem = f"has steps {numbers}, and all are damaged. To start afresh, move them."
         folder = run.folder_of(candidates[0])
         raise unreadable(str(folder.store), problem) from self._errors[candidates[0]]
+
+    def go_back_if_nan(self, candidate: Candidate) -> bool:
+        """If its weights are NaN and an earlier step's are sound, propose that one next."""
+        if self._wanted is not None:
+            return False
+        sound = self._ranks.first(self._sound_step_before, candidate)
+        if sound is None:
+            return False
+        self._run.warn(
+            f"Step {candidate.number} has NaN in its weights, so the run goes back to step {sound}."
+        )
+        self._last = sound
+        self.has_left_nan = True
+        return True
+
+    def _sound_step_before(self, candidate: Candidate) -> int | None:
+        number = candidate.number
+        metadata = self._run.folder_of(candidate).all_metadata({number: candidate.step}).get(number)
+        if metadata is None or not metadata.nan_weights:
+            return None
+        steps = self._run.describe(self.listing)
+        sound = last_with_sound_weights({n: each for n, each in steps.items() if n < number})
+        if sound in metadata.nan_retry_from:
+            raise FloatingPointError(
+                f"Step {number} has NaN in its weights, and the run has already gone back to step "
+                f"{sound} once for that. Change what makes it diverge, such as the learning rate, "
+                f"and call restore(state, step={sound})."
+            )
+        return sound
 
     def reject(self, candidate: Candidate, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # They hold what was read.

@@ -138,11 +138,14 @@ def last_good(steps: Steps) -> int | None:
     return next((step for step in sorted(steps, reverse=True) if not steps[step].nan_in), None)
 
 
+def last_with_sound_weights(steps: Steps) -> int | None:
+    return max((step for step, each in steps.items() if not each.nan_weights), default=None)
+
+
 def _kept_for_nan(steps: Steps) -> list[int]:
     """Return the steps to go back to, if the newest has gone NaN."""
     # A metric may be NaN in a healthy run, so the last step with good weights stays as well.
-    good_weights = max((n for n, each in steps.items() if not each.nan_weights), default=None)
-    good = {last_good(steps), good_weights} - {max(steps, default=None)}
+    good = {last_good(steps), last_with_sound_weights(steps)} - {max(steps, default=None)}
     return [step for step in good if step is not None]
 
 
