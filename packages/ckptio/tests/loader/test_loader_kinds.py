@@ -1,6 +1,8 @@
 """ResumableLoader around loaders that are no plain DataLoader. The oracle is the bare loader."""
 
+import collections
 import copy
+import gc
 import pickle
 import random
 from itertools import islice
@@ -179,6 +181,23 @@ def test_gives_the_bare_loaders_batches_and_resumes(kind):
     for done in 1, epoch - 1, epoch, epoch + 7, 2 * epoch, 2 * epoch + 2:
         (loader := ResumableLoader(built(kind))).load_state_dict(states[done - 1])
         assert train(loader, first_epoch=loader.epoch) == expected[done:], done
+
+
+def test_a_loader_may_hold_a_queue_that_another_thread_changes():
+    """Another thread gets its turn when a collection runs, so a collector's hook plays it."""
+
+    def change(phase, info):
+        bare.queue.rotate()
+
+    bare = Buffering(plain())
+    bare.queue = collections.deque(range(5000))
+    bare.queue.append(random.Random(0))
+    gc.callbacks.append(change)
+    try:
+        loader = ResumableLoader(bare)
+    finally:
+        gc.callbacks.remove(change)
+    assert len(list(loader)) == len(plain())
 
 
 @pytest.mark.parametrize("kind", ["one ahead", "one iterator", "fixed steps"])

@@ -264,4 +264,4 @@ def _is_short_container(value: Any) -> bool:
 
 
 def _unset(value: object) -> dict[str, bool]:
-    return {name: each is None for name, each in list(attributes(value).items())}
+    return {name: each is None for name, each in attributes(value).copy().items()}

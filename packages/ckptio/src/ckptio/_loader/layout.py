@@ -67,7 +67,7 @@ def epoch_takers(target: Any, *, skip: object = None) -> Iterator[Any]:
     if hasattr(target, "set_epoch"):
         yield target
         return
-    for name, inner in list(attributes(target).items()):
+    for name, inner in attributes(target).copy().items():
         if name in _WRAPPED and inner is not skip:
             for each in inner if name == "datasets" and isinstance(inner, list) else [inner]:
                 yield from epoch_takers(each, skip=skip)

@@ -135,7 +135,7 @@ def _parts(value: Any) -> Parts:
         return [*members, *enumerate(value.__bases__)]
     if str(kind.__module__).startswith("ckptio"):  # A dataset may know its loader or the manager.
         return []
-    return [*attributes(value).items(), ("class", kind)]
+    return [*attributes(value).copy().items(), ("class", kind)]
 
 
 def _further_parts(value: Any, samples: Samples) -> Parts:
@@ -149,7 +149,8 @@ def _further_parts(value: Any, samples: Samples) -> Parts:
 
 
 def _items(container: Any) -> Parts:
-    return list(enumerate(dict.values(container) if isinstance(container, dict) else container))
+    # Copy it in one step, in which no other thread can change it. Building pairs takes many.
+    return enumerate(list(dict.values(container) if isinstance(container, dict) else container))
 
 
 def _slots(value: object) -> Parts:

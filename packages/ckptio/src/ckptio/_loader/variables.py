@@ -30,7 +30,8 @@ class Attributes:
             now.update(self._copied(values) | new)
 
     def _copied(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each if each is self._skip else _copy(each) for name, each in values.items()}
+        items = dict(values).items()  # Another thread may add an attribute.
+        return {name: each if each is self._skip else _copy(each) for name, each in items}
 
 
 class Variables:
