@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -12,7 +11,6 @@ CPU = torch.device("cpu")
 # From this size up, torch's multithreaded kernels are worth the overhead of calling them.
 LARGE_BYTES = 128 << 10
 _HUGE_PAGE_BYTES = 2 << 20
-_AHEAD_BYTES = 16 << 20
 
 
 class _UnboundedArray(ctypes.Array[ctypes.c_ubyte]):
@@ -54,25 +52,8 @@ def allocate(nbytes: int) -> memoryview:
     return memoryview(bytearray(nbytes))
 
 
-def from_devices(storages: Iterable[torch.UntypedStorage]) -> Iterator[memoryview]:
-    """Yield a host copy of each storage. It waits for a GPU once for many small ones."""
-    started: list[memoryview] = []
-    devices = set()
-    nbytes = 0
-    for storage in storages:
-        started.append(_start_copy(storage))
-        devices.add(storage.device)
-        nbytes += storage.nbytes()
-        if nbytes >= _AHEAD_BYTES:
-            synchronize(devices)
-            yield from started
-            started = []
-            nbytes = 0
-    synchronize(devices)
-    yield from started
-
-
-def _start_copy(storage: torch.UntypedStorage) -> memoryview:
+def start_copy(storage: torch.UntypedStorage) -> memoryview:
+    """Copy a storage to the host. A CUDA one goes into pinned memory, and needs a `synchronize`."""
     nbytes = storage.nbytes()
     if storage.device.type == "cuda":
         with torch.cuda.device(storage.device):  # Or it would make a context on GPU 0.

@@ -28,6 +28,8 @@ MapLocation: TypeAlias = (
     str | torch.device | Mapping[str, str] | Callable[[torch.UntypedStorage, str], Any] | None
 )
 
+_BYTES_PER_SYNC = 16 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
@@ -73,14 +75,26 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
 
 
 def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
-    placed = list(zip(table.storages, table.devices, strict=True))
-    copies = _memory.from_devices(storage for storage, device in placed if device is not CPU)
-    for storage, device in placed:
+    """Yield each storage's bytes. A GPU is waited for once for many small ones."""
+    started: list[Source] = []
+    copying: set[torch.device] = set()
+    nbytes = 0
+    for storage, device in zip(table.storages, table.devices, strict=True):
         if device is CPU:
             address = storage.data_ptr()
-            yield _memory.view_at(address, storage.nbytes()), address
-        else:
-            yield next(copies), None
+            started.append((_memory.view_at(address, storage.nbytes()), address))
+            continue
+        started.append((_memory.start_copy(storage), None))
+        copying.add(device)
+        nbytes += storage.nbytes()
+        if nbytes >= _BYTES_PER_SYNC:
+            _memory.synchronize(copying)
+            yield from started
+            started.clear()
+            copying.clear()
+            nbytes = 0
+    _memory.synchronize(copying)
+    yield from started
     for pickled in pickles:
         yield memoryview(bytearray(pickled)), None
 
