@@ -78,8 +78,11 @@ class RunFolder:
 
     def describe(self, steps: Mapping[int, Step]) -> dict[int, StepMetadata]:
         """As `all_metadata`, with the metrics that were added later."""
+        return self.with_late_metrics(self.all_metadata(steps))
+
+    def with_late_metrics(self, steps: Mapping[int, StepMetadata]) -> dict[int, StepMetadata]:
         late = self.read_late_metrics()
-        return {n: each.with_metrics(late.get(n)) for n, each in self.all_metadata(steps).items()}
+        return {number: each.with_metrics(late.get(number)) for number, each in steps.items()}
 
     def read_late_metrics(self) -> dict[int, dict[str, float]]:
         return self.late_metrics.read(self.control.list_names())

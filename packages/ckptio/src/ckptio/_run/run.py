@@ -109,8 +109,8 @@ class Run:
         if self.mirror and not listing.outage:
             mirrored = listing.steps(in_mirror=True)
             steps |= self.mirror.all_metadata({n: mirrored[n] for n in mirrored if n not in steps})
-            steps = _with_late_metrics(steps, self.mirror)
-        return _with_late_metrics(steps, self.folder)
+            steps = self.mirror.with_late_metrics(steps)
+        return self.folder.with_late_metrics(steps)
 
     def metrics(self, number: int) -> dict[str, float]:
         candidate = self.find(number)
@@ -138,13 +138,6 @@ class Run:
             _drop_abandoned(self.folder, own, history)
             _drop_abandoned(mirror, mirrored, history)
         return Listing(_in_order(own, mirrored), history)
-
-
-def _with_late_metrics(
-    steps: dict[int, StepMetadata], folder: RunFolder
-) -> dict[int, StepMetadata]:
-    late = folder.read_late_metrics()
-    return {number: each.with_metrics(late.get(number)) for number, each in steps.items()}
 
 
 def _history(folder: RunFolder, steps: dict[int, Step]) -> tuple[int, ...]:
