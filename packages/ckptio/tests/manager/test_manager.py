@@ -183,6 +183,18 @@ def test_a_monitor_that_only_an_evaluator_records_gives_no_warning(folder):
     assert manager.best_step() == 1
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_run_that_is_cut_short_before_its_first_validation_gives_no_warning(folder):
+    with pytest.raises(KeyboardInterrupt), CheckpointManager(folder, monitor="val") as manager:  # noqa: PT012
+        manager.save(1, {}, {"train": 1})
+        raise KeyboardInterrupt
+    with CheckpointManager(folder, monitor="val", stop_signals=signal.SIGUSR1) as manager:
+        manager.save(2, {}, {"train": 1})
+        signal.raise_signal(signal.SIGUSR1)
+        assert manager.should_stop()
+    assert manager.steps() == [1, 2]
+
+
 def test_steps_without_a_score_are_never_best(folder):
     assert fill(folder, [1], [math.nan], monitor="loss").best_step() is None
     with pytest.warns(UserWarning, match=r"\['loss'\] lack 'val_loss'"):

@@ -179,6 +179,7 @@ class CheckpointManager:
     def __exit__(self, error_type: object, *details: object) -> None:
         if error_type is not None:
             self._ranks = ALONE  # Skip collectives: the other ranks may never join them.
+            self._is_stopping = True
         self.close()
 
     def should_save(self, step: int) -> bool:
@@ -353,6 +354,8 @@ class CheckpointManager:
         """Warn of a `monitor` that neither a save nor an evaluator has recorded, as for a typo."""
         monitor = self._retention.monitor
         if monitor is None or not self._metric_names or monitor in self._metric_names:
+            return
+        if self._is_stopping:  # The run is cut short, perhaps before its first validation.
             return
         with contextlib.suppress(OSError):
             steps = self._run.describe(self._run.listing())
