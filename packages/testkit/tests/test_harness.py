@@ -99,6 +99,13 @@ def test_a_leaked_descriptor_shows_although_another_has_closed(tmp_path):
     assert not open_descriptors() - before
 
 
+def test_the_simulated_gpu_says_that_it_needs_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(RuntimeError, match="with a C compiler"):
+        run_python("-m", "testkit.simulated_cuda.build", tmp_path / "build", "2.14.1")
+    assert not (tmp_path / "build").exists()
+
+
 @pytest.mark.slow
 def test_asking_for_a_gpu_that_is_not_there_fails(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
