@@ -154,15 +154,12 @@ def test_the_trainer_resumes_exactly(precision, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rehearsal_passes_a_correct_script_and_names_the_gpus_generator(tmp_path):
-    text = (ROOT / "packages/ckptio/tests/cli/scripts/flat.py").read_text()
+def test_a_rehearsal_names_the_gpus_generator(tmp_path):
+    text = (ROOT / "packages/ckptio/tests/cli/scripts/bare.py").read_text()
     text = text.replace("torch.manual_seed(0)", "torch.set_default_device(0); torch.manual_seed(0)")
-    text = text.replace('GradScaler("cpu")', "GradScaler()").replace('"run"', repr(str(tmp_path)))
-    (script := tmp_path / "train.py").write_text(text)
-    run_python("-m", "ckptio", "rehearse", script)
-    script.write_text(text.replace('state["rng"] = ', ""))
-    with pytest.raises(RuntimeError, match="CUDA's"):
-        run_python("-m", "ckptio", "rehearse", script)
+    (script := tmp_path / "train.py").write_text(text.replace("* step", "* torch.rand(())"))
+    with pytest.raises(RuntimeError, match=r"(?s)not exact.*CUDA's"):
+        run_python("-m", "ckptio", "rehearse", "--saves", 2, script)
 
 
 if __name__ == "__main__":

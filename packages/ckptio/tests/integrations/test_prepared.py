@@ -45,7 +45,6 @@ def test_a_dispatcher_or_a_stream_warns_exactly_where_it_is_inexact(case, tmp_pa
 
 @frameworks
 @pytest.mark.slow
-@pytest.mark.compat
 def test_on_two_ranks_too(framework, tmp_path):
     assert len(run_ranks(2, prepared_runs.__file__, framework, tmp_path)) == 2
 

@@ -1,7 +1,8 @@
 """Run by test_signals.py: `python interrupted_runs.py SCENARIO INTERRUPTION FOLDER`.
 
-It repeats a scenario, each time interrupting the main thread at the next call or return, which is
-where Python runs signal handlers. If one repetition hangs, it prints all stacks and exits.
+It repeats a scenario, each time interrupting the main thread at the next call or return in the
+code, which is where Python runs signal handlers. If one repetition hangs, it prints all stacks and
+exits.
 """
 
 import faulthandler
@@ -108,12 +109,13 @@ def handler(scenario):
     scenario.save_in_handler()
 
 
-def run_interrupted(scenario, interruption, boundary):
-    """Interrupt the scenario at that boundary, and tell whether it got that far."""
-    counter = itertools.count()
+def run_interrupted(scenario, interruption, seen):
+    """Interrupt the scenario at the first boundary that is new, and tell whether it had one."""
+    count = len(seen)
 
     def on_boundary(frame, event, argument):
-        if next(counter) == boundary:
+        if (place := (frame.f_code, frame.f_lasti, event)) not in seen:
+            seen.add(place)
             sys.setprofile(None)
             interruption(scenario)
 
@@ -123,18 +125,18 @@ def run_interrupted(scenario, interruption, boundary):
         sys.setprofile(None)
     except KeyboardInterrupt:
         pass
-    return next(counter) > boundary
+    return len(seen) > count
 
 
 def main(scenario_class, interruption, folder):
     os.fsync = lambda fd: None  # Thousands of syncs would take minutes.
     scenario_class(folder).run()  # Fill the caches, so that each repetition makes the same calls.
-    outcomes = set()
+    outcomes, seen = set(), set()
     for boundary in itertools.count():
         faulthandler.dump_traceback_later(30, exit=True)
         shutil.rmtree(folder)
         scenario = scenario_class(folder)
-        was_interrupted = run_interrupted(scenario, interruption, boundary)
+        was_interrupted = run_interrupted(scenario, interruption, seen)
         outcomes.add(int(scenario.finish()))
         if not was_interrupted:
             print(f"{boundary} boundaries, ending at the steps {sorted(outcomes)}")

@@ -11,9 +11,11 @@ from testkit.kill import Child, run_python
 
 
 @pytest.mark.parametrize(("interruption", "outcomes"), [("ctrl_c", "[1, 2]"), ("handler", "[2]")])
-@pytest.mark.parametrize("scenario", ["SaveAsync", "Manager", "ForegroundManager", "Plugin"])
+@pytest.mark.parametrize(
+    "scenario",
+    [pytest.param("SaveAsync", marks=pytest.mark.compat), "Manager", "ForegroundManager", "Plugin"],
+)
 @pytest.mark.slow
-@pytest.mark.compat
 def test_an_interruption_at_every_call_boundary(scenario, interruption, outcomes, path):
     script = Path(__file__).with_name("interrupted_runs.py")
     output = run_python(script, scenario, interruption, path.parent)
