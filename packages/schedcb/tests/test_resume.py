@@ -195,7 +195,9 @@ def test_a_bare_state_with_other_arguments(rig):
     saved = {"schedule": oracle.run_bare(bare, "epoch", epochs=1) and bare.state_dict()}
     kept, adopted = rig(), rig()
     with pytest.warns(UserWarning, match="gamma was 0.5, now 0.25"):
-        schedule = kept.restore(ExponentialLR(0.25), saved, ["attach", "schedule"])
+        schedule = kept.restore(
+            ExponentialLR(0.25, on_change="warn"), saved, ["attach", "schedule"]
+        )
     assert kept.loop(schedule, 3, 9).column()[::3] == [0.05, 0.025]
     schedule = adopted.restore(
         ExponentialLR(0.25, on_change="adopt"), saved, ["schedule", "attach"]
@@ -303,24 +305,37 @@ def test_changed_arguments_warn_raise_or_are_adopted(message, rig):
     for order in ORDERS:
         kept, adopted = rig(), rig()
         with pytest.warns(UserWarning, match=message):
-            schedule = kept.restore(make(new), saved, order)
+            schedule = kept.restore(make(new, on_change="warn"), saved, order)
         assert kept.loop(schedule, 7).used == whole_run(rig(), make(old))[7:]
         with pytest.warns(UserWarning, match=message):  # It still differs at the next resume.
-            rig().restore(make(new), kept.save(schedule), order)
+            rig().restore(make(new, on_change="warn"), kept.save(schedule), order)
         with pytest.raises(ValueError, match=message):
             rig().restore(make(new, on_change="error"), saved, order)
-        schedule = adopted.restore(make(new, on_change="adopt"), saved, order)
+        schedule = adopted.restore(make(new), saved, order)
         assert adopted.loop(schedule, 7).used == whole_run(rig(), make(new))[7:]
         rig().restore(make(new, on_change="error"), adopted.save(schedule), order)
 
 
-def test_a_longer_run_is_a_change_only_where_the_length_counts(rig):
+def test_a_longer_run_is_a_change_only_where_the_length_counts(rig, caplog):
     def unbounded():
         return by_step(lambda optimizer, _: lr_scheduler.StepLR(optimizer, 2), on_change="error")
 
     rig().restore(unbounded(), stopped(rig, unbounded()), epochs=8)
-    with pytest.warns(UserWarning, match="T_max was 4, now 8"):
-        rig().restore(CosineAnnealingLR(), stopped(rig, CosineAnnealingLR()), epochs=8)
+    rig().restore(CosineAnnealingLR(), stopped(rig, CosineAnnealingLR()), epochs=8)
+    assert "T_max was 4, now 8" in caplog.text
+
+
+@pytest.mark.parametrize("order", [each for each in ORDERS if each[0] == "attach"])
+def test_another_base_rate_is_a_change_like_any_other(order, rig):
+    def make(**options):
+        return CosineAnnealingLR(interval="step", warmup=3, **options)
+
+    saved, resumed = stopped(rig, make()), rig(lr=0.5)
+    schedule = resumed.restore(make(), saved, order)
+    planned = rig(lr=0.5)
+    assert resumed.loop(schedule, 7).column() == planned.loop(planned.attach(make())).column()[7:]
+    with pytest.raises(ValueError, match=r"lr was 0\.1, now 0\.5"):
+        rig(lr=0.5).restore(make(on_change="error"), saved, order)
 
 
 def test_an_adopted_plateau_keeps_its_reductions_and_its_best(rig):

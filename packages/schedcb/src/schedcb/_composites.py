@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # Members must keep these defaults, because only the composite is attached and stepped.
-_COMPOSITE_OPTIONS = {"warmup": None, "param": "lr", "on_change": "warn"}
+_COMPOSITE_OPTIONS = {"warmup": None, "param": "lr", "on_change": "adopt"}
 
 
 class _Composite(NamedSchedule):

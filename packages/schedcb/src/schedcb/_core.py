@@ -73,7 +73,7 @@ class BaseSchedule:
         param: Param = "lr",
         monitor: str | None = None,
         total_steps: Length | None = None,
-        on_change: OnChange = "warn",
+        on_change: OnChange = "adopt",
     ) -> None:
         if not callable(factory):
             raise TypeError(
@@ -146,6 +146,8 @@ class BaseSchedule:
         resumes = engine.loaded is not None or (engine.run and engine.run.optimizer is optimizer)
         run_length = RunLength.of(total_steps, epochs, steps_per_epoch)
         self._start(optimizer, run_length, engine.state() if resumes else None)
+        attached = _attached_to(optimizer)
+        attached[:] = [each for each in attached if each._engine is not engine] + [self]
         return self
 
     def end_epoch(self, metrics: Mapping[str, Any] | None = None) -> None:
@@ -162,6 +164,9 @@ class BaseSchedule:
 
     def detach(self) -> None:
         """Stop following the optimizer, and leave its values as they are."""
+        run = self._engine.run
+        attached = _attached_to(run.optimizer) if run else []
+        attached[:] = [each for each in attached if each._engine is not self._engine]
         self._engine.detach()
 
     def config(self) -> dict[str, Any]:
@@ -250,6 +255,12 @@ class BaseSchedule:
 
 class _UnknownLength:
     """The placeholder that a factory gets when the run's length is not known."""
+
+
+def _attached_to(optimizer: Optimizer) -> list[BaseSchedule]:
+    """Return the optimizer's schedules in a plain loop. ckptio reads this list to save them."""
+    schedules: list[BaseSchedule] = vars(optimizer).setdefault("_schedcb_schedules", [])
+    return schedules
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -8,7 +8,16 @@ from torch.optim import Optimizer
 from schedcb._bare import is_bare, resume_bare
 from schedcb._groups import Group, restore_on_error
 from schedcb._plain import to_plain
-from schedcb._resume import KEYS, VERSION, State, check_version, fast_forward, resume, state_of
+from schedcb._resume import (
+    KEYS,
+    VERSION,
+    State,
+    check_version,
+    fast_forward,
+    resume,
+    state_of,
+    with_new_base,
+)
 from schedcb._run import Run, SchedulerSpec, runs_on, without_warmup
 
 
@@ -116,7 +125,7 @@ class Engine:
         """Apply `state` to the run, if any. When detached, also keep it for the next start."""
         was_connected = self.run is not None and self.run.is_connected
         if self.run and self._spec:
-            self.start(self._spec, self.run.optimizer, state)
+            self.start(self._spec, self.run.optimizer, state, with_new_base(state, self.run))
         if not was_connected:
             self.detach()
             self.loaded = state

@@ -1,5 +1,6 @@
 """Saves a run's state, and resumes from it: unchanged, or with a changed schedule."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -20,6 +21,8 @@ KEYS = {"kind", "param", "options", "arguments", "fresh", "start", "owned", "joi
 KEYS |= {"steps", "epochs", "position", "scheduler", "groups", "shown"}
 Change = tuple[str, Any, Any]
 State = dict[str, Any]
+
+_logger = logging.getLogger("schedcb")
 
 
 def state_of(run: Run) -> State:
@@ -84,7 +87,27 @@ def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
         raise ValueError(f"{fact} {advice}")
     if on_change == "warn":
         warnings.warn(f"{fact} The saved schedule is kept. {advice}", stacklevel=2)
+    else:
+        _logger.warning("%s The run goes on with the new one.", fact)
     return on_change == "adopt"
+
+
+def with_new_base(saved: State, run: Run) -> list[Group] | None:
+    """Return the run's initial groups, if the user has given the optimizer another base value.
+
+    An optimizer that was loaded before the schedule was attached has the saved value as its base.
+    """
+    if "kind" not in saved or saved["param"] != str(run.spec.slot):
+        return None
+    values = zip(saved["fresh"], run.initial_groups, saved["shown"], strict=False)
+    changes = [
+        (f"the optimizer's {run.spec.slot}", old["lr"], new["lr"])
+        for old, new, shown in values
+        if not any(equal(new["lr"], each) for each in (old["lr"], shown))
+        if "initial_lr" not in new
+    ]
+    is_new = should_adopt(dict.fromkeys(changes), run.spec.on_change)
+    return run.initial_groups if is_new else None
 
 
 def resume(

@@ -21,6 +21,6 @@ class Schedule(PoutyneSchedule):
         param: What to schedule: a key of the param groups, or a key and an index.
         monitor: The name of the metric to pass to the scheduler's `step`.
         total_steps: The number of optimizer steps in the run. It overrides the trainer's estimate.
-        on_change: What to do if a state was saved with other arguments. "warn" keeps the saved
-            schedule, "error" raises, and "adopt" switches to this one at the saved position.
+        on_change: What to do if a state was saved with other arguments. "adopt" switches to this
+            schedule at the saved position, "warn" keeps the saved one, and "error" raises.
     """
