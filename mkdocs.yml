@@ -17,6 +17,7 @@ nav:
       - how-to/mid-epoch.md
       - how-to/stream.md
       - how-to/lora.md
+      - how-to/reinforcement-learning.md
       - how-to/trainer.md
       - how-to/lightning.md
       - how-to/accelerate.md

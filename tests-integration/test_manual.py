@@ -24,6 +24,7 @@ from testkit.manual import PAGES, PUBLISHED, ROOT, blocks_in, code_blocks
 OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchdata")}
 OPTIONAL |= {"tunecb": "ray", "plot(": "matplotlib", "transformers": "accelerate"}
 OPTIONAL |= {"accelerate": "accelerate", "peft": "peft", "webdataset": "webdataset"}
+OPTIONAL |= {"gymnasium": "gymnasium"}
 INSTALLING, TUTORIAL = ROOT / "docs/installing.md", ROOT / "docs/tutorial.md"
 # Not in pytest's own process, where Ray's native code can crash the children that later tests fork.
 BESIDE_A_RAY = """

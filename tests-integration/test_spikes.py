@@ -23,8 +23,6 @@ def test_a_run_that_is_killed_around_a_rollback_ends_bit_identical(tmp_path):
             with Child(__file__, tmp_path / folder, moment) as child:
                 assert (child.wait() == 0) == (moment == "never"), child.output
     calm, killed = (ckptio.load(tmp_path / name / "step-000400.pt") for name in ("calm", "killed"))
-    for state in calm, killed:
-        del state["rng"]  # Python's and NumPy's generators are not seeded.
     assert_identical(killed, calm)
     assert calm["guard"]["rollbacks"] == 1
 

@@ -26,8 +26,6 @@ def test_the_example_ends_the_same_after_six_kills(tmp_path):
     assert len(starts) == 7
     assert len(set(starts)) > 2
     ends = [torch.load(tmp_path / run / "step-001200.pt") for run in ("killed", "calm")]
-    for end in ends:
-        del end["rng"]["python"], end["rng"]["numpy"]  # The example neither seeds nor uses them.
     assert_identical(*ends)
     assert float(re.search(r"accuracy ([\d.]+)%", calm)[1]) > 85
 

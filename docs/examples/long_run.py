@@ -30,7 +30,7 @@ def train(folder, mirror):
     dataset = TensorDataset(pixels[:1500], labels[:1500])
     loader = ckptio.ResumableLoader(DataLoader(dataset, batch_size=50, shuffle=True))
     optimizer = torch.optim.AdamW(head.parameters())
-    state = {"model": model, "optimizer": optimizer, "loader": loader, "rng": ckptio.RNGState()}
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
     with ckptio.CheckpointManager(
         folder,
         save_every="0.5s",  # "10min" in a real run

@@ -28,7 +28,7 @@ def main(folder):
     loader = ckptio.ResumableLoader(loader)  # After `prepare`, which divides it between the ranks.
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-    state |= {"scaler": accelerator.scaler, "rng": ckptio.RNGState()}
+    state |= {"scaler": accelerator.scaler}
     group = torch.distributed.group.WORLD  # None in a single process.
     with ckptio.CheckpointManager(folder, save_every=7, process_group=group) as manager:
         step = manager.restore(state) or 0

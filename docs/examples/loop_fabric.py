@@ -28,7 +28,6 @@ def main(folder, devices="1"):
     loader = ckptio.ResumableLoader(fabric.setup_dataloaders(loader))
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-    state["rng"] = ckptio.RNGState()
     group = torch.distributed.group.WORLD  # None in a single process.
     with ckptio.CheckpointManager(folder, save_every=7, process_group=group) as manager:
         step = manager.restore(state) or 0

@@ -26,7 +26,6 @@ def main(folder):
     schedule = schedcb.CosineAnnealingLR(interval="step").attach(optimizer, total_steps=STEPS)
     guard = SpikeGuard(model, optimizer, schedule, every=20)
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "guard": guard}
-    state["rng"] = ckptio.RNGState()
 
     with ckptio.CheckpointManager(folder, save_every=25) as manager:
         for step in range((manager.restore(state) or 0) + 1, STEPS + 1):

@@ -36,7 +36,6 @@ def train(config):
     schedule = schedcb.CosineAnnealingLR(interval="step")
     schedule.attach(optimizer, epochs=EPOCHS, steps_per_epoch=len(loader))
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": loader}
-    state["rng"] = ckptio.RNGState()
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder, ckptio.CheckpointManager(folder) as manager:
             manager.restore(state)

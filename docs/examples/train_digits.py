@@ -15,7 +15,7 @@ SAVE_EVERY = 14  # An epoch has 15 steps, so the saves fall in mid-epoch.
 def main(folder):
     loader, model, optimizer = build()
     loader = ckptio.ResumableLoader(loader)
-    state = {"model": model, "optimizer": optimizer, "loader": loader, "rng": ckptio.RNGState()}
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
     with ckptio.CheckpointManager(folder) as manager:
         step = manager.restore(state) or 0
         print(f"starting at batch {loader.position + 1} of epoch {loader.epoch + 1}")

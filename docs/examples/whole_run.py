@@ -42,7 +42,7 @@ def main(folder):
         optimizer.step()
         return loss.item()
 
-    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "rng": ckptio.RNGState()}
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule}
     with ckptio.CheckpointManager(folder) as manager:
         done = manager.restore(state) or 0
         print(f"starting after step {done}")

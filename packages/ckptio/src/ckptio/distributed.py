@@ -12,7 +12,6 @@ from ckptio import _exports  # noqa: F401 (it gives the public classes their pub
 from ckptio._base import torch_compat
 from ckptio._base.ranks import Ranks
 from ckptio._state.entries import State
-from ckptio._state.handlers import resolve
 from ckptio._state.tensors import storages_in, tensors_in
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
@@ -43,23 +42,25 @@ def save(
     Every rank calls it. `torch.distributed.checkpoint.load` also opens the result.
 
     Args:
-        state: As for `CheckpointManager`: names mapped to stateful objects, tensors or values.
+        state: As for `CheckpointManager`: names mapped to any ordinary objects.
         path: A folder or an fsspec URL that all ranks reach.
         process_group: The ranks; by default all, or this process if there is no group.
-        per_rank: The entries that differ between ranks. An `RNGState` or a `ResumableLoader`
-            always counts as one.
+        per_rank: The entries that differ between ranks. One that is or holds a loader or a
+            random number generator always counts.
         weights_only: Refuse what `restore` would refuse with the same setting.
         storage_options: Arguments for a URL's fsspec file system.
     """
     checkpointer = _checkpointer(process_group, per_rank, weights_only)
     ranks = checkpointer.ranks
     layout = ShardedLayout(locate(path, storage_options))
-    resolved = ranks.together(resolve, state)
+    resolved = checkpointer.resolve(state, is_restoring=False)
+    watch, progress = _watch_for(resolved)
+    ranks.together(watch.require_current, resolved, progress)
+    ranks.first(_require_no_loss, watch, resolved, layout)
     step = checkpointer.capture(resolved, checkpointer.collect(resolved), ShardedLayout)
     index = layout.write(step, ranks)
     ranks.first(layout.commit, step, index)
-    watch, progress = _watch_for(resolved)
-    for problem in watch.problems(resolved, progress):
+    for problem in watch.after_save(resolved, progress):
         warnings.warn(problem, stacklevel=2)
 
 
@@ -83,7 +84,7 @@ def restore(
     """
     checkpointer = _checkpointer(process_group, per_rank, weights_only)
     layout = ShardedLayout(locate(path, storage_options))
-    resolved = checkpointer.ranks.together(resolve, state)
+    resolved = checkpointer.resolve(state, is_restoring=True)
     _, restoration = checkpointer.restore(layout, resolved, strict=strict)
     watch, progress = _watch_for(resolved)
     watch.after_restore(resolved, restoration, progress)
@@ -91,9 +92,18 @@ def restore(
         warnings.warn(message, stacklevel=2)
 
 
+def _require_no_loss(watch: Watch, state: State, layout: ShardedLayout) -> None:
+    dropped = watch.dropped(state)
+    if dropped and watch.file == str(layout.store) and layout.commit_file().kind():
+        raise ValueError(
+            f"{watch.file} has the entries {dropped}, which this save would delete. Save to "
+            "another path, or remove that folder first."
+        )
+
+
 def _watch_for(state: State) -> tuple[Watch, int]:
     """Return the state's watch, and a count that goes up as its tensors are trained."""
-    tensors = list(tensors_in([state.mapping, state.weights()]))
+    tensors = list(tensors_in([state.mapping, state.weights(), state.values.tensors]))
     storages = weakref.WeakSet(
         each for each in storages_in(tensors) if isinstance(each, torch.UntypedStorage)
     )

@@ -94,6 +94,8 @@ RESTORE = "done = manager.restore(state) or 0\n"
     locals_and_a_closure=("epochs", {}, "killed after steps 1, 2, 3, and the same up to step 4."),
     random_workers=("trainer", {"num_workers=0": "num_workers=2"}, "saves: `self.losses`."),
     draws_only_at_start_up=("bare", {}, "up to step 4.\n"),
+    what_comes_along=("flat", NO_SCHEDULER | {'state["scaler"] = scaler\n': ""}, "exact"),
+    accumulation=("trainer", {"self.step % 4 == 0": "self.step in (2, 5, 8, 10)"}, "exact"),
     rebuilt_scheduler=(
         "flat",
         NO_SCHEDULER | {RESTORE: f"{RESTORE}{SCHEDULER}, last_epoch=done - 1)\n"},
@@ -175,24 +177,14 @@ def test_a_correct_script_is_exact(rehearse, script, edits, says):
         "Add `update_average.average` to the state.",
     ),
     optimizer=("flat", {'state["optimizer"] = optimizer\n': ""}, "Add `optimizer` to the state."),
-    scheduler_that_acts_much_later=("flat", NO_SCHEDULER, "`scheduler.last_epoch` was 20"),
-    scaler=("flat", {'state["scaler"] = scaler\n': ""}, "Add `scaler` to the state."),
     counter=(
         "flat",
         {'samples = state["samples"]\n': ""},
         "`samples` was 160 at step 20, and is 0",
     ),
-    global_generators=(
-        "trainer",
-        {
-            ', "rng": ckptio.RNGState()': "",
-            "ResumableLoader(self.loader)": "ResumableLoader(self.loader, seed=0)",
-            "self.model(batch)": "self.model(batch + torch.rand(4))",
-        },
-        "torch's generator is not what it was at step 4. Add `ckptio.RNGState()` to the state.",
-    ),
-    numpy_generator=("flat", {"RNGState(noise)": "RNGState()"}, "Pass `noise` to the"),
-    loaders_generator=("epochs", {"RNGState(order)": "RNGState()"}, "Pass `order` to the"),
+    global_generators=("bare", {"inputs * step": "inputs * torch.rand(())"}, "RNGState()` to the"),
+    numpy_generator=("flat", {"RNGState(noise)": "RNGState()"}, "Add `noise` to the"),
+    loaders_generator=("epochs", {"RNGState(order)": "RNGState()"}, "Add `order` to the"),
     seed_after_the_restore=(
         "flat",
         {RESTORE: f"{RESTORE}torch.manual_seed(1)\n"},
@@ -204,16 +196,6 @@ def test_a_correct_script_is_exact(rehearse, script, edits, says):
         {'        self.state["loader"] = self.loader\n': ""},
         "Add `self.loader` to the state.",
     ),
-    accumulation_at_the_second_save=(
-        "trainer",
-        {"self.step % 4 == 0": "self.step in (2, 5, 8, 10)"},
-        "Step 5 was saved in the middle of gradient accumulation",
-    ),
-    accumulation_longer_than_the_rehearsal=(
-        "trainer",
-        {"self.step % 2 == 0": "self.step % 100 == 0"},
-        "Step 4 was saved in the middle of gradient accumulation",
-    ),
     attribute_outside_the_state_dict=(
         "trainer",
         {"_extra_state": "_calls"},
@@ -224,7 +206,6 @@ def test_a_correct_script_is_exact(rehearse, script, edits, says):
         {'state["shadow"], state["updates"]': 'state["shadow"], 0'},
         "It is saved, so check that `restore` gets `ema`",
     ),
-    evaluation_mode=("epochs", {"            model.train()\n": ""}, "call `model.train()`"),
 )
 @pytest.mark.slow
 def test_an_omission_is_named_as_the_first_cause(rehearse, script, edits, says):

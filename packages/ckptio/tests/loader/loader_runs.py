@@ -46,6 +46,7 @@ def stopped(folder, method, name, order):
 def ranked(folder, save_at):
     """Print each rank's samples, and save at step `save_at`. No rank sets a seed."""
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", ".* for 2 ranks, and there are 3")
     loader = make_loader(sampler=DistributedSampler(Images()))
     with ckptio.CheckpointManager(folder, process_group=dist.group.WORLD) as manager:
         step = manager.restore({"loader": loader}) or 0

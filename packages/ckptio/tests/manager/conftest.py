@@ -7,7 +7,7 @@ from testkit.outage import Remote
 
 
 @pytest.fixture
-def folder(path):
+def folder(path, small_heap):
     return path.parent
 
 

@@ -50,7 +50,7 @@ def test_a_step_holds_only_the_rest_and_both_are_plain_files(options, device, fo
         {key: (base["model"] | rest["model"])[key] for key in whole["model"]},
         dict(state["model"].state_dict()),
     )
-    assert os.path.getsize(manager.path(2)) < 1.1 * 3 * 701 * 20 * 4
+    assert os.path.getsize(manager.path(2)) < 1.1 * 3 * 701 * 20 * 4 + 15_000  # Random state.
     assert CheckpointManager(folder).restore(fresh := build(device, seed=1)) == 2
     assert_identical(values(fresh), whole)
     CheckpointManager(folder).restore(plain := {"model": None})

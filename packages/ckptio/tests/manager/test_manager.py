@@ -1,7 +1,7 @@
 """`CheckpointManager`: what it keeps, what it restores, and what it refuses."""
 
 import argparse
-import collections
+import array
 import json
 import math
 import multiprocessing
@@ -116,25 +116,7 @@ def test_a_later_format_is_neither_skipped_nor_misread(folder):
         restored(manager)
 
 
-def looped_tuple():
-    value = ([],)
-    value[0].append(value)
-    return value
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        np.float64(1),
-        Path("a"),
-        argparse.Namespace(),
-        collections.deque(),
-        b"",
-        2**9000,
-        looped_tuple(),
-    ],
-    ids=lambda value: type(value).__name__,
-)
+@pytest.mark.parametrize("value", [b"", 2**9000], ids=["bytes", "int"])
 def test_what_could_not_be_restored_is_refused_at_save(value, folder):
     state = {"w": torch.ones(1), "config": {"fine": 1, "bad": value}}
     ways = r"state\['config'\]\['bad'\].*plain value.*add_safe_globals.*weights_only=False"
@@ -291,10 +273,10 @@ def test_it_never_starts_from_scratch_when_all_are_damaged(folder):
 def test_it_does_not_fall_back_on_other_errors(folder, monkeypatch):
     with CheckpointManager(folder, weights_only=False) as manager:
         manager.save(1, {"model": nn.Linear(1, 1)})
-        manager.save(2, {"model": nn.Linear(2, 2), "path": Path("a")})
+        manager.save(2, {"model": nn.Linear(2, 2), "queue": array.array("b")})
         with pytest.raises(RuntimeError, match="size mismatch"):
             manager.restore({"model": nn.Linear(1, 1)})
-    with pytest.raises(pickle.UnpicklingError, match="pathlib"):
+    with pytest.raises(pickle.UnpicklingError, match="array"):
         CheckpointManager(folder).restore({})
     with pytest.raises(FileNotFoundError, match=r"no step 3; it has \[1, 2\]"):
         manager.restore({}, 3)
@@ -443,8 +425,7 @@ def test_bad_settings_are_refused_at_construction(options, match, folder):
     [
         ((1.5, {}), "step must be an integer"),
         ((1, nn.Linear(1, 1)), "must be a mapping"),
-        ((1, {"models": [nn.Linear(1, 1)]}), "a name of its own"),
-        ((1, {"g": torch.Generator()}), "RNGState"),
+        ((1, {"loaders": [torch.utils.data.DataLoader([1])]}), r"\[0\] is a DataLoader"),
         ((1, {}, {"loss": torch.ones(2)}), "single numbers, got 'loss'"),
         ((1, {}, {"loss": "0.1"}), "single numbers"),
     ],

@@ -7,8 +7,10 @@ import signal
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -61,7 +63,7 @@ def replicated():
         with pytest.raises(ValueError, match=r"different steps: \[3, 4\]"):
             manager.save(3 + RANK, state)
         with pytest.raises(TypeError, match=r"state\['seen'\]"):
-            manager.save(3, state | {"seen": Path() if RANK else 0})
+            manager.save(3, state | {"seen": iter([]) if RANK else 0})
         with pytest.raises(ValueError, match=r"shape \(1,\)"):
             manager.restore(state | {"w": torch.ones(1 if RANK else 9)}, 1)
         DISK.failures = 1
@@ -122,6 +124,51 @@ def three_ranks():
     for option in "warm_up", "find_unused_parameters":
         run(option, 3, **{option: True})
         assert_identical(*(run(n, 6, **{option: True}) for n in (option, f"{option}, straight")))
+
+
+def between_micro_batches():
+    """Under DDP's `no_sync` each rank has gradients of its own, and under FSDP2 it has shards."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def run(name, is_sharded, stop):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 7), nn.Dropout(), nn.Linear(7, 1))
+        if is_sharded:
+            parallel = fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
+        else:
+            parallel = nn.parallel.DistributedDataParallel(model)
+        torch.manual_seed(RANK)
+        optimizer = torch.optim.AdamW(model.parameters())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        data = {"generator": np.random.default_rng(RANK), "sum": np.zeros(4, "f4")}
+        state = {"agent": {"models": [model], "optimizers": [optimizer]}, "data": data}
+        with ckptio.CheckpointManager(f"{folder}/{name}", process_group=WORLD) as manager:
+            for step in range((manager.restore(state) or 0) + 1, stop + 1):
+                data["sum"] += data["generator"].random(4, "f4")
+                with parallel.no_sync() if step % 3 and not is_sharded else nullcontext():
+                    parallel(torch.tensor(data["sum"][None])).sum().backward()
+                if step % 3 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    scheduler.step()
+            manager.save(stop, state)
+        return [(each.to_local() if is_sharded else each).tolist() for each in model.parameters()]
+
+    warnings.simplefilter("error", UserWarning)
+    for is_sharded in False, True:
+        run(f"resumed {is_sharded}", is_sharded, 5)
+        assert run(f"resumed {is_sharded}", is_sharded, 9) == run(f"{is_sharded}", is_sharded, 9)
+
+
+def terminated():
+    with ckptio.CheckpointManager(folder, save_every=10**6, process_group=WORLD) as manager:
+        for step in range(1, 10**6):
+            if manager.should_save(step):
+                manager.save(step, {"step": step})
+            if (step, RANK) == (5, 1):
+                signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.001)
 
 
 def sharded_state(seed):

@@ -1,6 +1,7 @@
 """Many ranks, as real gloo processes on the CPU. The scenarios are in ranked_runs.py."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,21 @@ def test_ranks_see_the_same_steps_after_a_background_save_and_refuse_together(tm
 @pytest.mark.compat
 def test_ddp_on_three_ranks_is_exact_or_reported(tmp_path):
     assert all("done" in output for output in run_ranks(3, SCRIPT, "three_ranks", tmp_path))
+
+
+@needs_fsdp
+@pytest.mark.slow
+def test_ranks_go_on_between_micro_batches_from_a_nested_state(tmp_path):
+    outputs = run_ranks(2, SCRIPT, "between_micro_batches", tmp_path)
+    assert all("done" in output for output in outputs)
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_rank_has_all_save_and_end(tmp_path):
+    with start_ranks(2, SCRIPT, "terminated", tmp_path) as ranks:
+        assert [each.wait() for each in ranks] == [-signal.SIGTERM] * 2, ranks[0].output
+    (step,) = ckptio.CheckpointManager(tmp_path).steps()
+    assert step > 5
 
 
 @needs_fsdp

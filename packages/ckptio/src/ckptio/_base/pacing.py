@@ -18,7 +18,7 @@ class Poll:
         self._calls = 0
         self._polled_at = time.monotonic()
 
-    def any(self, read: Callable[[], tuple[bool, bool]]) -> tuple[bool, ...] | None:
+    def any(self, read: Callable[[], tuple[bool, ...]]) -> tuple[bool, ...] | None:
         """Return which flags are set on any rank, or None if this call is between two polls."""
         if self._ranks.size == 1:
             return read()

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from ckptio._base import shielding
+
 
 class StopFlag:
     """Is set by any of the given signals, from now until `close`."""
@@ -18,8 +20,11 @@ class StopFlag:
         self.is_listening = bool(wanted)
         self._pid = os.getpid()
         self._replaced: dict[int, Any] = {n: signal.signal(n, self._handle) for n in wanted}
+        if wanted:
+            shielding.shield_all_loaders(self)
 
     def close(self) -> None:
+        shielding.stop_shielding(self)
         while self._replaced:
             number, handler = self._replaced.popitem()
             if signal.getsignal(number) == self._handle:

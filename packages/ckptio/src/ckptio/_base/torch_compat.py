@@ -46,6 +46,12 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+def has_flat_storage(tensor: Any) -> bool:
+    """Tell whether a tensor's elements lie in its one storage, by its strides."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout is torch.strided and not is_special
+
+
 # The public ways in and out of a TypedStorage warn that it is deprecated, yet pickles need it.
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     return _torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
@@ -172,3 +178,26 @@ def has_run(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """Count the in-place changes to a tensor and its views. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def never_compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return _torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def has_scaled(scaler: object) -> bool:
+    return vars(scaler).get("_scale") is not None
+
+
+def is_stepping(scaler: object) -> bool:
+    """Tell whether a `GradScaler` is between its `step` and its `update`."""
+    return bool(vars(scaler).get("_per_optimizer_states"))
+
+
+# The members of a `SequentialLR` or a `ChainedScheduler`, as an attribute and in its state dict.
+SCHEDULER_MEMBERS = "_schedulers"
+# What a scheduler's state dict has beside its settings and the progress that its class documents.
+SCHEDULER_BOOKKEEPING = {"_get_lr_called_within_step", "_is_initial", "_last_lr", "_step_count"}
+
+# The method with which torch's and torchdata's DataLoader start their workers.
+START_WORKERS = "_get_iterator"

@@ -8,6 +8,7 @@ KeyPath: TypeAlias = tuple[Hashable, ...]
 _Replace: TypeAlias = Callable[[KeyPath, Any, Any], Any]
 
 CONTAINERS = dict, list, tuple
+MISSING: Any = object()
 
 
 def children(node: Any) -> Mapping[Any, Any]:
@@ -84,3 +85,25 @@ def updated(container: Any, items: Mapping[Any, Any]) -> Any:
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(result)
     return result
+
+
+def at(tree: Any, path: KeyPath) -> Any:
+    """Return the node at `path`, or `MISSING`."""
+    for key in path:
+        keys = range(len(tree)) if isinstance(tree, (list, tuple)) else children(tree)
+        if key not in keys:
+            return MISSING
+        tree = tree[key]
+    return tree
+
+
+def with_node(tree: Any, path: KeyPath, node: Any) -> Any:
+    """Return `tree` with `node` at `path`. Only the containers on that path are copied."""
+    if not path:
+        return node
+    return updated(tree, {path[0]: with_node(at(tree, path[:1]), path[1:], node)})
+
+
+def label(path: KeyPath) -> str:
+    """Name a place in a state, as `state['agent']['buffer']`."""
+    return "state" + "".join(f"[{key!r}]" for key in path)

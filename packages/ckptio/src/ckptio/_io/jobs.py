@@ -169,6 +169,10 @@ def open_source(
     return file.open(download)
 
 
+def are_all_done() -> bool:
+    return all(job.done() for job in list(_jobs))
+
+
 def wait_for_all() -> None:
     _wait_for_jobs(lambda job: True)
 

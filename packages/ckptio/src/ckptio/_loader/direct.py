@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ckptio._base.shielding import handled_signals
 from ckptio._loader import compat, layout
 from ckptio._loader.checksum import checksum
 from ckptio._loader.generators import (
@@ -22,7 +23,7 @@ from ckptio._loader.generators import (
 from ckptio._loader.reader import Answer, Reader, Report, Task
 from ckptio._loader.source import Loop, Record, Source
 from ckptio._loader.tape import Tape
-from ckptio._loader.workers import Workers, handled_signals
+from ckptio._loader.workers import Workers
 
 
 class Direct(Source):

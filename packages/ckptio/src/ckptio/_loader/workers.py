@@ -1,35 +1,14 @@
-"""Run torch's DataLoader workers so that they survive a stop signal, and end with their parent.
+"""Run torch's DataLoader workers for a reader, shielded from the stop signals."""
 
-A scheduler signals every process of a job. The training loop needs its workers until it has saved,
-so they block the signals that it handles. They still obey the parent's own `terminate()`.
-"""
-
-import functools
 import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from ckptio._base.shielding import WorkerInit, handled_signals, starting_workers
 from ckptio._loader import compat
 from ckptio._loader.reader import Answer, Reader, Task
-
-_CAN_TELL_SENDER = hasattr(signal, "sigtimedwait")  # Not on macOS or Windows.
-_STOP_SIGNALS = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"
-
-
-def handled_signals() -> frozenset[int]:
-    """Return the signals that would end a worker, and that this process has a handler for."""
-    numbers = [getattr(signal, name) for name in _STOP_SIGNALS] if _CAN_TELL_SENDER else []
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    return frozenset(
-        number
-        for number, handler in handlers.items()
-        if callable(handler) and handler != signal.default_int_handler
-    )
 
 
 class Workers:
@@ -52,7 +31,7 @@ class Workers:
             sampler=self._tasks,
             collate_fn=_unchanged,
             generator=generator,
-            worker_init_fn=functools.partial(_init_worker, self.signals),
+            worker_init_fn=WorkerInit(self.signals, _init_worker),
             multiprocessing_context=self._context,
             num_workers=like.num_workers,
             persistent_workers=is_persistent,
@@ -67,15 +46,8 @@ class Workers:
         self._tasks.left = tasks
         if not (self._loader.num_workers and self.signals):
             return iter(self._loader)
-        # A worker inherits the mask, so it is safe even while it imports torch.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.signals)
-        try:
-            # Under spawn the first lock starts Python's resource tracker, which clears the mask.
-            self._context.Lock()
-            signal.pthread_sigmask(signal.SIG_BLOCK, self.signals)
+        with starting_workers(self.signals, self._context):
             return iter(self._loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Tasks:
@@ -91,23 +63,8 @@ def _unchanged(answer: object) -> object:
     return answer
 
 
-def _init_worker(signals: Iterable[int], worker: int) -> None:
-    if _CAN_TELL_SENDER:
-        threading.Thread(target=_end_with_parent, args=(signals, os.getppid()), daemon=True).start()
+def _init_worker(worker: int) -> None:
     info: Any = get_worker_info()
     reader = info.dataset
     compat.set_worker_info(dataset=reader.dataset)
     reader.init_worker(worker)
-
-
-def _end_with_parent(signals: Iterable[int], started_by: int) -> None:
-    """End this worker when the parent terminates it or is gone.
-
-    torch checks the parent only between batches, and its worker can then hang on a full pipe.
-    """
-    parent: Any = multiprocessing.parent_process()
-    while os.getppid() == started_by and parent.is_alive():
-        received = signal.sigtimedwait(signals, 0.5)
-        if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, parent.pid):
-            break
-    os._exit(0)

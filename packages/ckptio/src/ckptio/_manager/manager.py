@@ -15,6 +15,7 @@ from ckptio._base.pacing import Poll
 from ckptio._base.ranks import ALONE, Ranks
 from ckptio._base.signals import StopFlag
 from ckptio._manager.cadence import Cadence
+from ckptio._manager.termination import Termination
 from ckptio._manager.writer import StepWriter
 from ckptio._run.choosing import UNUSABLE, Chooser
 from ckptio._run.folder import RunFolder
@@ -22,7 +23,7 @@ from ckptio._run.following import Follower
 from ckptio._run.naming import MANAGER
 from ckptio._run.retention import LastAndBest, last_good, require_count
 from ckptio._run.run import Candidate, Run
-from ckptio._state.handlers import resolve
+from ckptio._state.entries import RUN
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.metadata import StepMetadata, as_numbers
@@ -41,6 +42,8 @@ _REBUILT = {  # The attributes that a pickle leaves out.
     "_writer",
     "_watch",
     "_stop",
+    "_termination",
+    "_is_terminating",
     "_warnings",
     "_is_time",
     "_is_stopping",
@@ -51,9 +54,9 @@ _REBUILT = {  # The attributes that a pickle leaves out.
 class CheckpointManager:
     """Saves a training loop's state step by step, and restores the newest whole checkpoint.
 
-    The state maps names to objects with `state_dict` and `load_state_dict` or to tensors, which are
-    restored in place, or to plain values, which are written back into the mapping. Tensors inside
-    dicts and lists are filled in place too, where they fit.
+    The state maps names to any ordinary objects. They are restored in place, and a number or other
+    immutable value is written back into the mapping. With an optimizer or a loader in the state,
+    the random state, schedulers, scaler and pending gradients come along.
 
     Args:
         directory: A folder or an fsspec URL for this run alone. The first save creates it.
@@ -74,14 +77,14 @@ class CheckpointManager:
         stop_signals: Signals that make `should_stop` true, rather than end the process.
         process_group: The ranks that call `should_save`, `save`, `restore`, `follow`,
             `should_stop`, `wait` and `close` together. Without it the manager knows of no others.
-        per_rank: The entries that differ between ranks. An `RNGState` or a `ResumableLoader`
-            always counts as one.
+        per_rank: The entries that differ between ranks. One that is or holds a loader or a
+            random number generator always counts.
         storage_options: Arguments for the fsspec file system of each URL.
 
     Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = torch.optim.AdamW(model.parameters())
-        >>> state = {"model": model, "optimizer": optimizer, "rng": RNGState()}
+        >>> state = {"model": model, "optimizer": optimizer}
         >>> with CheckpointManager("runs/a", save_every=10) as manager:
         ...     for step in range((manager.restore(state) or 0) + 1, 51):
         ...         optimizer.zero_grad()
@@ -162,7 +165,9 @@ class CheckpointManager:
         self._is_time = False
         self._is_stopping = False
         self._is_following = False
+        self._is_terminating = False
         self._stop = StopFlag(stop_signals)
+        self._termination = Termination()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
@@ -183,18 +188,22 @@ class CheckpointManager:
         self.close()
 
     def should_save(self, step: int) -> bool:
-        """Tell whether a save is due, by `save_every` or `keep_every`, or a stop signal has come.
+        """Tell whether a save is due, by `save_every` or `keep_every`, or a signal has come.
 
         All ranks get the same answer. Call it once in each step.
         """
         cadence = self._cadence
-        if cadence.uses_clock or self._stop.is_listening:
-            if flags := self._poll.any(self._read_flags):
-                self._is_time, self._is_stopping = flags
-        elif not (cadence.saves.steps or cadence.milestones.steps):
+        has_cadence = cadence.uses_clock or cadence.saves.steps or cadence.milestones.steps
+        if not (has_cadence or self._stop.is_listening):
             raise ValueError("should_save needs save_every=, keep_every= or stop_signals=.")
+        if not (self._closed or self._is_terminating):
+            self._termination.listen()
+            self._termination.expects_save = True
+        if flags := self._poll.any(self._read_flags):
+            self._is_time, self._is_stopping, self._is_terminating = flags
         self._warn()
-        return cadence.is_due_at(int(step)) or self._is_time or self._is_stopping
+        is_ending = self._is_stopping or self._is_terminating
+        return cadence.is_due_at(int(step)) or self._is_time or is_ending
 
     def save(
         self,
@@ -206,6 +215,7 @@ class CheckpointManager:
 
         Steps must not go down. Saving the latest one again replaces it, and adds to its metrics.
         If an earlier background save has failed, this raises that error after doing its own work.
+        After a SIGTERM that has no other handler, the process ends here once the step is durable.
 
         Raises:
             FileExistsError: The folder has another live writer, or later steps of another run.
@@ -215,11 +225,13 @@ class CheckpointManager:
         if len(set(steps)) > 1:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
         step = steps[0]
-        metadata = self._ranks.first(self._metadata_for, step, metrics or {})
-        with collector_paused():
-            resolved = self._ranks.together(resolve, state)
+        with self._termination.saving(), collector_paused():
+            resolved = self._checkpointer.resolve(state, is_restoring=False)
+            self._ranks.together(self._watch.require_current, resolved, step)
+            drops = bool(self._watch.dropped(resolved))
+            metadata = self._ranks.first(self._metadata_for, step, metrics or {}, drops)
             save = self._writer.capture(step, metadata, resolved)
-            self._ranks.first(self._writer.claim, save, self._position)
+            self._ranks.first(self._writer.claim, save, self._position, drops_entries=drops)
             self._position = step
             self._latest = metadata
             self._is_time = False
@@ -228,8 +240,11 @@ class CheckpointManager:
             finally:
                 now = time.monotonic()
                 self._cadence.restart(step, now, cost=now - began)
-        self._warnings += self._watch.problems(resolved, step)
+        self._warnings += self._watch.after_save(resolved, step)
         self._warn()
+        if self._is_terminating or (self._ranks.size == 1 and self._termination.is_requested):
+            self.wait()
+            self._termination.end_process()
 
     def restore(
         self, state: Mapping[str, Any], step: int | None = None, *, strict: bool = True
@@ -251,7 +266,9 @@ class CheckpointManager:
         """
         if step is not None:
             step = require_count("step", step, least=0)
-        resolved = self._ranks.together(resolve, state)
+        resolved = self._checkpointer.resolve(state, is_restoring=True)
+        if RUN in (each.name for each in resolved) and not self._closed:
+            self._termination.listen()  # Before the loop, so that its workers are shielded.
         self._writer.queue.wait()
         chooser = Chooser(self._run, self._ranks, wanted=step)
         try:
@@ -341,6 +358,7 @@ class CheckpointManager:
             return
         with contextlib.ExitStack() as stack:
             self._closed = True
+            stack.callback(self._termination.close)
             stack.callback(self._writer.close)
             stack.callback(self._stop.close)
             self._writer.queue.wait()
@@ -369,15 +387,15 @@ class CheckpointManager:
         while self._warnings:
             warnings.warn(self._warnings.pop(0), stacklevel=3)
 
-    def _read_flags(self) -> tuple[bool, bool]:
-        """Tell whether a save is due by rank 0's clock, and whether a signal has come."""
+    def _read_flags(self) -> tuple[bool, bool, bool]:
+        """Tell whether a save is due by rank 0's clock, and whether either kind of signal came."""
         cadence = self._cadence
         is_writing = self._writer.queue.is_busy
         is_time = self._ranks.rank == 0 and (
             cadence.is_time_to_save(time.monotonic(), is_writing)
             or cadence.is_time_for_milestone(self._latest, time.time())
         )
-        return is_time, self._stop.is_set
+        return is_time, self._stop.is_set, self._termination.is_requested
 
     def _go_on_from(
         self, restored: Candidate, saved: SavedStep, chooser: Chooser, *, was_chosen: bool
@@ -417,17 +435,21 @@ class CheckpointManager:
             )
         return int(step)
 
-    def _metadata_for(self, step: int, metrics: Mapping[str, SupportsFloat]) -> StepMetadata:
+    def _metadata_for(
+        self, step: int, metrics: Mapping[str, SupportsFloat], drops_entries: bool
+    ) -> StepMetadata:
         latest = self._latest
         is_again = step == self._position
         values = (latest.metrics if is_again else {}) | as_numbers(metrics)
         self._metric_names.update(values)
+        keeps = drops_entries and not is_again
         metadata = StepMetadata(
             values,
             milestone=is_again and latest.milestone,
             milestone_clock=latest.milestone_clock,
             went_back_to=latest.went_back_to,
             nan_retry_from=latest.nan_retry_from,
+            kept_for_entries=latest.kept_for_entries + ((self._position or 0,) if keeps else ()),
             revision=latest.revision + 1 if is_again else 0,
             retention=self._retention.settings(),
         )

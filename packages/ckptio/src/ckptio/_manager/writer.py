@@ -98,7 +98,7 @@ class StepWriter:
         late_copy = self._overlap.prepare(state) if self._overlap else None
         return PendingSave(number, metadata, step, weights, frozen, shared, late_copy)
 
-    def claim(self, save: PendingSave, position: int | None) -> None:
+    def claim(self, save: PendingSave, position: int | None, *, drops_entries: bool) -> None:
         """On rank 0: own the folder, and see that it has no later step for `restore` to prefer."""
         if not (self._has_claimed and self._background):
             self._run.folder.wait_for_writes()  # Another manager may have been saving here.
@@ -107,6 +107,8 @@ class StepWriter:
                 self._mirror.begin(save.number, position)
             self._owned.open(save.number, position)
             self._owned.set_aside_abandoned(save.metadata.went_back_to)
+            if drops_entries and save.number == position:
+                self._owned.copy_aside(position)
             self._has_claimed = True
         if self._mirror and self._mirror.refusal:
             raise self._mirror.refusal

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptio._rehearse.records import Call, Kind, Value, Values, differing
 
 _SHOWN = 5
-_TRAINING_STATE = (Kind.GRADIENT, Kind.STATE, Kind.WEIGHTS)
+_TRAINING_STATE = (Kind.STATE, Kind.WEIGHTS)
 
 
 class Suspect(NamedTuple):
@@ -63,7 +63,7 @@ class Resume(NamedTuple):
         """Return the best explanations for a saved state that differs."""
         at_kill = self.history[-1].variables
         # These look the same again at the later save, but the harm is done by then.
-        interrupted = [n for n in at_kill if at_kill[n].kind in (Kind.GRADIENT, Kind.LOADER)]
+        interrupted = [n for n in at_kill if at_kill[n].kind is Kind.LOADER]
         suspects = self._suspects([*interrupted, *self._changed()])
         return [each for each in suspects if each.tier == min(suspects[0].tier, 3)]
 
@@ -131,7 +131,7 @@ class Resume(NamedTuple):
         value = before or self.expected.variables[name]
         if value.kind is Kind.SAVED:
             return None
-        if value.kind in (Kind.GRADIENT, Kind.LOADER):
+        if value.kind is Kind.LOADER:
             return Suspect(name, value, True, _interruption(name, value, killed.step))
         is_part = value.kind is Kind.STATE or value.is_owner_saved
         existed = name in after or (is_part and value.owner in after)
@@ -143,8 +143,7 @@ class Resume(NamedTuple):
         elif value.kind is Kind.GENERATOR:
             advice = (
                 "It was right after the restore, so the resumed run seeds it again or draws other "
-                "numbers. Seed before `restore`, save after any evaluation that draws, and call "
-                "`model.train()` before each epoch."
+                "numbers. Seed before `restore`, and save after any evaluation that draws."
             )
         else:
             return None  # It came back right, so it differs only because something else does.
@@ -177,11 +176,6 @@ def _rank(suspect: Suspect) -> tuple[int, bool, int, bool]:
 
 
 def _interruption(name: str, value: Value, step: int | None) -> str:
-    if value.kind is Kind.GRADIENT:
-        return (
-            f"Step {step} was saved in the middle of gradient accumulation, and gradients such as "
-            f"`{name}` are not saved. Save only after `optimizer.step()`."
-        )
     if value.text:  # It is a plain DataLoader.
         return (
             f"`{name}` was in use at step {step}, and has no state to save. Wrap it in "
@@ -199,7 +193,7 @@ def _loss(name: str, before: Value, after: Value | None, step: int | None) -> st
 
 def _advice(name: str, value: Value) -> str:
     if value.kind is Kind.GENERATOR and value.owner:
-        return f"Pass `{name}` to the `ckptio.RNGState(...)` in the state."
+        return f"Add `{name}` to the state."
     if value.kind is Kind.GENERATOR:
         return "Add `ckptio.RNGState()` to the state."
     if value.is_owner_saved and value.kind is Kind.STATE:

@@ -16,7 +16,7 @@ from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.handlers import resolve
 from ckptio._state.rng import RNGState
 
-_CHUNK = 1 << 22  # The elements that are copied at a time.
+_CHUNK = 1 << 20  # The elements that are copied at a time.
 _SAMPLE = 1 << 16  # The elements or characters that are read of a variable.
 _NAMED_ITEMS = {dict: 10_000, list: 100}  # A longer container gets one checksum for all its items.
 _SCALARS = (int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device)

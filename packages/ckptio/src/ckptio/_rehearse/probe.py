@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from ckptio._manager.cadence import Cadence
@@ -33,10 +32,8 @@ def install() -> None:
     _wrap(CheckpointManager, "__init__", probe.construct)
     _wrap(CheckpointManager, "save", probe.save)
     _wrap(CheckpointManager, "restore", probe.restore)
-    # These only show whether a save falls inside an epoch, or inside gradient accumulation.
+    # This only shows whether a save falls inside an epoch.
     _wrap(DataLoader, "__iter__", probe.iterate)
-    _wrap(torch.autograd, "backward", probe.backward)
-    register_optimizer_step_post_hook(probe.after_optimizer_step)
 
 
 def _wrap(owner: object, name: str, around: Callable[[Any, dict[str, Any]], Any]) -> None:
@@ -60,7 +57,6 @@ class _Probe:
         self._folders: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self._states: dict[str, Mapping[str, Any]] = {}  # The latest for each folder.
         self._iterators: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._is_accumulating = False
 
     def construct(self, call: Callable[[], None], arguments: dict[str, Any]) -> None:
         """Redirect each of the constructor's arguments that names a place of the real run."""
@@ -104,13 +100,6 @@ class _Probe:
         self._iterators[iterator] = id(arguments["self"])
         return iterator
 
-    def backward(self, call: Callable[[], None], arguments: dict[str, Any]) -> None:
-        self._is_accumulating = True
-        call()
-
-    def after_optimizer_step(self, *_: object) -> None:
-        self._is_accumulating = False
-
     def _stand_in(self, directory: object) -> str:
         """Return the temporary folder for a path or URL, without looking at the real one."""
         address = locate(directory).address
@@ -132,7 +121,6 @@ class _Probe:
         values = variables.observe(
             entries=[entry for state in self._states.values() for entry in state.values()],
             open_loaders=set(self._iterators.values()),
-            is_accumulating=self._is_accumulating,
         )
         return Call(folder, step, values)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 class Kind(enum.Enum):
     """What a value is, as far as that decides whether it must be saved; the weightiest first."""
 
-    GRADIENT = enum.auto()  # One that no optimizer has applied yet.
     STATE = enum.auto()  # A part of some object's state_dict.
     WEIGHTS = enum.auto()  # A tensor in the shape of the model's weights.
     GENERATOR = enum.auto()

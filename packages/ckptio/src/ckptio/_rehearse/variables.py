@@ -42,15 +42,14 @@ _LIBRARIES = tuple(
 )
 
 
-def observe(*, entries: list[Any], open_loaders: Collection[int], is_accumulating: bool) -> Values:
+def observe(*, entries: list[Any], open_loaders: Collection[int]) -> Values:
     """Fingerprint the global generators and the variables of the script that is calling.
 
     Args:
         entries: The values of the managers' states.
         open_loaders: The ids of the DataLoaders that have an iterator.
-        is_accumulating: Whether `backward` has run since the last optimizer step.
     """
-    walk = _Walk(entries, open_loaders, is_accumulating)
+    walk = _Walk(entries, open_loaders)
     return fingerprints.of_global_generators() | walk.run(_roots())
 
 
@@ -70,12 +69,9 @@ class _Place(NamedTuple):
 
 
 class _Walk:
-    def __init__(
-        self, entries: list[Any], open_loaders: Collection[int], is_accumulating: bool
-    ) -> None:
+    def __init__(self, entries: list[Any], open_loaders: Collection[int]) -> None:
         self._entries = {id(entry) for entry in entries}
         self._open_loaders = open_loaders
-        self._is_accumulating = is_accumulating
         self._values: Values = {}
         # Each object's one name, which also ends cycles. Holding the object keeps its id unique.
         self._claimed: dict[int, tuple[str, object]] = {}
@@ -124,12 +120,7 @@ class _Walk:
         self._values.setdefault(place.name, found)
 
     def _visit_tensor(self, tensor: torch.Tensor, place: _Place) -> None:
-        is_parameter = tensor.is_leaf and tensor.requires_grad
-        if is_parameter and self._is_accumulating and tensor.grad is not None and tensor.grad.any():
-            gradient = fingerprints.of_leaf(tensor.grad, sampled=True)
-            assert gradient is not None
-            self._values[f"{place.name}.grad"] = Value(gradient.digest, kind=Kind.GRADIENT)
-        if is_parameter:
+        if tensor.is_leaf and tensor.requires_grad:
             self._parameter_shapes[id(tensor)] = tensor.shape
         self._tensors.setdefault(place.name, (tensor.shape, tensor.data_ptr()))
         if id(tensor) in self._entries or (place.is_owner_saved and place.in_state_dict):

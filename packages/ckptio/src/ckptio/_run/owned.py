@@ -125,6 +125,15 @@ class OwnedFolder:
         self.folder.read_late_metrics()
         self.folder.late_metrics.remove_all_but(self.steps)
 
+    def copy_aside(self, number: int) -> None:
+        """Keep a copy of a step that is about to be replaced, under a name that does not count."""
+        if step := self.steps.get(number):
+            store = self.folder.store
+            new = self.folder.naming.stale_name(step.name, set(store.list_names()))
+            self._needed_by_stale = None
+            self.folder.layout(step.name).copy(store.child(new))
+            _logger.warning("Step %d as it was restored is now %s.", number, store.child(new))
+
     def set_aside_abandoned(self, went_back_to: tuple[int, ...]) -> None:
         if went_back_to:
             steps = self.describe().items()

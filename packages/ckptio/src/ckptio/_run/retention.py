@@ -92,6 +92,9 @@ class LastAndBest(Retention):
             "best": self.ranked(steps)[: self.keep_best] if self.keep_best else [],
             "milestone": [n for n in in_order if steps[n].milestone or (every and n % every == 0)],
             "last good": _kept_for_nan(steps),
+            "dropped entry": [
+                n for each in steps.values() for n in each.kept_for_entries if n in steps
+            ],
         }
 
 

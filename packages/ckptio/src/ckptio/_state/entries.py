@@ -6,35 +6,49 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from ckptio._base.trees import KeyPath
-from ckptio._state.plan import Plan, Saved
-from ckptio._state.tensors import has_tensors, storages_in
+from ckptio._base.trees import MISSING, KeyPath, at, with_node
+from ckptio._state.plan import Plan, Saved, refused
+from ckptio._state.tensors import has_tensors, storage_of, storages_in
+from ckptio._state.values.classes import Names, UnknownNameError
+from ckptio._state.values.encoding import Encoder, Notes
+from ckptio._state.values.merging import rebuilt
+
+# What a step holds beside the user's entries has names that start with this.
+HIDDEN = "ckptio/"
+NOTES = f"{HIDDEN}notes"
+RUN = f"{HIDDEN}run"
+SETTINGS = f"{HIDDEN}settings"
+
+
+def is_hidden(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(HIDDEN)
 
 
 class Handler:
-    """Saves and restores one entry of a state. Each kind of object has a subclass.
+    """Saves and restores one object of a state. Each kind of object has a subclass.
 
-    A save calls `capture`. A restore calls `plan` for all entries, and then applies the plans. The
-    constructor raises `TypeError` for a value that must not be in a state.
+    The object is an entry, or a part of an entry, such as an optimizer in a list. A save calls
+    `capture`. A restore calls `plan` for all objects, and then applies the plans. The constructor
+    raises `TypeError` for a value that must not be in a state.
 
     Attributes:
-        name: The entry's name.
+        path: The entry's name, and then the keys and attributes that lead to the object.
+        name: The entry's name, or for a part its path with dots.
         value: The live object.
         noun: What a message calls an object of this kind, if one needs to.
         is_per_rank: Whether each rank saves its own.
         follows_rank_0: Whether a rank that has saved none can go on from rank 0's.
         is_random_state: Whether it has its turn last, after any draws by the other entries.
-        refusal: If `weights_only` refuses every such object, what is wrong and what to do.
     """
 
     noun: ClassVar[str] = ""
     follows_rank_0: ClassVar[bool] = False
     is_random_state: ClassVar[bool] = False
-    refusal: ClassVar[str] = ""
     is_per_rank = False
 
-    def __init__(self, name: str, value: Any) -> None:
-        self.name = name
+    def __init__(self, path: KeyPath, value: Any) -> None:
+        self.path = path
+        self.name: Any = path[0] if len(path) == 1 else ".".join(map(str, path))
         self.value = value
 
     @staticmethod
@@ -50,9 +64,25 @@ class Handler:
         raise NotImplementedError
 
     @classmethod
-    def plan_all(cls, entries: Sequence["Handler"], context: "Context") -> dict[str, Plan]:
-        """Plan the entries of this kind. Override it if their plans depend on each other."""
-        return {each.name: each.plan(context.saved.entries[each.name], context) for each in entries}
+    def plan_all(cls, entries: Sequence["Handler"], context: "Context") -> dict["Handler", Plan]:
+        """Plan the objects of this kind. Override it if their plans depend on each other."""
+        plans = {}
+        for each in entries:
+            try:
+                plans[each] = each.plan(context.saved_for(each.path), context)
+            except UnknownNameError as error:
+                plans[each] = refused(str(error))
+        return plans
+
+    def encode(self, values: Encoder, notes: Notes) -> Any:
+        """Return `capture()` with tensors in place of arrays and so on, and add to `notes`."""
+        encoder = values.for_state_dict()
+        node = encoder.encode(self.capture(), self.path)
+        if encoder.notes:
+            own = notes.get(self.path, {}) | encoder.notes.get(self.path, {})
+            notes.update(encoder.notes)
+            notes[self.path] = own | {"has_notes": True}
+        return node
 
     def peek(self) -> Any:
         """Return `capture()` for a look at the live tensors, or None if that would change it."""
@@ -82,31 +112,76 @@ class Handler:
         """Return the optimizers that it is or holds."""
         return ()
 
+    def generators(self) -> Iterable[object]:
+        """Return the random number generators whose state it restores, beside the global ones."""
+        return ()
+
+    def loader_generators(self) -> Iterable[object]:
+        """For a loader, return the generators that it draws from and does not restore."""
+        return ()
+
+    def progress(self) -> object:
+        """For a loader, return a value that changes as soon as a loop over it goes on."""
+        return None
+
 
 class State:
-    """The user's mapping, as one call has resolved it. Iterating gives the handlers."""
+    """The user's mapping, as one call has resolved it. Iterating gives the handlers.
 
-    def __init__(self, mapping: Mapping[str, Any], entries: Iterable[Handler]) -> None:
+    Attributes:
+        values: What is known of the ordinary values in it.
+    """
+
+    def __init__(
+        self, mapping: Mapping[str, Any], handlers: Iterable[Handler], values: Encoder
+    ) -> None:
         self.mapping = mapping
-        self._entries = {each.name: each for each in entries}
+        self.values = values
+        self._handlers = {each.path: each for each in handlers}
 
     def __iter__(self) -> Iterator[Handler]:
-        return iter(self._entries.values())
+        return iter(self._handlers.values())
 
-    def __getitem__(self, name: str) -> Handler:
-        return self._entries[name]
+    def __getitem__(self, name: Any) -> Handler:
+        return self._handlers[name,]
+
+    def entries(self) -> list[Handler]:
+        """Return the handlers of the user's entries, without their parts."""
+        return [each for each in self if len(each.path) == 1 and not is_hidden(each.name)]
+
+    def handler_of(self, path: KeyPath) -> Handler | None:
+        """Return the innermost handler whose saved tree has the node at `path`."""
+        prefixes = (path[:end] for end in range(len(path), 0, -1))
+        return next((self._handlers[each] for each in prefixes if each in self._handlers), None)
 
     def without(self, names: Iterable[str]) -> "State":
         left_out = set(names)
-        return State(self.mapping, (each for each in self if each.name not in left_out))
+        handlers = (each for each in self if each.path[0] not in left_out)
+        return State(self.mapping, handlers, self.values)
 
     def random_state_last(self) -> list[Handler]:
         return sorted(self, key=lambda each: each.is_random_state)
 
+    def per_rank(self) -> set[Any]:
+        """Return the names of the entries that are, or hold, something that each rank has."""
+        paths = [each.path for each in self if each.is_per_rank]
+        return {path[0] for path in (*paths, *self.values.generators)}
+
     def capture(self) -> dict[str, Any]:
-        """Return what is saved for each entry. Nothing is copied."""
-        saved = {each.name: each.capture() for each in self.random_state_last()}
-        return {name: saved[name] for name in self._entries}
+        """Return what is saved for each entry, and any notes. Nothing large is copied."""
+        notes = dict(self.values.notes)
+        nodes = {each.path: each.encode(self.values, notes) for each in self.random_state_last()}
+        contents: dict[Any, Any] = {path[0]: nodes[path] for path in self._handlers if not path[1:]}
+        for path in self._handlers:
+            if path[1:]:
+                contents = with_node(contents, path, nodes[path])
+        if self.values.tensors:
+            owners = [each for each in self if each.path not in self.values.entry_paths]
+            owned = storages_in([nodes[each.path] for each in owners])
+            for path, tensor in self.values.tensors.items():
+                if storage_of(tensor) in owned:
+                    notes[path] = notes.get(path, {}) | {"is_owned": True}
+        return contents | {NOTES: notes} if notes else contents
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: tensor for each in self for name, tensor in each.parameters()}
@@ -118,11 +193,12 @@ class State:
         return {optimizer for each in self for optimizer in each.optimizers()}
 
     def storages(self) -> set[object]:
-        """Return the storages that a save would write."""
+        """Return the storages that a save would write for the objects that have a state dict."""
         found = set()
         for each in self:
-            with contextlib.suppress(Exception):  # Some have no state before their first use.
-                found |= storages_in(each.peek())
+            if each.path not in self.values.entry_paths and not is_hidden(each.name):
+                with contextlib.suppress(Exception):  # Some have no state before their first use.
+                    found |= storages_in(each.peek())
         return found
 
     def parts_kept_as_loaded(self, saved: Mapping[str, Any]) -> list[KeyPath]:
@@ -130,12 +206,12 @@ class State:
 
         The rest is copied to its owner's device, so loading it to a GPU would hold it there twice.
         """
-        return [
-            (each.name, *part)
-            for each in self
-            if each.name in saved
-            for part in each.parts_kept_as_loaded(saved[each.name])
-        ]
+        found: dict[KeyPath, None] = {}
+        for each in self:
+            node = at(saved, each.path)
+            for part in [] if node is MISSING else each.parts_kept_as_loaded(node):
+                found[each.path[:1] if each.path[1:] else (*each.path, *part)] = None
+        return list(found)
 
 
 class Context(NamedTuple):
@@ -144,3 +220,15 @@ class Context(NamedTuple):
     state: State
     saved: Saved
     strict: bool
+    names: Names
+
+    def has(self, path: KeyPath) -> bool:
+        """Tell whether something was saved for the object at `path`."""
+        node = at(self.saved.entries, self.saved.first_place(path))
+        return node is not MISSING and (node is not None or len(path) == 1)
+
+    def saved_for(self, path: KeyPath) -> Any:
+        """Return what `capture` had returned for the object at `path`, or None."""
+        if not self.has(path):
+            return None
+        return rebuilt(self.saved, self.saved.first_place(path), self.names)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptio._base.trees import KeyPath
 from ckptio._format.zip.mapped import MappedRecords
 from ckptio._state.placement import Placement
 
@@ -30,6 +31,8 @@ class Saved:
         placement: The devices that their tensors were saved from.
         parameters: For each optimizer that has such a record, its parameters.
         mapped: For each file, the large storages that are only mapped and not yet checked.
+        notes: What the nodes of the entries were before they became tensors and plain data.
+        originals: The objects that the file itself held for some of those nodes, as pickles.
     """
 
     name: str
@@ -37,6 +40,18 @@ class Saved:
     placement: Placement
     parameters: dict[str, list[Parameter]] = field(default_factory=dict)
     mapped: list[MappedRecords] = field(default_factory=list)
+    notes: dict[KeyPath, dict[str, Any]] = field(default_factory=dict)
+    originals: dict[KeyPath, Any] = field(default_factory=dict)
+
+    def first_place(self, path: KeyPath) -> KeyPath:
+        """Return where the object at `path` is stored, which differs if that is an alias."""
+        place: KeyPath = ()
+        for key in path:
+            place = (*place, key)
+            note = self.notes.get(place)
+            if note and note.get("kind") == "alias":
+                place = note["of"]
+        return place
 
     def read_into(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
         """Take pairs of a live and a saved tensor, and return what to copy into each live one.
@@ -61,6 +76,7 @@ class Plan(NamedTuple):
         reread: The saved tensors that `apply` reads from the file again, into or in place of the
             live ones.
         warning: What the caller should be told at once.
+        stands_in_for: The paths of entries that it restores, though only one side lists them.
     """
 
     apply: Callable[[], object]
@@ -69,6 +85,7 @@ class Plan(NamedTuple):
     adopted: Sequence[torch.Tensor] = ()
     reread: Sequence[torch.Tensor] = ()
     warning: str = ""
+    stands_in_for: Sequence[KeyPath] = ()
 
 
 def refused(reason: str) -> Plan:

@@ -1,45 +1,61 @@
-"""`Restoration`: the plans for all entries of a state."""
+"""`Restoration`: the plans for all objects of a state."""
 
 import collections
 import logging
 from collections.abc import Collection
-from typing import Any
 
 from ckptio._base.errors import MismatchError, printable
-from ckptio._state.entries import Context, State
+from ckptio._base.trees import label, with_node
+from ckptio._state.entries import Context, Handler, State, is_hidden
 from ckptio._state.optimizer_loading import loading_as_saved
 from ckptio._state.plan import Plan, Saved, first_few
+from ckptio._state.values.classes import Names
 
 _logger = logging.getLogger("ckptio")
 
 
 class Restoration:
-    """Checks on construction that `saved` is intact, and fits all entries but the `skipped`.
+    """Checks on construction that `saved` is intact, and fits all objects but the `skipped`.
 
     Attributes:
         file: What messages call the checkpoint.
-        saved_names: The checkpoint's entries.
+        unused: The checkpoint's entries that nothing in the state takes.
+        placeholders: The entries that were None, which the caller takes from the mapping.
         warnings: What the caller should be told at once.
         casts: The tensors that were saved in another dtype than they have now.
-        replaced: After `apply`, the old value of each entry that the mapping no longer holds.
 
     Raises:
         MismatchError: Something does not fit, and `strict` is set.
     """
 
-    def __init__(self, state: State, saved: Saved, skipped: Collection[str], *, strict: bool):
+    def __init__(
+        self,
+        state: State,
+        saved: Saved,
+        skipped: Collection[Handler],
+        *,
+        strict: bool,
+        trusts_file: bool,
+    ) -> None:
         self._state = state
         self._saved = saved
         self.file = saved.name
-        self.saved_names = list(saved.entries)
-        self.replaced: dict[str, Any] = {}
-        wanted = [each.name for each in state.without(skipped)]
-        found = [name for name in wanted if name in saved.entries]
-        plans = _plans_for(found, Context(state, saved, strict))
+        self.placeholders = [name for name, value in state.mapping.items() if value is None]
+        if not saved.notes:
+            _take_apart_pickles(state, saved)
+        names = Names(state.values.code.values(), trusts_file=trusts_file)
+        context = Context(state, saved, strict, names)
+        wanted = [each for each in state if each not in skipped]
+        found = [each for each in wanted if is_hidden(each.name) or context.has(each.path)]
+        plans = _plans_for(found, context)
         self._plans = plans
-        self.casts = [f"{key} in state[{name!r}]" for name in plans for key in plans[name].casts]
+        self.casts = [f"{key} in {label(each.path)}" for each in plans for key in plans[each].casts]
         self.warnings = [each.warning for each in plans.values() if each.warning]
-        self._report([name for name in wanted if name not in plans], strict=strict)
+        covered = {path for each in plans.values() for path in each.stands_in_for}
+        taken = covered | {saved.first_place(each.path) for each in state}
+        self.unused = [n for n in saved.entries if (n,) not in taken and not is_hidden(n)]
+        missing = [each.name for each in wanted if each not in plans and each.path not in covered]
+        self._report(missing, strict=strict)
         for file in saved.mapped:
             file.check(
                 adopted=(tensor for each in plans.values() for tensor in each.adopted),
@@ -47,42 +63,41 @@ class Restoration:
             )
 
     def apply(self) -> None:
-        """Load the entries in the state's order, and the random state last."""
+        """Load the objects in the state's order, and the random state last."""
         try:
             self._apply_plans()
         finally:
             # Free all that no object has kept, or `detach` would copy it.
             self._plans.clear()
             self._saved.entries.clear()
+            self._saved.originals.clear()
             for file in self._saved.mapped:
                 file.detach()
 
     def _apply_plans(self) -> None:
         state = self._state
-        before = dict(state.mapping)
         # If the parameters have a new dtype, their optimizer's state needs torch's cast to it.
         optimizers = () if self.casts else state.optimizers()
         with loading_as_saved(optimizers, self._saved.placement):
             for entry in state.random_state_last():
                 try:
-                    if entry.name in self._plans:
-                        self._plans[entry.name].apply()
+                    if entry in self._plans:
+                        self._plans[entry].apply()
                 except Exception:
-                    problem = "state[%r] failed to load from %s. The entries before it are loaded."
-                    _logger.error(problem, entry.name, self.file)
+                    problem = "%s failed to load from %s. The entries before it are loaded."
+                    _logger.error(problem, label(entry.path), self.file)
                     raise
-        self.replaced = {
-            name: old for name, old in before.items() if state.mapping[name] is not old
-        }
 
     def _report(self, missing: list[str], *, strict: bool) -> None:
         problems = [
-            f"state[{name!r}]: {first_few(plan.mismatches)}."
-            for name, plan in self._plans.items()
+            ("" if is_hidden(each.name) else f"{label(each.path)}: ")
+            + f"{first_few(plan.mismatches)}."
+            for each, plan in self._plans.items()
             if plan.mismatches
         ]
         if missing:
-            problems.insert(0, f"It has no entry for {missing}; it has {self.saved_names}.")
+            names = [name for name in self._saved.entries if not is_hidden(name)]
+            problems.insert(0, f"It has no entry for {missing}; it has {names}.")
         if not problems:
             return
         details = " ".join(problems)
@@ -94,12 +109,22 @@ class Restoration:
         self.warnings.append(printable(message))
 
 
-def _plans_for(names: list[str], context: Context) -> dict[str, Plan]:
+def _take_apart_pickles(state: State, saved: Saved) -> None:
+    """Encode what a step without notes holds. Under `weights_only=False` that may be any object."""
+    encoder = state.values.for_values()
+    values = {n: node for n, node in saved.entries.items() if (n,) in state.values.entry_paths}
+    saved.entries |= encoder.encode_entries(values, {})
+    for path, part in encoder.parts.items():
+        saved.entries = with_node(saved.entries, path, part.state_dict())
+    saved.notes = encoder.notes
+    saved.originals = encoder.originals
+
+
+def _plans_for(handlers: list[Handler], context: Context) -> dict[Handler, Plan]:
     by_kind = collections.defaultdict(list)
-    for name in names:
-        entry = context.state[name]
-        by_kind[type(entry)].append(entry)
+    for each in handlers:
+        by_kind[type(each)].append(each)
     plans = {}
     for kind, entries in by_kind.items():
         plans.update(kind.plan_all(entries, context))
-    return {name: plans[name] for name in names}
+    return {each: plans[each] for each in handlers}

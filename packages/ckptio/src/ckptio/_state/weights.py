@@ -9,7 +9,8 @@ import torch
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
 from ckptio._base.staging import as_lists
-from ckptio._state.entries import State
+from ckptio._base.trees import children
+from ckptio._state.entries import State, is_hidden
 from ckptio._state.tensors import innermost, storage_of, tensors_in
 
 _Span: TypeAlias = tuple[int, int, int, torch.dtype]  # A blob, a range of its bytes, and a dtype.
@@ -39,7 +40,11 @@ class Weights:
             every = state.weights()
             self._spans = _spans((p for p in every if isinstance(p, torch.nn.Parameter)), numbers)
         if blobs and not self._spans:
-            self._spans = _spans(tensors_in(contents), numbers)
+            listed = {
+                name: node for name, node in children(contents).items() if not is_hidden(name)
+            }
+            tensors = (each for each in tensors_in(listed) if id(each) not in state.values.arrays)
+            self._spans = _spans(tensors, numbers)
             self._are_parameters = False
 
     def have_nan(self, captures: Sequence[Capture]) -> bool:

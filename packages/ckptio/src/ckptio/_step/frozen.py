@@ -9,6 +9,7 @@ import torch
 from ckptio._base.crc import crc32
 from ckptio._state.checksums import checksums
 from ckptio._state.entries import State
+from ckptio._state.handlers import resolve
 from ckptio._state.tensors import storage_of
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.frozen_index import FrozenIndex
@@ -56,14 +57,14 @@ class FrozenParameters:
         frozen, tensors = _take_out(contents, stable)
         if index and stable.items() <= stored.items():
             return FrozenIndex(index.file, tensors), None
-        shared = self._checkpointer.capture(State({}, ()), frozen)
+        shared = self._checkpointer.capture(resolve({}), frozen)
         # Equal contents get the same name, so a mirror that has the file is not sent it again.
         token = hashlib.sha256(repr(sorted(stable.items())).encode()).hexdigest()[:16]
         return FrozenIndex(f"frozen-{token}{shared.layout.suffix}", tensors), shared
 
     def _checksums(self, state: State, contents: dict[str, Any]) -> _Checksums:
         tensors = {}
-        for entry in state.without(self._checkpointer.per_rank):
+        for entry in state.without(self._checkpointer.own_names(state)).entries():
             frozen = {storage_of(p) for p in entry.weights() if not p.requires_grad}
             values = contents[entry.name]
             if frozen and isinstance(entry.name, str) and isinstance(values, dict):

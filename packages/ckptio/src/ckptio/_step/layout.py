@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
     from ckptio._state.entries import State
-    from ckptio._state.placement import Placement
+    from ckptio._state.plan import Saved
     from ckptio._step.shard_index import Item
 
 _T = TypeVar("_T")
@@ -115,7 +115,7 @@ class StateLayout(Layout):
         raise NotImplementedError
 
     def fill(
-        self, contents: dict[str, Any], items: list[Item], state: State, placement: Placement
+        self, contents: dict[str, Any], items: list[Item], state: State, saved: Saved
     ) -> dict[str, Any]:
         """Return the archive's contents, with the items that `state` needs read into them."""
         return contents

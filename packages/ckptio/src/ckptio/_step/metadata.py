@@ -27,6 +27,7 @@ class StepMetadata:
         milestone_clock: With a duration for `keep_every`, the Unix time from which it counts.
         went_back_to: The steps that a run with a mirror has gone back to so far, in turn.
         nan_retry_from: The steps that the run has gone back to because its weights went NaN.
+        kept_for_entries: The earlier steps that have an entry which the run has dropped since.
         revision: Tells two saves of one step apart. A manager counts the saves that it replaces.
         frozen: The shared file that holds its frozen parameters.
         retention: The settings for which steps to keep, where they are not the defaults.
@@ -38,6 +39,7 @@ class StepMetadata:
     milestone_clock: float = 0.0
     went_back_to: tuple[int, ...] = ()
     nan_retry_from: tuple[int, ...] = ()
+    kept_for_entries: tuple[int, ...] = ()
     revision: int = 0
     frozen: str = ""
     retention: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Read one rank's entries from a step, each on the device that it belongs on."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -16,7 +17,7 @@ from ckptio._format.pickles.unpickling import unpickle
 from ckptio._format.zip.mapped import MappedRecords
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import load_source
-from ckptio._state.entries import State
+from ckptio._state.entries import NOTES, State
 from ckptio._state.placement import Placement
 from ckptio._state.plan import Parameter, Saved
 from ckptio._step.frozen_index import FrozenIndex
@@ -25,6 +26,7 @@ from ckptio._step.metadata import StepMetadata
 from ckptio._storage.source import FileSource
 
 PARAMETERS_RECORD = "ckptio/optimizers.json"
+HIDDEN_RECORD = "ckptio/run.pkl"
 
 
 @dataclass
@@ -74,11 +76,12 @@ def read_step(
             rank_count=next(n for n in itertools.count(1) if rank_record(n) not in reader.records),
         )
         contents, mapped = _read_entries(reader, state, placement, weights_only)
-        saved.entries = step.fill(contents, items, state, placement)
+        saved.notes = contents.pop(NOTES, {})
+        saved.entries = step.fill(contents, items, state, saved)
         if own := reader.records.get(rank_record(rank)):
             file = FileSource(io.BytesIO(reader.read_alone(own)), source.name)
             with open_archive(file) as own_reader:
-                saved.entries |= _read_entries(own_reader, state, placement, weights_only)[0]
+                _overlay(saved, _read_entries(own_reader, state, placement, weights_only)[0])
         if mapped:
             saved.mapped.append(mapped)
             open_files.enter_context(stack.pop_all())
@@ -95,16 +98,18 @@ def _read_entries(
 ) -> tuple[dict[str, Any], MappedRecords]:
     mapped = MappedRecords(reader)
     try:
-        loaded = unpickle(
-            reader, placement.to_host, weights_only=weights_only, map_record=mapped.map
+        load = functools.partial(
+            unpickle, reader, placement.to_host, weights_only=weights_only, map_record=mapped.map
         )
+        loaded = load()
+        hidden = load(record=HIDDEN_RECORD) if HIDDEN_RECORD in reader.records else {}
     except Exception as error:
         if mapped and not isinstance(error, CorruptCheckpointError):
             mapped.check()  # A mapped storage that is corrupt may be the real cause.
         raise
     if not mapped:
         reader.check_expected()
-    contents: dict[Any, Any] = _as_entries(loaded, reader.name)
+    contents: dict[Any, Any] = _as_entries(loaded, reader.name) | hidden
     parts = state.parts_kept_as_loaded(contents) if placement.has_device_tensors else []
     if parts:
         placed = unpickle(reader, placement.to_device, weights_only=weights_only, keys=parts)
@@ -114,6 +119,13 @@ def _read_entries(
             else:
                 contents[name] = placed[name]
     return contents, mapped
+
+
+def _overlay(saved: Saved, own: dict[str, Any]) -> None:
+    """Put a rank's own entries in place of rank 0's."""
+    notes = own.pop(NOTES, {})
+    saved.notes = {path: note for path, note in saved.notes.items() if path[0] not in own} | notes
+    saved.entries |= own
 
 
 def _as_entries(contents: object, name: str) -> dict[str, Any]:

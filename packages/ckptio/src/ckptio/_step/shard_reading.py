@@ -19,6 +19,7 @@ from ckptio._base.trees import KeyPath, children
 from ckptio._io.load import load_source
 from ckptio._state.entries import State
 from ckptio._state.placement import Placement
+from ckptio._state.plan import Saved
 from ckptio._state.wrappers import unwrapped
 from ckptio._step.shard_index import Item
 from ckptio._step.sharded_layout import ShardedLayout
@@ -30,7 +31,7 @@ def fill(
     state: State,
     items: list[Item],
     step: ShardedLayout,
-    placement: Placement,
+    saved: Saved,
 ) -> dict[str, Any]:
     """Return the entries that `state` asks for, each tensor sharded like the live one.
 
@@ -41,6 +42,7 @@ def fill(
         if item.offsets is not None and item.sizes is not None:
             box = ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes))
             chunks[item.name].append(box)
+    wanted = _entries_needed(state, saved)
     live_tensors = _LiveTensors(state)
     parts = set(state.parts_kept_as_loaded(skeleton))
     targets = {}
@@ -48,7 +50,7 @@ def fill(
     kept = set()
 
     def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
-        if meta.is_meta and path[0] in state.mapping:
+        if meta.is_meta and path[0] in wanted:
             name = tensor_name(path)
             properties = TensorProperties(dtype=meta.dtype)
             described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
@@ -59,8 +61,17 @@ def fill(
         return meta
 
     map_tensors(skeleton, allocate)
-    _read_into(targets, Metadata(dict(described)), items, step, kept, placement)
+    _read_into(targets, Metadata(dict(described)), items, step, kept, saved.placement)
     return dict(map_tensors(skeleton, lambda path, meta: targets.get(tensor_name(path), meta)))
+
+
+def _entries_needed(state: State, saved: Saved) -> set[object]:
+    """Return the names of the state's entries, and of those that store an object for them."""
+    names: set[object] = {each.path[0] for each in state}
+    aliases = {(path[0], note["of"][0]) for path, note in saved.notes.items() if "of" in note}
+    while more := {first for name, first in aliases if name in names} - names:
+        names |= more
+    return names
 
 
 def _read_into(
@@ -110,17 +121,21 @@ class _LiveTensors:
     """Finds the live tensor whose device and sharding a saved one should take."""
 
     def __init__(self, state: State) -> None:
-        self._peek = functools.cache(lambda name: state[name].peek())
-        self._trained = functools.cache(lambda name: children(state[name].trained()))
+        self._state = state
+        self._peek = functools.cache(lambda handler: handler.peek())
+        self._trained = functools.cache(lambda handler: children(handler.trained()))
         self._unwrapped: dict[int, dict[Any, Any]] = {}
 
     def find(self, path: KeyPath, meta: torch.Tensor) -> Any:
-        name, *keys = path
-        live = self._peek(name)
+        handler = self._state.handler_of(path)
+        if handler is None:
+            return None
+        keys = path[len(handler.path) :]
+        live = self._peek(handler)
         for key in keys:
             live = self._child(live, key)
         if live is None and len(keys) > 1 and keys[0] == "state" and meta.ndim:
-            return self._trained(name).get(keys[1])  # A fresh optimizer has no state.
+            return self._trained(handler).get(keys[1])  # A fresh optimizer has no state.
         return live
 
     def _child(self, node: Any, key: Any) -> Any:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
     from ckptio._state.entries import State
-    from ckptio._state.placement import Placement
+    from ckptio._state.plan import Saved
 
 
 class ShardedLayout(StateLayout):
@@ -86,11 +86,11 @@ class ShardedLayout(StateLayout):
             yield shard_index.parse(whole)
 
     def fill(
-        self, contents: dict[str, Any], items: list[Item], state: State, placement: Placement
+        self, contents: dict[str, Any], items: list[Item], state: State, saved: Saved
     ) -> dict[str, Any]:
         from ckptio._step import shard_reading
 
-        return shard_reading.fill(contents, state, items, self, placement)
+        return shard_reading.fill(contents, state, items, self, saved)
 
     @contextlib.contextmanager
     def peek(self) -> Iterator[Source]:

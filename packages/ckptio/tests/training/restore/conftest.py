@@ -20,6 +20,10 @@ class ByManager:
     def restart(self):
         self._manager = ckptio.CheckpointManager(self.folder)
 
+    def begin(self, state):
+        """Start a first run as a script does."""
+        assert self._manager.restore(state) is None
+
     def save(self, state):
         try:
             self._manager.save(next(self._steps), state)
@@ -36,6 +40,9 @@ class ByFunctions:
     def __init__(self, folder):
         self.folder = folder
 
+    def begin(self, state):
+        """A first run has nothing to restore, so its first call is a save."""
+
     def save(self, state):
         ckptio.distributed.save(state, self.folder)
 
@@ -45,7 +52,7 @@ class ByFunctions:
 
 
 @pytest.fixture(params=["manager", "mapped", "distributed"])
-def run(request, path, monkeypatch):
+def run(request, path, monkeypatch, small_heap):
     """Saves and restores. Any warning from ckptio that a test does not expect fails it."""
     if request.param == "mapped":  # Treat every tensor as a large one.
         monkeypatch.setattr(mapped, "_LARGE_BYTES", 1)

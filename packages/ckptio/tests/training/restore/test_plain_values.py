@@ -1,8 +1,8 @@
-"""Dicts and lists in the state: what is filled in place, and what the next save reports."""
+"""Dicts and lists in the state: their tensors, dropped entries, and state dicts that go stale."""
 
-import collections
 import copy
 import gc
+import os
 import weakref
 
 import pytest
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import ckptio
+import ckptio.distributed
 from testkit.compare import assert_identical
 
 
@@ -50,10 +51,13 @@ def test_tensors_that_fit_are_filled_at_any_depth_and_the_others_replaced(run):
         }
 
     run.save({"tree": (saved := build(1.0, 3) | {"cast": torch.tensor(0.5)})})
-    tree = run.restore({"tree": (live := build(0.0, 2))})["tree"]
-    assert_identical([tree, live["same"]], [saved, saved["same"]])
-    assert tree["same"][1]["deep"] is live["same"][1]["deep"]
-    assert (live["grown"].tolist(), live["cast"].item(), live["n"]) == ([0, 0], 2, 2)
+    live = build(0.0, 2)
+    deep, grown = live["same"][1]["deep"], live["grown"]
+    tree = run.restore({"tree": live})["tree"]
+    assert tree is live
+    assert_identical(tree, saved)
+    assert tree["same"][1]["deep"] is deep
+    assert grown.tolist() == [0, 0]
 
 
 def test_tuples_and_cycles_are_filled_too(path):
@@ -86,70 +90,41 @@ def test_one_placeholder_for_several_values_is_not_filled(run):
     assert_identical(run.restore(state), saved)
 
 
-def test_an_evaluator_may_leave_entries_out_but_the_first_save_that_drops_them_warns(run):
-    model, optimizer = make(0)
-    run.save({"model": model, "optimizer": optimizer, "epoch": 3})
-    state = run.restore({"model": make(1)[0]})
-    with pytest.warns(UserWarning, match=r"\['optimizer'\], which this save drops"):
-        run.save(state | {"epoch": 4})
-    run.save(state)
+def test_a_step_with_an_entry_that_the_run_drops_stays_until_it_is_removed(path):
+    def resume(state, steps):
+        with ckptio.CheckpointManager(path, keep_last=1, mirror=path.parent / "mirror") as manager:
+            manager.restore(state)
+            for step in steps:
+                manager.save(step, state)
+        return manager
+
+    resume({"w": torch.ones(1), "ema": torch.ones(3)}, [1, 2])
+    with pytest.warns(UserWarning, match=r"\['ema'\], which this save drops.*stays"):
+        resume({"w": torch.ones(1)}, [3, 4])
+    manager = resume({"w": torch.ones(1)}, [5, 6])
+    assert manager.steps() == ckptio.CheckpointManager(path.parent / "mirror").steps() == [2, 6]
+    assert "ema" in torch.load(manager.path(2))
+    os.remove(path / "step-000002.pt")
+    resume({"w": torch.ones(1)}, [7])
+    assert ckptio.CheckpointManager(path).steps() == [7]
 
 
-def count(stats):
-    stats["seen"] += 10
-    stats["losses"].append(stats["seen"] / 3)
+def test_saving_that_very_step_again_keeps_a_copy(path):
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, {"n": 1, "ema": torch.ones(3)})
+    with ckptio.CheckpointManager(path) as manager, pytest.warns(UserWarning, match="drops"):  # noqa: PT031
+        manager.restore(state := {"n": 0})
+        manager.save(1, state)
+    assert "ema" in torch.load(path / "step-000001.pt.stale")
 
 
-@pytest.fixture
-def stats(run):
-    """A fresh run's statistics. Those of a run that has counted twice are saved."""
-    run.save({"w": torch.ones(1), "stats": {"seen": 20, "losses": [0.5, 0.25]}})
-    return {"seen": 0, "losses": []}
-
-
-@pytest.mark.parametrize("idle_saves", [0, 2])
-def test_a_container_that_the_program_goes_on_using_is_reported(idle_saves, run, stats):
-    state = run.restore({"w": torch.ones(1), "stats": stats})
-    assert (state["stats"]["seen"], stats["seen"]) == (20, 0)
-    for _ in range(idle_saves):
-        run.save(state)
-    count(stats)
-    with pytest.warns(UserWarning, match=r"new dict into state\['stats'\].*still uses the old"):
-        run.save(state)
-    run.save(state)
-
-
-def test_it_is_also_reported_if_each_call_gets_a_new_mapping(run, stats):
-    run.restore({"w": (w := torch.ones(1)), "stats": stats})
-    count(stats), count(stats)
-    with pytest.warns(UserWarning, match="still uses the old"):
-        run.save({"w": w, "stats": stats})
-
-
-@pytest.mark.parametrize("way", ["take", "copy back", "copy to a new mapping", "copy at each save"])
-def test_each_right_way_to_use_the_restored_container_is_quiet(way, run, stats):
-    state = run.restore({"w": torch.ones(1), "stats": stats})
-    if way == "take":
-        stats = state["stats"]
-    else:
-        stats.update(state["stats"])
-    for _ in range(2):
-        count(stats)
-        if way == "copy to a new mapping":
-            run.save({"w": state["w"], "stats": stats})
-        else:
-            state["stats"] = copy.deepcopy(stats) if way == "copy at each save" else stats
-            run.save(state)
-    assert run.restore({"stats": None})["stats"]["seen"] == 40
-
-
-def test_any_mutable_value_is_watched(path):
-    with ckptio.CheckpointManager(path, weights_only=False) as manager:
-        manager.save(1, {"recent": collections.deque([1])})
-        manager.restore(state := {"recent": (recent := collections.deque())})
-        recent.append(2)
-        with pytest.warns(UserWarning, match="new deque"):
-            manager.save(2, state)
+def test_a_sharded_folder_is_not_replaced_by_less_than_was_restored(path):
+    ckptio.distributed.save({"w": torch.ones(1), "ema": torch.ones(3)}, path)
+    ckptio.distributed.restore(state := {"w": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match=r"\['ema'\], which this save would delete"):
+        ckptio.distributed.save(state, path)
+    ckptio.distributed.restore(state := {"ema": None}, path)
+    assert state["ema"].tolist() == [1, 1, 1]
 
 
 def test_a_restored_value_that_the_caller_drops_is_freed(run):
@@ -178,49 +153,51 @@ KINDS = pytest.mark.parametrize("kind", ["optimizer", "scheduler", "scaler"])
 
 @KINDS
 @pytest.mark.parametrize("is_resumed", [False, True])
-def test_a_state_dict_that_was_built_once_is_reported_once(is_resumed, kind, run):
+def test_a_state_dict_that_was_built_once_is_refused_and_the_step_stays(is_resumed, kind, run):
     objects = make_objects(0)
     state = objects | {kind: objects[kind].state_dict()}
-    if is_resumed:
-        train_all(earlier := make_objects(1))
-        run.save(earlier)
-        run.restore(state)
-    else:
-        run.save(state)
-    train_all(objects)
-    with pytest.warns(UserWarning, match=rf"state\['{kind}'\].*stale.*Put the {kind} itself"):
-        run.save(state)
-    train_all(objects)
     run.save(state)
+    if is_resumed:
+        run.restore(state)
+    before = copy.deepcopy(objects["model"].state_dict())
+    train_all(objects)
+    with pytest.raises(ValueError, match=rf"state\['{kind}'\].*stale.*Put the {kind} itself"):
+        run.save(state)
+    assert_identical(run.restore({"model": make(1)[0]})["model"].state_dict(), before)
 
 
-def test_in_a_new_run_the_first_save_reports_it(path):
+def test_in_a_new_run_the_first_save_refuses_it(path):
     model, optimizer = make(0)
     with ckptio.CheckpointManager(path) as manager:
         assert manager.restore(state := {"optimizer": optimizer.state_dict()}) is None
         train(model, optimizer)
-        with pytest.warns(UserWarning, match="gone stale"):
+        with pytest.raises(ValueError, match="gone stale"):
             manager.save(1, state)
+    assert manager.steps() == []
 
 
-@KINDS
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_renewed_state_dicts_are_reported_only_if_they_were_never_loaded(is_loaded, kind, run):
+def test_state_dicts_that_are_loaded_and_renewed_by_hand_are_exact(run):
     def state_dicts(objects):
         return {name: each.state_dict() for name, each in objects.items()}
 
-    train_all(earlier := make_objects(0))
-    run.save(state_dicts(earlier))
+    train_all(straight := make_objects(0))
+    run.save(state_dicts(straight))
     restored = run.restore(state_dicts(objects := make_objects(1)))
-    for name in objects.keys() - {None if is_loaded else kind}:
-        objects[name].load_state_dict(restored[name])
-    train_all(objects)
-    if not is_loaded:
-        with pytest.warns(UserWarning, match=rf"state\['{kind}'\].*never loaded"):
-            run.save(state_dicts(objects))
+    for name, each in objects.items():
+        each.load_state_dict(restored[name])
     for _ in range(2):
+        train_all(objects), train_all(straight)
         run.save(state_dicts(objects))
-        train_all(objects)
+    assert_identical(state_dicts(objects), state_dicts(straight))
+
+
+def test_a_schedulers_state_dict_is_current_until_the_scheduler_steps(run):
+    objects = make_objects(0)
+    state = objects | {"scheduler": objects["scheduler"].state_dict()}
+    for _ in range(2):
+        train(objects["model"], objects["optimizer"])
+        run.save(state)
+    assert run.restore({"scheduler": None})["scheduler"]["last_epoch"] == 0
 
 
 def test_an_old_state_dict_beside_the_live_optimizer_is_quiet(run):

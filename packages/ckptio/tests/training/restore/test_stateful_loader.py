@@ -79,7 +79,7 @@ CASES = {
     "persistent": (lambda: RANDOM | {"persistent_workers": True}, 8, "workers draw"),
     "weighted": (lambda: {"sampler": weighted()}, 3, "WeightedRandomSampler has no state"),
     "own sampler": (lambda: {"sampler": OwnShuffle()}, 3, "OwnShuffle has no state"),
-    "generator": (lambda: {"shuffle": True, "generator": torch.Generator()}, 3, "not saved"),
+    "generator": (lambda: {"shuffle": True, "generator": torch.Generator()}, 3, None),
     "random dataset, last batch": (lambda: RANDOM, 8, None),
     "random dataset, no workers": (lambda: {"dataset": Numbers(random.random)}, 3, None),
     "plain workers": (lambda: {"shuffle": True, "num_workers": 1}, 3, None),

@@ -22,8 +22,9 @@ PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, chunks: list[bytes]) -> None:
+    def __init__(self, chunks: list[bytes], first_key: int) -> None:
         super().__init__(types.SimpleNamespace(write=chunks.append), PROTOCOL)
+        self._first_key = first_key
         self.blobs: list[Blob] = []
         # By id(): torch keeps one Python object per storage, and the blob keeps that alive.
         self._ids: dict[int, StorageId] = {}
@@ -75,7 +76,7 @@ class _Pickler(pickle.Pickler):
         numel = storage.nbytes() // element_size
         # torch.load refuses a record that ends in part of an element.
         nbytes = numel * element_size
-        key = str(len(self.blobs))
+        key = str(self._first_key + len(self.blobs))
         if storage.device == _CPU:
             location = "cpu"
             self.blobs.append(view_of(storage, nbytes))
@@ -87,24 +88,25 @@ class _Pickler(pickle.Pickler):
         return new
 
 
-def capture(obj: object, unusual: list[object] | None = None) -> Capture:
+def capture(obj: object, unusual: list[object] | None = None, first_key: int = 0) -> Capture:
     """Pickle `obj`. No tensor is copied: the result points at live memory.
 
-    Each object in it that `weights_only=True` might refuse is appended to `unusual`.
+    Each object in it that `weights_only=True` might refuse is appended to `unusual`. The storages
+    are numbered from `first_key`, so that a second pickle can share an archive with the first.
     """
     try:
-        return _capture(obj, unusual)
+        return _capture(obj, unusual, first_key)
     except PICKLING_ERRORS as error:
         if type(error) not in PICKLING_ERRORS:
             raise
-        place = find_culprit(obj, _fails_to_pickle)
+        place = find_culprit(obj, fails_to_pickle)
         message = f"{place} can't be pickled: {error}. Leave it out, or save plain values for it."
         raise type(error)(printable(message)) from error
 
 
-def _capture(obj: object, unusual: list[object] | None = None) -> Capture:
+def _capture(obj: object, unusual: list[object] | None = None, first_key: int = 0) -> Capture:
     chunks: list[bytes] = []
-    pickler = _Pickler(chunks)
+    pickler = _Pickler(chunks, first_key)
     pickler.dump(obj)
     if unusual is not None:
         unusual += pickler.unusual
@@ -117,7 +119,7 @@ def _capture(obj: object, unusual: list[object] | None = None) -> Capture:
     return Capture(splice(pickled, tensors, first_slot), blobs)
 
 
-def _fails_to_pickle(obj: object) -> bool:
+def fails_to_pickle(obj: object) -> bool:
     try:
         _capture(obj)
     except PICKLING_ERRORS:

@@ -35,21 +35,21 @@ class _SkeletonPickler(pickle.Pickler):
         return "storage", len(self.left_out) - 1  # The only form of id that every torch accepts.
 
 
-def capture_loadable(state: dict[str, Any]) -> Capture:
+def capture_loadable(state: dict[str, Any], first_key: int = 0) -> Capture:
     """Capture `state`, and raise as `require_loadable` does. Only unusual values are tried."""
     unusual: list[object] = []
-    captured = capture(state, unusual)
-    if unusual and _refusal(unusual) is not None:
+    captured = capture(state, unusual, first_key)
+    if unusual and refusal_of(unusual) is not None:
         require_loadable(state)
     return captured
 
 
 def require_loadable(state: dict[str, Any]) -> None:
     """Raise a `TypeError` that names the first value which torch's restricted unpickler refuses."""
-    reason = _refusal(state)
+    reason = refusal_of(state)
     if reason is None:
         return
-    place = find_culprit(state, lambda value: _refusal(value) is not None, root="state")
+    place = find_culprit(state, lambda value: refusal_of(value) is not None, root="state")
     blocked = re.search(r"GLOBAL (\S+)", reason)
     cause = f"it needs {blocked[1]}" if blocked else reason
     raise TypeError(
@@ -62,7 +62,7 @@ def require_loadable(state: dict[str, Any]) -> None:
     )
 
 
-def _refusal(obj: object) -> str | None:
+def refusal_of(obj: object) -> str | None:
     """Run the real unpickler, because no list says everything that it refuses."""
     file = io.BytesIO()
     pickler = _SkeletonPickler(file)

@@ -42,9 +42,10 @@ def unpickle(
     weights_only: bool = True,
     keys: list[KeyPath] | None = None,
     map_record: MapRecord | None = None,
+    record: str = spec.PICKLE_RECORD,
 ) -> Any:
     """Rebuild the object, or with `keys` only those parts of it, reading no other storage."""
-    pickled = read_pickle(reader)
+    pickled = read_pickle(reader, record)
     storages = Storages(reader, map_location, map_record)
     if keys is None:
         reader.expect(reader.unread, counted=not map_record)
@@ -66,7 +67,7 @@ def unpickle(
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(reader.name, error) from None
         # A pickle that has passed its checksum is as it was saved, so the cause lies elsewhere.
-        if not (reader.verifies and reader.has_checksum(reader.records[spec.PICKLE_RECORD])):
+        if not (reader.verifies and reader.has_checksum(reader.records[record])):
             raise_if_damaged(error, found, reader.name, map_location)
         raise
 
@@ -101,11 +102,11 @@ def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
     return pickle.UnpicklingError(printable(f"{name} {problem}"))
 
 
-def read_pickle(reader: Reader) -> bytes:
+def read_pickle(reader: Reader, record: str = spec.PICKLE_RECORD) -> bytes:
     if spec.TORCHSCRIPT_RECORD in reader.records:
         problem = "is a TorchScript archive, not a checkpoint. Open it with torch.jit.load."
         raise unreadable(reader.name, problem)
-    return reader.read_alone(reader.records[spec.PICKLE_RECORD])
+    return reader.read_alone(reader.records[record])
 
 
 def claims_in(reader: Reader) -> list[Claim]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptio._integrations.lightning import compat, flags
+from ckptio._integrations.lightning import compat
 from ckptio._integrations.lightning.compat import ELSEWHERE, MID_EPOCH, Loops
 from ckptio._integrations.rank_state import RankState, warn_inexact
 from ckptio._loader import ResumableLoader, control
-from ckptio._state import ddp
+from ckptio._state import ddp, flags
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.handlers import resolve
 from ckptio._state.optimizer_loading import loading_as_saved
@@ -97,7 +97,7 @@ class ExactResume(compat.CallbackBase):
         self._remove_optimizer_hooks()
         loops = Loops(trainer)
         # Whatever has set a flag until now does so in every run, so it is the user's choice.
-        self._first_flags = flags.read(pl_module, loops.training_modes)
+        self._first_flags = flags.read(pl_module) | {"training": loops.training_modes}
         if compat.shards_loaders(trainer) and any(map(_is_unsharded, loops.loaders)):
             warnings.warn(
                 "Lightning can't divide a ResumableLoader between the ranks, so each gets all the "
@@ -165,7 +165,7 @@ class ExactResume(compat.CallbackBase):
         # Gathering each rank's gradients would take a copy of the model per rank.
         parameters = module.named_parameters() if is_mid_step and trainer.world_size == 1 else ()
         metrics = trainer.callback_metrics.items()
-        now = flags.read(module, loops.training_modes)
+        now = flags.read(module) | {"training": loops.training_modes}
         changed = flags.changed(self._first_flags or now, now)
         is_ahead = position["stage"] in MID_EPOCH and loops.has_fetched_ahead
         own = RankState(loops.loaders, self._generators).capture(is_ahead=is_ahead) | {

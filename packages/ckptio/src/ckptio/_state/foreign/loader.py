@@ -88,6 +88,15 @@ class ForeignLoader:
         found = (getattr(holder, "generator", None) for holder in holders)
         return [each for each in found if isinstance(each, torch.Generator)]
 
+    def own_generators(self) -> list[Any]:
+        """Return `generators`, and those of any kind that its samplers have under other names."""
+        found = (each for one in self._samplers() for each in getattr(one, "__dict__", {}).values())
+        return [*self.generators(), *filter(is_generator, found)]
+
+    def has_pending_state(self) -> bool:
+        """Tell whether no loop has begun since its state was loaded."""
+        return torchdata.pending_state(self._inner) is not None
+
     def forgets_its_order(self) -> bool:
         """Tell whether a sampler has a generator but no state, and so would shuffle anew."""
         for sampler in self._samplers():
@@ -146,7 +155,7 @@ class ForeignLoader:
             return f"its {type(sampler).__name__} has no state, and draws a new order. {_ADVICE}"
         saved_ids = {id(each) for rng in rngs for each in generators_of(rng)}
         if not saved_ids.issuperset(map(id, own)):
-            return f"its generator is not saved. Pass that to RNGState. Or: {_ADVICE}"
+            return "it was saved without its generator."
         workers_live_on = has_begun and (not has_ended or loader.persistent_workers)
         if loader.num_workers and workers_live_on and probes.has_random_samples(loader):
             return (

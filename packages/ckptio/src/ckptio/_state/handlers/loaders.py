@@ -6,17 +6,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ckptio._base.trees import KeyPath
+from ckptio._base.trees import KeyPath, label
 from ckptio._loader import ResumableLoader, control
 from ckptio._loader.prepared import prepared
-from ckptio._state.entries import Context
+from ckptio._state.entries import RUN, Context, Handler
 from ckptio._state.foreign.loader import ForeignLoader
-from ckptio._state.handlers.plain import PlainHandler
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan
+from ckptio._state.rng import RNGState
 
 
 class ResumableLoaderHandler(StatefulHandler):
+    noun = "loader"
     is_per_rank = True
     follows_rank_0 = True  # It divides the epoch anew.
 
@@ -31,14 +32,19 @@ class ResumableLoaderHandler(StatefulHandler):
         saved = self.capture()
         return {"epoch": saved["epoch"], "position": saved["position"]}
 
+    def progress(self) -> object:
+        return self.value.epoch, self.value.position
+
 
 class ForeignLoaderHandler(StatefulHandler):
     """A DataLoader with a state, such as torchdata's, perhaps wrapped by accelerate or Fabric."""
 
-    def __init__(self, name: str, value: Any) -> None:
-        super().__init__(name, value)
+    noun = "loader"
+
+    def __init__(self, path: KeyPath, value: Any) -> None:
+        super().__init__(path, value)
         if not StatefulHandler.matches(value):
-            raise TypeError(f"state[{name!r}] {BareLoaderHandler.refusal}")
+            raise _stateless(path)
         self._loader = ForeignLoader(value)
         self._loader.record_orders()
         self.is_per_rank = prepared(value) is not None
@@ -53,10 +59,19 @@ class ForeignLoaderHandler(StatefulHandler):
         return self._loader.state()
 
     def plan(self, saved: Any, context: Context) -> Plan:
-        rngs = [each.value for each in context.state if each.is_random_state]
+        restored = [generator for each in context.state for generator in each.generators()]
+        if context.has((RUN,)):
+            restored += self.loader_generators()
+        rngs = [RNGState(*restored)]
         reason = self._loader.inexact_reason(saved, rngs)
-        warning = f"state[{self.name!r}] won't resume exactly: {reason}" if reason else ""
+        warning = f"{label(self.path)} won't resume exactly: {reason}" if reason else ""
         return Plan(functools.partial(self._loader.load, saved, rngs), warning=warning)
+
+    def loader_generators(self) -> list[Any]:
+        return self._loader.own_generators()
+
+    def progress(self) -> object:
+        return self._loader.has_pending_state()
 
     def peek(self) -> None:
         """Asking for its state would start its workers."""
@@ -65,12 +80,17 @@ class ForeignLoaderHandler(StatefulHandler):
         return []
 
 
-class BareLoaderHandler(PlainHandler):
-    refusal = (
-        "is a DataLoader, which has no state to save. Wrap it in ckptio.ResumableLoader, and "
-        "iterate over that."
-    )
+class BareLoaderHandler(Handler):
+    def __init__(self, path: KeyPath, value: Any) -> None:
+        raise _stateless(path)
 
     @staticmethod
     def matches(value: object) -> bool:
         return isinstance(value, DataLoader)
+
+
+def _stateless(path: KeyPath) -> TypeError:
+    return TypeError(
+        f"{label(path)} is a DataLoader, which has no state to save. Wrap it in "
+        "ckptio.ResumableLoader, and iterate over that."
+    )

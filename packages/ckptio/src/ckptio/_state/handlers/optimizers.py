@@ -16,7 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptio._base import torch_compat
-from ckptio._base.trees import KeyPath, children
+from ckptio._base.trees import KeyPath, children, with_node
 from ckptio._state.entries import Context, State
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.optimizer_loading import can_reuse, numbered
@@ -60,8 +60,8 @@ class OptimizerHandler(StatefulHandler):
 
     def _unshared(self, saved: Any, context: Context) -> Any:
         """Copy what another entry has too, as an optimizer changes the tensors that it is given."""
-        others = context.state.without([self.name])
-        their_values = [context.saved.entries.get(each.name) for each in others]
+        others = with_node(context.saved.entries, context.saved.first_place(self.path), None)
+        their_values = [others.get(each.name) for each in context.state.entries()]
         if storages_in(saved).isdisjoint(storages_in(their_values)):
             return saved
         with torch.inference_mode(False):

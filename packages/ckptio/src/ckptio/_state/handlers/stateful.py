@@ -23,7 +23,8 @@ class StatefulHandler(Handler):
     def matches(value: object) -> bool:
         wrapper = prepared(value)
         owner = wrapper.inner if wrapper else value
-        has_methods = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+        asked = type(owner) if isinstance(owner, Mapping) else owner  # A config may have any name.
+        has_methods = hasattr(asked, "state_dict") and hasattr(asked, "load_state_dict")
         return has_methods and not isinstance(owner, type)
 
     def capture(self) -> Any:

@@ -1,4 +1,4 @@
-"""The flags that a `fit` may change in a module, and that its `state_dict` leaves out."""
+"""The flags that training may change in a module, and that its `state_dict` leaves out."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,15 @@ import torch
 Flags = dict[str, dict[str, bool]]
 
 
-def read(module: torch.nn.Module, training_modes: dict[str, bool]) -> Flags:
+def read(module: torch.nn.Module) -> Flags:
     """Return the flags. Lightning's finetuning callbacks also switch `track_running_stats`."""
+    modules = dict(module.named_modules())
     return {
         "requires_grad": {name: each.requires_grad for name, each in module.named_parameters()},
-        "training": training_modes,
+        "training": {name: each.training for name, each in modules.items()},
         "track_running_stats": {
             name: each.track_running_stats
-            for name, each in module.named_modules()
+            for name, each in modules.items()
             if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)
         },
     }

@@ -1,0 +1,131 @@
+"""Bare tensors, and the ordinary values: containers, arrays, generators and plain objects."""
+
+import functools
+import logging
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from ckptio._base.trees import KeyPath, label, rebuild
+from ckptio._format.zip.mapped import can_fill
+from ckptio._state.entries import Context, Handler
+from ckptio._state.plan import Plan, Saved, describe, refused
+from ckptio._state.tensors import has_tensors
+from ckptio._state.values.encoding import Encoder, Notes
+from ckptio._state.values.filling import Filler, tensor_fits
+from ckptio._state.values.holders import GENERATOR, holder_of, is_mutable
+from ckptio._state.values.merging import Merge
+
+_logger = logging.getLogger("ckptio")
+
+
+class TensorHandler(Handler):
+    @staticmethod
+    def matches(value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def capture(self) -> Any:
+        return self.value.detach()
+
+    def plan(self, saved: Any, context: Context) -> Plan:
+        if describe(self.value) != describe(saved):  # `copy_` would silently broadcast or cast.
+            return refused(f"it is {describe(self.value)}, but the file has {describe(saved)}")
+        reread = [saved] if can_fill(self.value, saved) else []
+        return Plan(functools.partial(_fill, self.value, saved, context.saved), reread=reread)
+
+    def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
+        return []
+
+    def parameters(self) -> list[tuple[str, torch.Tensor]]:
+        return [(str(self.name), self.value)]
+
+
+class ValueHandler(Handler):
+    """Any other entry. The parts inside it have handlers of their own.
+
+    Args:
+        tree: The value as an `Encoder` has turned it out.
+        parts: The paths of all parts in the state.
+    """
+
+    def __init__(self, path: KeyPath, value: Any, tree: Any, parts: Mapping[KeyPath, Any]) -> None:
+        super().__init__(path, value)
+        self._tree = tree
+        self._parts = parts
+
+    @staticmethod
+    def matches(value: object) -> bool:
+        return True
+
+    def capture(self) -> Any:
+        return self._tree
+
+    def encode(self, values: Encoder, notes: Notes) -> Any:
+        return self._tree
+
+    def generators(self) -> list[object]:
+        return [self.value] if holder_of(type(self.value)) is GENERATOR else []
+
+    def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
+        def unless_placed(path: KeyPath, node: Any, live: Any) -> Any:
+            has_twin = isinstance(node, torch.Tensor) and tensor_fits(live, node)
+            return None if has_twin or (*self.path, *path) in self._parts else node
+
+        return [()] if has_tensors(rebuild(saved, self._tree, unless_placed)) else []
+
+    @classmethod
+    def plan_all(cls, entries: Sequence[Handler], context: Context) -> dict[Handler, Plan]:
+        """Plan them at once, because they may share objects."""
+        state = context.state
+        filler = Filler(context.saved, state.values.wholes, state.storages)
+        parts = {each.path: each.value for each in state if not isinstance(each, ValueHandler)}
+        merge = Merge(context.saved, context.names, filler, parts)
+        _reserve_twins(merge, entries, context)
+        plans = {}
+        for entry in entries:
+            known = len(merge.mismatches)
+            result = merge.result(entry.path, entry.value)
+            if result is not entry.value and not isinstance(state.mapping, MutableMapping):
+                raise TypeError(
+                    f"{label(entry.path)} can't be updated in place, so the state must be a dict."
+                )
+            problems = list(merge.mismatches.items())[known:]
+            mismatches = [f"{label(path)} can't be restored: {why}" for path, why in problems]
+            apply = functools.partial(_apply, merge, entry, result, context)
+            plans[entry] = Plan(apply, mismatches)
+        plans[entries[0]] = plans[entries[0]]._replace(reread=filler.reread())
+        return plans
+
+
+def _reserve_twins(merge: Merge, entries: Sequence[Handler], context: Context) -> None:
+    """Pair the entries first, and then each object that the saved state reaches in several ways."""
+    for entry in entries:
+        merge.reserve(entry.path, entry.value)
+    names = {entry.name for entry in entries}
+    live = context.state.values.by_path()
+    for path, note in context.saved.notes.items():
+        places = [note["of"], path] if note.get("kind") == "alias" else note.get("view", [])[:1]
+        for place in places:
+            if place in live and place[0] in names:
+                merge.reserve(place, live[place])
+
+
+def _apply(merge: Merge, entry: Handler, result: Any, context: Context) -> None:
+    merge.apply()
+    if result is entry.value:
+        return
+    if is_mutable(entry.value):
+        _logger.warning(
+            "%s does not fit what %s has, so the state now holds a new object in its place.",
+            label(entry.path),
+            context.saved.name,
+        )
+    entry.value = result
+    context.state.mapping[entry.name] = result  # type: ignore[index]
+
+
+@torch.no_grad()
+def _fill(live: torch.Tensor, tensor: torch.Tensor, saved: Saved) -> None:
+    (source,) = saved.read_into([(live, tensor)])
+    live.copy_(source)

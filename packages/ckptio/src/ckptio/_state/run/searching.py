@@ -1,0 +1,29 @@
+"""Find a process's schedulers and scalers, since an optimizer has no reference to them."""
+
+import gc
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+
+def schedulers_and_scalers() -> list[Any]:
+    """Return all that are in use. This passes over every object, in some tens of milliseconds."""
+    classes = {*_family(LRScheduler), *_family(torch.amp.GradScaler)}
+    was_frozen = gc.get_freeze_count()
+    if was_frozen:  # The collector does not list what is frozen.
+        gc.unfreeze()
+    try:
+        objects = gc.get_objects()
+        return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
+    finally:
+        if was_frozen:
+            gc.freeze()
+
+
+def _family(cls: Any) -> Iterator[type]:
+    yield cls
+    for each in cls.__subclasses__():
+        yield from _family(each)
