@@ -19,6 +19,7 @@ MISJUDGED_BY_GRIFFE = {
 # The deliberate breaks that a changelog lists, each as its kind, its owner's name and its own name.
 DELIBERATE: set[tuple[griffe.BreakageKind, str, str]] = {
     (griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT, "CheckpointManager", "keep_best"),
+    (griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT, "BaseSchedule", "on_change"),
 }
 
 
