@@ -143,6 +143,7 @@ def restore_dtensors(folder):
         optimizer = torch.optim.AdamW(model.parameters())
         model[0].grad = weight
         optimizer.step()
+        optimizer.zero_grad()
         return {"model": model, "optimizer": optimizer}
 
     def values(state):

@@ -206,3 +206,9 @@ def test_threads_share_a_cacher(cacher):
         list(pool.map(work, range(4)))
     del cacher["shared"]
     assert (len(cacher), cacher.nbytes) == (0, 0)
+
+
+def test_a_python_without_the_name_for_huge_pages_stores(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)
+    (cacher := StateCacher()).store("large", tensor := torch.rand(1_000_000))
+    assert torch.equal(cacher.retrieve("large"), tensor)

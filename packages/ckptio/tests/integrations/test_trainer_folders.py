@@ -394,3 +394,18 @@ def test_bad_arguments_and_a_missing_private_name_are_named(folder, monkeypatch)
     monkeypatch.delattr(transformers.Trainer, "_run_epoch")
     with pytest.raises(RuntimeError, match=f"_run_epoch.*{transformers.__version__}"):
         prepare_trainer(make_trainer(folder))
+
+
+def test_checkpoints_that_the_run_never_saw_are_never_deleted(make, tmp_path, monkeypatch):
+    def come_back(state, control):
+        remote.is_down = False
+
+    monkeypatch.setattr(mirroring, "FIRST_RETRY_SECONDS", 0.01)
+    remote = Remote(tmp_path / "remote", monkeypatch.setattr)
+    options = {"mirror": remote.folder, "save_total_limit": 1}
+    make(max_steps=1, **options).train(True)
+    make(into=tmp_path / "other node", max_steps=5, **options).train(True)
+    remote.is_down = True
+    with pytest.warns(UserWarning, match="mirror"):
+        make(max_steps=3, callbacks=[on(step_end=come_back)], **options).train(True)
+    assert sorted(os.listdir(remote.folder)) == ["_kept-1-checkpoint-5", "checkpoint-3"]

@@ -1,7 +1,7 @@
 """When a save is due, which steps are milestones, and what a save costs as they pile up."""
 
 import datetime
-import os
+import shutil
 import signal
 import types
 
@@ -187,8 +187,8 @@ def test_a_reader_rereads_only_what_has_changed(remote):
 def test_a_run_goes_on_after_its_folder_was_deleted(folder):
     with CheckpointManager(folder, keep_last=2) as manager:
         manager.save(1, {})
-        os.remove(manager.path(1))
-        folder.rmdir()
+        manager.wait()
+        shutil.rmtree(folder)
         manager.save(2, {})
         manager.save(3, {})
         assert manager.steps() == [2, 3]

@@ -160,7 +160,7 @@ def test_no_step_is_committed_without_its_shared_file(folder, disk):
         manager.save(1, state)
         with pytest.raises(OSError, match="No space"):
             manager.wait()
-        assert not os.listdir(folder)
+        assert not list(folder.glob("*.pt"))
         for step in 2, 3:
             manager.save(step, state)
             assert manager.restore(build(seed=1)) == step

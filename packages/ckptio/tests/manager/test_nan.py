@@ -39,20 +39,25 @@ def test_one_bad_weight_is_enough(kind, dtype, options, device, folder):
         assert manager.steps() == [2, 4, 5]
 
 
-def test_a_metric_warns_at_its_save_and_the_good_step_outlasts_a_restart(folder):
-    with CheckpointManager(folder, keep_last=1) as manager:
-        manager.save(1, {}, {"loss": 0.5})
-        with pytest.warns(UserWarning, match="Step 2 has NaN in its metric 'loss'") as caught:
-            manager.save(2, {}, {"loss": torch.tensor(math.nan)})
-        assert caught[0].filename == __file__
-    with CheckpointManager(folder, keep_last=1) as manager:
-        with pytest.warns(UserWarning, match=r"call restore\(state, step=1\)"):
-            assert manager.restore({}) == 2
-        with pytest.warns(UserWarning, match="Step 3 has NaN"):
-            manager.save(3, {}, {"loss": math.nan})
-        assert manager.steps() == [1, 3]
-        manager.save(4, {}, {"loss": 0.4})
-        assert manager.steps() == [4]
+def test_a_metric_that_is_not_finite_is_never_best_and_gives_no_warning(folder):
+    for step, loss in enumerate([0.5, -math.inf, math.nan, math.nan], 1):
+        with CheckpointManager(folder, keep_last=1, monitor="loss") as manager:
+            manager.restore({})
+            manager.save(step, {}, {"loss": loss})
+    assert (manager.steps(), manager.best_step()) == ([1, 4], 1)
+
+
+@pytest.mark.parametrize("kind", ["a module", "an optimizer"])
+def test_minus_infinity_is_bad_in_a_parameter_that_was_finite(kind, device, folder):
+    model = nn.Linear(2, 2, device=device)
+    model.bias.data[0] = -math.inf  # A mask.
+    state = STATES[kind](model)
+    with CheckpointManager(folder, keep_last=1, background=False) as manager:
+        manager.restore(state)
+        manager.save(1, state)
+        model.weight.data[0, 0] = -math.inf
+        with pytest.warns(UserWarning, match="Step 2 has NaN.*good step, 1,"):
+            manager.save(2, state)
 
 
 def restart_and_save(folder, weights, step=None, **options):

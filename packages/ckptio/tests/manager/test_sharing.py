@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -294,3 +295,52 @@ def test_a_renewal_that_is_under_way_does_not_bring_a_released_lease_back(remote
     manager.close()
     assert has_ended.wait(30)
     assert os.listdir(remote) == ["step-000001.pt"]
+
+
+def goes_back(manager):
+    manager.restore({}, 1)
+    manager.save(2, {})
+
+
+@pytest.mark.parametrize("difference", ["another PID namespace", "a clock that is ahead"])
+def test_a_live_writer_is_not_taken_for_dead(difference, remote, other, monkeypatch):
+    first = other(remote)
+    for step in 1, 2:
+        first.save(step, {})
+    if difference == "another PID namespace":
+        monkeypatch.setattr(leases, "_this_host", lambda: f"{socket.gethostname()}..pids-1")
+        monkeypatch.setattr(os, "kill", Mock(side_effect=ProcessLookupError))
+    else:
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
+    with pytest.raises(FileExistsError, match=first.name):
+        goes_back(CheckpointManager(remote))
+    monkeypatch.undo()
+    first.save(3, {})
+
+
+@pytest.mark.parametrize("has_lock", ["first", "second"])
+def test_a_writer_with_a_lock_and_one_over_nfs_see_each_other(has_lock, folder, other, monkeypatch):
+    with monkeypatch.context() as patch:
+        if has_lock == "second":
+            patch.setattr(LocalStore, "lock", lambda store: None)
+        first = other(folder, host="server")
+    for step in 1, 2:
+        first.save(step, {})
+    if has_lock == "first":
+        monkeypatch.setattr(LocalStore, "lock", lambda store: None)
+    with pytest.raises(FileExistsError, match=first.name):
+        goes_back(CheckpointManager(folder))
+    first.save(3, {})
+
+
+def test_close_waits_for_a_dead_writers_lease_and_then_copies(folder, remote, other, monkeypatch):
+    killed = other(remote, host="pod-1")
+    killed.save(1, {})
+    killed.kill()
+    with CheckpointManager(folder) as manager:
+        manager.save(2, {})
+    with CheckpointManager(folder, mirror=remote) as manager:
+        manager.restore({})
+        manager._writer._mirror._queue.wait()  # It has seen the lease, and left the mirror alone.
+        monkeypatch.setattr(leases, "EXPIRY_SECONDS", 2)
+    assert CheckpointManager(remote).steps() == [1, 2]

@@ -14,8 +14,6 @@ import ckptio
 from testkit.archives import damage_record, flip_bit
 from testkit.compare import assert_identical
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*CVE-2026-24747")
-
 SIGNED = "X-Amz-Credential=a%2Fb%3D&X-Amz-Signature=" + "SECRET"
 SERVERS = [
     {"ranges", "length", "etag", "date", "conditions"},

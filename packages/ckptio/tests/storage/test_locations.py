@@ -2,9 +2,10 @@
 
 import gzip
 import io
+import mmap
 import os
+import pickle
 import uuid
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -14,6 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import ckptio
+from ckptio._base import torch_compat
 from testkit.archives import rezip
 from testkit.compare import assert_identical
 
@@ -52,17 +54,32 @@ def test_get_filesystem_passes_its_arguments_on(path):
     assert ckptio.get_filesystem("http://127.0.0.1/a", block_size=5).block_size == 5
 
 
-@pytest.mark.parametrize(("torch_version", "count"), [("2.9.1+cpu", 1), ("2.10.0a0+git1", 0)])
-def test_http_loads_and_warns_on_a_weak_torch(torch_version, count, web, state, monkeypatch):
-    torch.save(state, web.folder / "model.pt")
-    monkeypatch.setattr(torch, "__version__", torch_version)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_identical(ckptio.load(f"{web.url}/model.pt?signature=SECRET"), state)
-        ckptio.load(web.folder / "model.pt")
-    found = [str(warning.message) for warning in caught if "CVE-2026-24747" in str(warning.message)]
-    assert len(found) == count
-    assert "SECRET" not in str(found)
+def test_a_weak_torch_loads_no_legacy_file_over_http(web, state, monkeypatch):
+    monkeypatch.setattr(torch_compat, "CHECKS_ITEM_TARGETS", False)
+    torch.save(state, web.folder / "new.pt")
+    torch.save(state, web.folder / "old.pt", _use_new_zipfile_serialization=False)
+    assert_identical(ckptio.load(f"{web.url}/new.pt"), state)
+    with pytest.raises(pickle.UnpicklingError, match=r"CVE-2026-24747.*Upgrade"):
+        ckptio.load(f"{web.url}/old.pt")
+
+
+@pytest.mark.parametrize("assignment", [b"K\x00K\x07s", b"(K\x00K\x07u"])
+def test_a_pickle_that_assigns_into_a_tensor_is_refused_on_any_torch(assignment, path, monkeypatch):
+    monkeypatch.setattr(torch_compat, "CHECKS_ITEM_TARGETS", False)
+    torch.save(torch.zeros(3), path)
+    rezip(
+        path, lambda files: files.update({"data.pkl": files["data.pkl"][:-1] + assignment + b"."})
+    )
+    with pytest.raises(pickle.UnpicklingError, match="Can't set an item of a Tensor"):
+        ckptio.load(path)
+
+
+def test_a_python_that_lacks_linuxs_newer_constants_saves(state, path, monkeypatch):
+    for module, name in (mmap, "MADV_HUGEPAGE"), (os, "O_PATH"), (os, "O_TMPFILE"):
+        monkeypatch.delattr(module, name, raising=False)
+    for _ in range(2):
+        ckptio.save_async(state, path).result()
+    assert_identical(torch.load(path), state)
 
 
 def test_an_open_file_is_read_from_its_position_and_left_open(system, state, path):

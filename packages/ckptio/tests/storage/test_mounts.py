@@ -3,7 +3,6 @@
 import ctypes.util
 import errno
 import importlib.util
-import itertools
 import os
 import subprocess
 import sys
@@ -53,16 +52,15 @@ def mount(request, tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_mountpoint_gets_the_final_name_and_warns_before_a_file_is_at_risk(mount):
+def test_mountpoint_gets_the_final_name_and_replaces_no_file(mount):
     ckptio.save({"n": 1}, path := mount.folder / "run" / "a.pt")
     assert torch.load(mount.bucket / "run" / "a.pt") == {"n": 1}
-    with pytest.warns(UserWarning, match="Save to the s3:// URL"):
+    with pytest.raises(FileExistsError, match="Save to the s3:// URL"):
         ckptio.save(LARGE, path)
-    assert_identical(torch.load(mount.bucket / "run" / "a.pt"), LARGE)
+    assert torch.load(mount.bucket / "run" / "a.pt") == {"n": 1}
     assert os.listdir(mount.bucket / "run") == ["a.pt"]
 
 
-@pytest.mark.filterwarnings("ignore:Replacing a file on Mountpoint")
 def test_an_interrupted_save_on_mountpoint_uploads_nothing(mount, monkeypatch):
     ckptio.save({"n": 1}, mount.folder / "old.pt")
     index_entry = writer._index_entry
@@ -73,9 +71,9 @@ def test_an_interrupted_save_on_mountpoint_uploads_nothing(mount, monkeypatch):
         return index_entry(name, *args)
 
     monkeypatch.setattr(writer, "_index_entry", fail_at_the_end)
-    for name, state in itertools.product(["old.pt", "new.pt"], [LARGE, 1]):
+    for state in LARGE, 1:
         with pytest.raises(KeyboardInterrupt):
-            ckptio.save(state, mount.folder / name)
+            ckptio.save(state, mount.folder / "new.pt")
     assert os.listdir(mount.bucket) == ["old.pt"]
     assert torch.load(mount.bucket / "old.pt") == {"n": 1}
 

@@ -357,3 +357,29 @@ def test_a_bar_shows_for_long_work_on_a_terminal(
     monkeypatch.setattr("ckptio._storage.progress._QUIET_SECONDS", quiet_seconds)
     ckptio.save(OLD, path, progress=progress)
     assert ("100%" in capsys.readouterr().err) == shown
+
+
+def test_an_upload_whose_last_reply_is_lost_counts_as_done(s3, monkeypatch):
+    request = s3_store._S3Object._request
+
+    async def twice(self, method, **arguments):  # As the client does when no reply comes.
+        if method == "complete_multipart_upload":
+            await request(self, method, **arguments)
+        return await request(self, method, **arguments)
+
+    monkeypatch.setattr(s3_store._S3Object, "_request", twice)
+    with ckptio.CheckpointManager(f"{s3.new_bucket()}/run", keep_last=1) as manager:
+        for step in 1, 2:
+            manager.save(step, {"w": torch.ones(2_000_000)})
+    assert manager.steps() == [2]
+
+
+def test_a_large_step_is_set_aside_in_parts(s3, monkeypatch):
+    monkeypatch.setattr(s3_store, "COPIED_PART_BYTES", 5 << 20)
+    state = {"w": torch.rand(3_000_000)}
+    with ckptio.CheckpointManager(folder := f"{s3.new_bucket()}/run") as manager:
+        manager.save(1, {})
+        manager.save(2, state)
+        manager.restore({}, 1)
+        manager.save(2, {})
+    assert_identical(ckptio.load(f"{folder}/step-000002.pt.stale"), state)

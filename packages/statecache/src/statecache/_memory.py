@@ -11,6 +11,7 @@ CPU = torch.device("cpu")
 # From this size up, torch's multithreaded kernels are worth the overhead of calling them.
 LARGE_BYTES = 128 << 10
 _HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE = 14  # A Python that was built against an old C library lacks the name.
 
 
 class _UnboundedArray(ctypes.Array[ctypes.c_ubyte]):
@@ -47,7 +48,7 @@ def allocate(nbytes: int) -> memoryview:
         whole, rest = divmod(nbytes, _HUGE_PAGE_BYTES)
         memory = mmap.mmap(-1, (whole + bool(rest)) * _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE, 0, whole * _HUGE_PAGE_BYTES)
+            memory.madvise(_MADV_HUGEPAGE, 0, whole * _HUGE_PAGE_BYTES)
         return memoryview(memory)[:nbytes]
     return memoryview(bytearray(nbytes))
 

@@ -7,6 +7,7 @@ import sys
 
 _UNLOCKED_COPY_BYTES = 128 << 10  # From here on a copy lets other threads run Python.
 _MADV_WIPEONFORK = 18
+_MADV_HUGEPAGE = 14  # Some builds of Python lack this one too.
 
 
 class _Window(ctypes.Array[ctypes.c_ubyte]):
@@ -43,7 +44,7 @@ def allocate(size: int) -> mmap.mmap:
     )
     if sys.platform == "linux":
         # If a forked DataLoader worker shared it, the next write would copy every page.
-        for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
+        for advice in _MADV_WIPEONFORK, _MADV_HUGEPAGE:
             with contextlib.suppress(OSError):
                 block.madvise(advice)
     return block

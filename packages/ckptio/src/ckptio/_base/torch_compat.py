@@ -78,11 +78,19 @@ def restorer(map_location: object) -> Callable[[torch.UntypedStorage, str], torc
     return _torch.serialization._get_restore_location(map_location)  # type: ignore[no-any-return]
 
 
-def restricted_unpickler(pickled: bytes) -> Any:
-    """Return the unpickler behind `weights_only=True`, which honours `safe_globals`."""
+CHECKS_ITEM_TARGETS = torch.__version__ >= "2.10"
+
+
+def item_target(unpickler: Any, *, has_mark: bool) -> object:
+    """Return the object to which the restricted unpickler's next opcode assigns an item."""
+    return unpickler.metastack[-1][-1] if has_mark else unpickler.stack[-3]
+
+
+def restricted_unpickler(file: io.BytesIO, pickled: bytes) -> Any:
+    """Return torch's unpickler for `weights_only=True`, on a file that holds `pickled`."""
     if b"ctorch.nested._internal.nested_tensor\n" in pickled:
         importlib.import_module("torch._dynamo")  # This puts jagged tensors on torch's list.
-    return _torch._weights_only_unpickler.Unpickler(io.BytesIO(pickled), encoding="utf-8")
+    return _torch._weights_only_unpickler.Unpickler(file, encoding="utf-8")
 
 
 class _DeviceMap(dict[Any, Any]):

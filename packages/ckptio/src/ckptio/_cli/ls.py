@@ -55,7 +55,7 @@ def _reasons(folder: RunFolder, steps: dict[int, StepMetadata]) -> dict[str, set
     )
     holds = leases.listed(folder.control, folder.control.list_names(), HOLD)
     reasons = {reason: set(numbers) for reason, numbers in retention.reasons(steps).items()}
-    return reasons | {"in use": {each.number for each in holds if each.renewed_at()}}
+    return reasons | {"in use": {each.number for each in holds if each.renewed_at(may_write=False)}}
 
 
 def _row(
@@ -78,7 +78,7 @@ def _row(
         "modified": step.stat.modified,
         "nbytes": step.size,
         "kept_as": kept,
-        "nan_in": metadata.nan_in if metadata else [],
+        "nan_in": ["weights"] if metadata and metadata.nan_weights else [],
         "metrics": metadata.metrics if metadata else {},
         "frozen": (metadata and metadata.frozen) or None,
     }

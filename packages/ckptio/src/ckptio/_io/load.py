@@ -1,6 +1,6 @@
 """`load`."""
 
-import warnings
+import pickle
 from collections.abc import Hashable, Iterable, Mapping
 from typing import IO, Any
 
@@ -23,7 +23,7 @@ from ckptio._storage.locate import locate_file
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.progress import SILENT, Progress, ProgressOption
 from ckptio._storage.source import Source
-from ckptio._storage.store import CacheOption, Download, File, PathLike
+from ckptio._storage.store import CacheOption, Download, PathLike
 
 _LOAD_BY_TORCH = {
     Format.ZIP: legacy.load_by_torch,
@@ -67,8 +67,6 @@ def load(
     _check_map_location(map_location)
     restricted = is_restricted(weights_only)
     file = locate_file(path_or_url, storage_options, "read")
-    if restricted and isinstance(file, HttpStore):
-        _warn_of_weak_unpickler(file)
     paths = None if keys is None else key_paths(keys)
     if mmap and not isinstance(file, LocalStore):
         raise ValueError("mmap=True needs the path of a local file, not a URL or an open file.")
@@ -78,6 +76,8 @@ def load(
             Progress(progress, file) as counter,
             open_source(file, Download(cache_dir, counter, partly=bool(paths))) as source,
         ):
+            if restricted and isinstance(file, HttpStore):
+                _require_safe_reader(source)
             return load_source(
                 source,
                 map_location,
@@ -126,12 +126,14 @@ def _check_map_location(map_location: object) -> None:
         )
 
 
-def _warn_of_weak_unpickler(file: File) -> None:
-    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if version < (2, 10):
-        warnings.warn(
-            f"Loading {file} with torch {torch.__version__}, where a crafted file can get past "
-            "weights_only=True (CVE-2026-24747). Upgrade to torch 2.10 or later, or load only "
-            "files that you trust.",
-            stacklevel=3,
+def _require_safe_reader(source: Source) -> None:
+    """The oldest formats are read by torch itself, so ckptio can't guard its unpickler there."""
+    if not torch_compat.CHECKS_ITEM_TARGETS and identify(source) in (
+        Format.LEGACY,
+        Format.LEGACY_TAR,
+    ):
+        raise pickle.UnpicklingError(
+            f"{source.name} is in torch's format from before 1.6, in which a crafted file can get "
+            f"past weights_only=True of torch {torch.__version__} (CVE-2026-24747). Upgrade to "
+            "torch 2.10 or later, or download the file if you trust it."
         )

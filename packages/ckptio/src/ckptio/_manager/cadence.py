@@ -80,7 +80,8 @@ class Cadence:
         is_due = self.is_time_for_milestone(new, wall_time) or bool(
             period and (step % period == 0 or step // period > previous // period)
         )
-        clock = wall_time if is_due else new.milestone_clock or wall_time
+        # An earlier save's clock may have been ahead.
+        clock = wall_time if is_due else min(new.milestone_clock or wall_time, wall_time)
         return dataclasses.replace(
             new,
             milestone=new.milestone or is_due,

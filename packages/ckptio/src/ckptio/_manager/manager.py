@@ -30,6 +30,7 @@ from ckptio._step.metadata import StepMetadata, as_numbers
 from ckptio._step.reading import SavedStep
 from ckptio._step.sharded_layout import layout_named
 from ckptio._storage.locate import locate
+from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
 
 _REBUILT = {  # The attributes that a pickle leaves out.
@@ -171,11 +172,12 @@ class CheckpointManager:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return state | {"_latest": vars(self._latest)}
+        return state | {"_latest": vars(self._latest), "_settings": Private(self._settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        CheckpointManager.__init__(self, **state["_settings"])
-        vars(self).update(state, _latest=StepMetadata(**state["_latest"]))
+        settings = dict(state["_settings"])
+        CheckpointManager.__init__(self, **settings)
+        vars(self).update(state, _settings=settings, _latest=StepMetadata(**state["_latest"]))
         self._cadence.restart(self._position, time.monotonic())
 
     def __enter__(self) -> "CheckpointManager":
@@ -267,7 +269,8 @@ class CheckpointManager:
         if step is not None:
             step = require_count("step", step, least=0)
         resolved = self._checkpointer.resolve(state, is_restoring=True)
-        if RUN in (each.name for each in resolved) and not self._closed:
+        is_run = RUN in (each.name for each in resolved)
+        if is_run and not self._closed:
             self._termination.listen()  # Before the loop, so that its workers are shielded.
         self._writer.queue.wait()
         chooser = Chooser(self._run, self._ranks, wanted=step)
@@ -284,9 +287,13 @@ class CheckpointManager:
                     continue
                 self._watch.after_restore(resolved, restoration, candidate.number)
                 self._warnings += restoration.warnings
+                if is_run and not (saved.metadata and saved.metadata.nan_weights):
+                    self._writer.masks.learn(resolved.weights())
                 self._go_on_from(candidate, saved, chooser, was_chosen=step is not None)
                 return candidate.number
             self._watch.begin(resolved, 0)
+            if is_run:
+                self._writer.masks.learn(resolved.weights())
             return None
         finally:
             self._warn()
@@ -410,11 +417,11 @@ class CheckpointManager:
         if chooser.has_left_nan:
             retries = (*self._latest.nan_retry_from, number)
             self._latest = dataclasses.replace(self._latest, nan_retry_from=retries)
-        if self._latest.nan_in:
+        if self._latest.nan_weights:
             good = self._ranks.first(lambda: last_good(self._run.describe(listing)))
             way_out = f"The last good step is {good}: call restore(state, step={good})."
             self._warnings.append(
-                f"Step {number} has NaN in its {' and '.join(self._latest.nan_in)}. "
+                f"Step {number} has NaN in its weights. "
                 + ("No good step is left." if good is None else way_out)
             )
         if self._run.mirror:

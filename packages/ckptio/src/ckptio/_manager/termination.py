@@ -45,7 +45,9 @@ class Termination:
         """Take SIGTERM, if it has no handler and this thread can set one."""
         if self in _managers:
             return
-        if not _listeners and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main():
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and _is_main():
+            for listener in list(_listeners):  # The program has put the default back.
+                listener.stop()
             _Listener().start()
         _managers.add(self)
 

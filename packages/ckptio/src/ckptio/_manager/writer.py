@@ -14,7 +14,7 @@ from ckptio._run.run import Listing, Run
 from ckptio._run.writer import RunWriter
 from ckptio._state.entries import State
 from ckptio._state.overlap import LateCopy, Overlap
-from ckptio._state.weights import Weights
+from ckptio._state.weights import Masks, Weights
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.frozen import FrozenParameters
 from ckptio._step.frozen_index import FrozenIndex
@@ -75,6 +75,7 @@ class StepWriter:
         self._owned = self._folders.owned
         self._overlap = Overlap() if overlap else None
         self._frozen = FrozenParameters(checkpointer, run.folder.store) if frozen_once else None
+        self.masks = Masks()
         self.queue = JobQueue()
         self._mirror = self._folders.mirror
         self.restart(None)
@@ -82,7 +83,7 @@ class StepWriter:
     def restart(self, frozen: FrozenIndex | None) -> None:
         """Go on from a restored step. `frozen` is its index, if it came from the first folder."""
         self._has_claimed = False
-        self._nan_in: list[str] = []
+        self._has_nan = False
         self._folders.restart()
         if self._frozen:
             self._frozen.index = frozen
@@ -118,7 +119,6 @@ class StepWriter:
         if not self._background:
             self._write(save, self._ranks)
             return
-        is_newly_nan = not set(save.metadata.nan_in) <= set(self._nan_in)
         count = len(save.step.captures)
         live = []
         for part in filter(None, (save.step, save.shared)):
@@ -134,8 +134,6 @@ class StepWriter:
         )
         if save.shared:
             self.release_memory()  # The later snapshots are much smaller.
-        if is_newly_nan:
-            self.queue.wait()  # So that this save can warn.
 
     def mirror_what_is_missing(self, listing: Listing) -> None:
         """Copy what a killed run has not, unless this process has saved since."""
@@ -188,7 +186,7 @@ class StepWriter:
             self._frozen.index = save.frozen
         if warning := ranks.first(self._prune, save, metadata):
             self._run.warn(warning)
-        self._nan_in = metadata.nan_in
+        self._has_nan = has_nan
 
     def _check(self, save: PendingSave) -> bool:
         """Raise if the save must not be written. Tell whether this rank's weights have NaN."""
@@ -196,7 +194,7 @@ class StepWriter:
             save.late_copy.finish()
         if self._ranks.rank == 0:
             self._owned.confirm(save.number)
-        return save.weights.have_nan(save.step.captures)
+        return save.weights.have_nan(save.step.captures, self.masks)
 
     def _store(self, name: str, step: CapturedStep, ranks: Ranks) -> None:
         index = step.layout(self._run.folder.store.child(name)).write(step, ranks)
@@ -208,9 +206,18 @@ class StepWriter:
         step.layout(self._run.folder.store.child(name)).commit(step, index)
 
     def _prune(self, save: PendingSave, metadata: StepMetadata) -> str:
-        """Apply retention, and return the warning that is due if more has gone NaN."""
+        """Apply retention, and return the warning that is due if the weights have just gone NaN."""
         self._owned.add(save.number, save.name, metadata)
+        if save.shared:
+            self._owned.soundness.note(metadata.frozen)
+        elif metadata.frozen:
+            self._check_shared(metadata.frozen)
         self._folders.prune()
-        if set(metadata.nan_in) <= set(self._nan_in):
-            return ""
-        return self._folders.nan_warning(save.number, metadata)
+        is_news = metadata.nan_weights and not self._has_nan
+        return self._folders.nan_warning(save.number) if is_news else ""
+
+    def _check_shared(self, name: str) -> None:
+        error = self._owned.soundness.damage_in_shared(name)
+        if error and self._frozen:
+            self._frozen.is_damaged = True
+            self._run.warn(f"The next save writes the frozen parameters again: {error}")

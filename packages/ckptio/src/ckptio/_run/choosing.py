@@ -5,11 +5,13 @@ import traceback
 
 from ckptio._base.errors import CorruptCheckpointError, unreadable
 from ckptio._base.ranks import Ranks
-from ckptio._run.retention import last_with_sound_weights
+from ckptio._run import mirror
+from ckptio._run.retention import last_good
 from ckptio._run.run import Candidate, Listing, Run
 
 # After one of these errors, another step may do.
 UNUSABLE = CorruptCheckpointError, FileNotFoundError
+_RETRIES = 4  # They take 15 seconds in all.
 
 
 class Chooser:
@@ -35,7 +37,7 @@ class Chooser:
     def propose(self) -> Candidate | None:
         """Return the next step to try, or None for a new run. Raise if all are damaged."""
         run = self._run
-        self.listing = self._ranks.first(run.listing)
+        self.listing = self._ranks.first(self._listing)
         if self._wanted is None:
             candidates = [each for each in self.listing.candidates if each.number <= self._last]
         else:
@@ -57,6 +59,13 @@ class Chooser:
         folder = run.folder_of(candidates[0])
         raise unreadable(str(folder.store), problem) from self._errors[candidates[0]]
 
+    def _listing(self) -> Listing:
+        """The mirror may have the newest steps, so a short outage is waited out."""
+        pauses = [mirror.FIRST_RETRY_SECONDS * 2**number for number in range(_RETRIES)]
+        listing = self._run.listing(pauses=() if self._run.has_missed_mirror else pauses)
+        self._run.has_missed_mirror = bool(listing.outage)
+        return listing
+
     def go_back_if_nan(self, candidate: Candidate) -> bool:
         """If its weights are NaN and an earlier step's are sound, propose that one next."""
         if self._wanted is not None:
@@ -77,7 +86,7 @@ class Chooser:
         if metadata is None or not metadata.nan_weights:
             return None
         steps = self._run.describe(self.listing)
-        sound = last_with_sound_weights({n: each for n, each in steps.items() if n < number})
+        sound = last_good({n: each for n, each in steps.items() if n < number})
         if sound in metadata.nan_retry_from:
             raise FloatingPointError(
                 f"Step {number} has NaN in its weights, and the run has already gone back to step "
@@ -89,3 +98,5 @@ class Chooser:
     def reject(self, candidate: Candidate, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # They hold what was read.
         self._errors[candidate] = error
+        if isinstance(error, CorruptCheckpointError):
+            self._run.folder_of(candidate).damaged.add(candidate.step)

@@ -1,6 +1,5 @@
 """`RunFolder`: read a run's folder. Each step carries its own metadata, so there is no index."""
 
-import contextlib
 from collections.abc import Mapping
 
 from ckptio._base.errors import CorruptCheckpointError
@@ -24,6 +23,7 @@ class RunFolder:
         retention: Which steps its writer keeps.
         control: The subfolder for what processes tell each other: leases and late metrics.
         late_metrics: Those metrics.
+        damaged: The steps that have failed a check in this process.
     """
 
     def __init__(self, store: Store, naming: Naming, retention: Retention = _KEEP_ALL) -> None:
@@ -32,6 +32,7 @@ class RunFolder:
         self.retention = retention
         self.control = store.child(".ckptio")
         self.late_metrics = LateMetrics(self.control)
+        self.damaged: set[Step] = set()
         self._metadata: dict[str, tuple[str, StepMetadata | None]] = {}  # With the file's version.
 
     def layout(self, name: str) -> Layout:
@@ -70,11 +71,16 @@ class RunFolder:
     def all_metadata(self, steps: Mapping[int, Step]) -> dict[int, StepMetadata]:
         """Return the metadata of those steps that have it, and are neither damaged nor gone."""
         found = {}
-        for number, step in list(steps.items()):
-            with contextlib.suppress(CorruptCheckpointError, FileNotFoundError):
+        steps = dict(steps)
+        for number, step in steps.items():
+            try:
                 if metadata := self.metadata(step):
                     found[number] = metadata
-        return found
+            except CorruptCheckpointError:
+                self.damaged.add(step)
+            except FileNotFoundError:
+                continue
+        return {number: each for number, each in found.items() if steps[number] not in self.damaged}
 
     def describe(self, steps: Mapping[int, Step]) -> dict[int, StepMetadata]:
         """As `all_metadata`, with the metrics that were added later."""
@@ -95,3 +101,4 @@ class RunFolder:
 
     def forget(self, step: Step) -> None:
         self._metadata.pop(step.name, None)
+        self.damaged.discard(step)

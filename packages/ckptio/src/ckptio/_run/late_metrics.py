@@ -13,7 +13,7 @@ from ckptio._storage.store import Store
 
 _logger = logging.getLogger("ckptio")
 
-_NAME = re.compile(r"metrics-([0-9]+)-[0-9]{20}-[0-9a-f]{8}\.json")
+_NAME = re.compile(r"metrics-([0-9]+)-([0-9]{20})-[0-9a-f]{8}\.json")
 
 
 class LateMetrics:
@@ -25,7 +25,10 @@ class LateMetrics:
 
     def add(self, step: int, metrics: dict[str, float]) -> None:
         data = StepMetadata(metrics).encode()
-        name = f"metrics-{step}-{time.time_ns():020d}-{os.urandom(4).hex()}.json"
+        # It must sort last, even if the clock has gone back.
+        earlier = filter(None, map(_NAME.fullmatch, self._folder.list_names()))
+        stamp = max([time.time_ns(), *(int(each[2]) + 1 for each in earlier)])
+        name = f"metrics-{step}-{stamp:020d}-{os.urandom(4).hex()}.json"
         file = self._folder.child(name)
         # Another process may remove the empty folder just as this one has made it.
         retrying(lambda: file.put(len(data), lambda write: write([data])), on=FileNotFoundError)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from ckptio._io.jobs import JobQueue
 from ckptio._run.folder import RunFolder
 from ckptio._run.naming import Step
 from ckptio._run.owned import OwnedFolder
+from ckptio._run.ownership import Ownership
 from ckptio._run.retention import Retention
+from ckptio._run.run import Run
 from ckptio._step.metadata import StepMetadata
 from ckptio._storage.network import ReplacedError
 
@@ -27,6 +29,7 @@ class _Start:
 
     step: int
     position: int | None
+    was_seen: bool
     is_applied: bool = False
 
 
@@ -51,12 +54,14 @@ class Mirror:
         refusal: Set once the mirror has turned out to be another run's or another writer's.
     """
 
-    def __init__(self, source: RunFolder, target: RunFolder, warn: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, target: RunFolder) -> None:
         self.is_writer = False
         self.refusal: FileExistsError | None = None
-        self._source = source
-        self._target = OwnedFolder(target)
-        self._warn = warn
+        self._run = run
+        self._source = run.folder
+        self._target = OwnedFolder(target, run.warn)
+        self._warn = run.warn
+        self._level: set[int] = set()  # The earlier steps that are known to be the same in both.
         self._queue = JobQueue()
         self._start: _Start | None = None
         self._request: _Request | None = None
@@ -76,7 +81,7 @@ class Mirror:
     def begin(self, step: int, position: int | None) -> None:
         """Start as the writer, before the first folder changes."""
         self._request = None
-        self._start = _Start(step, position)
+        self._start = _Start(step, position, was_seen=not self._run.has_missed_mirror)
         self.is_writer = True
         self.refusal = None
 
@@ -96,8 +101,10 @@ class Mirror:
             if self.refusal:
                 raise self.refusal
             self._sync()
+            self._check_shared_file()
         except FileExistsError:
-            raise
+            if self.is_writer:
+                raise
         except Exception as error:
             if self._request is not None and self._request is not self._fulfilled:
                 raise OSError(
@@ -172,19 +179,39 @@ class Mirror:
         start = request.start
         newest = max(request.metadata)
         if start is None:
-            if not self.is_writer and target.ownership.seems_taken():
+            if not self.is_writer and self._leaves_it_to_another():
                 return False
+            self._level.clear()
             target.claim(is_contested=True)
         elif start.is_applied:
             target.confirm(newest)
             if self._was_cut_off:
                 target.scan()
         else:
-            target.open(start.step, start.position)
+            target.open(start.step, start.position, was_seen=start.was_seen)
+            self._level.clear()
             start.is_applied = True
         self._was_cut_off = False
         target.set_aside_abandoned(request.metadata[newest].went_back_to)
         return True
+
+    def _leaves_it_to_another(self) -> bool:
+        """At the close it is worth waiting to see whether the owner of a lease is alive."""
+        if self._is_closing:
+            return Ownership(self._source).is_locked_by_another()
+        return self._target.ownership.seems_taken()
+
+    def _check_shared_file(self) -> None:
+        """Copy the newest step's frozen parameters again, if the mirror's have been damaged."""
+        request = self._request
+        name = request.metadata[max(request.metadata)].frozen if request and request.start else ""
+        if name and self._target.soundness.damage_in(name):
+            self._copy_shared(name)
+
+    def _copy_shared(self, name: str) -> None:
+        self._source.layout(name).copy(self._target.folder.store.child(name))
+        self._target.frozen_files.add(name)
+        self._target.soundness.note(name)
 
     def _tidy(self, request: _Request) -> None:
         target = self._target
@@ -197,13 +224,16 @@ class Mirror:
     def _copy_next(self, request: _Request) -> bool:
         """Copy the oldest step that may not be skipped, and tell whether there was one."""
         there = self._target.describe()
-        missing = {
-            number: each
-            for number, each in request.metadata.items()
-            if not each.is_same_save(there.get(number))
-            and request.steps[number] not in self._unreadable
-        }
-        essential = request.retention.essential(there | missing)
+        self._level &= there.keys()
+        missing = {}
+        for known in request.metadata.keys() - self._level:
+            each = request.metadata[known]
+            if each.is_same_save(there.get(known)):
+                self._level.add(known)
+            elif request.steps[known] not in self._unreadable:
+                missing[known] = each
+        self._level.discard(max(request.metadata))  # It may be saved again.
+        essential = request.retention.essential(self._target.unsettled() | missing)
         number = next((each for each in essential if each in missing), None)
         self._pinned = number
         if number is None or self._request is not request:
@@ -225,9 +255,11 @@ class Mirror:
     def _copy_step(self, number: int, name: str, metadata: StepMetadata) -> None:
         target = self._target
         self._was_cut_off = True
-        if metadata.frozen and metadata.frozen not in target.frozen_files:
-            self._source.layout(metadata.frozen).copy(target.folder.store.child(metadata.frozen))
-            target.frozen_files.add(metadata.frozen)
+        shared = metadata.frozen
+        if shared and (
+            shared not in target.frozen_files or target.soundness.damage_in_shared(shared)
+        ):
+            self._copy_shared(shared)
         self._source.layout(name).copy(target.folder.store.child(name))
         target.add(number, name, metadata)
         self._was_cut_off = False

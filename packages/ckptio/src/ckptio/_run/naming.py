@@ -62,6 +62,9 @@ class Naming(Protocol):
     def stale_name(self, name: str, taken: Container[str]) -> str:
         """Return the name under which to set a step aside. If it is taken, that entry goes."""
 
+    def lasting_name(self, name: str, taken: Container[str]) -> str:
+        """Return a free name under which a step does not count, and is never deleted."""
+
 
 class ManagerNaming(Naming):
     """`step-000100.pt`, or a folder of shards without the suffix."""
@@ -104,6 +107,9 @@ class ManagerNaming(Naming):
         names = itertools.chain([f"{name}.stale"], numbered)
         return next(each for each in names if each not in taken)
 
+    def lasting_name(self, name: str, taken: Container[str]) -> str:
+        return self.stale_name(name, taken)
+
 
 class TrainerNaming(Naming):
     """`checkpoint-100`, as transformers' Trainer has it."""
@@ -139,6 +145,10 @@ class TrainerNaming(Naming):
 
     def stale_name(self, name: str, taken: Container[str]) -> str:
         return STALE + name
+
+    def lasting_name(self, name: str, taken: Container[str]) -> str:
+        names = (f"_kept-{count}-{name}" for count in itertools.count(1))
+        return next(each for each in names if each not in taken)
 
 
 MANAGER = ManagerNaming()

@@ -1,5 +1,6 @@
 """`OwnedFolder`: every change to a run's folder, made by the one writer that owns it."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Container, Iterable
 from typing import TypeAlias
@@ -8,6 +9,7 @@ from ckptio._base.errors import CorruptCheckpointError
 from ckptio._run.folder import RunFolder
 from ckptio._run.naming import Step
 from ckptio._run.ownership import Ownership
+from ckptio._run.soundness import Soundness
 from ckptio._step.metadata import StepMetadata
 from ckptio._storage import leases
 
@@ -22,15 +24,25 @@ _logger = logging.getLogger("ckptio")
 class OwnedFolder:
     """Nobody else changes the folder, so it is listed once, and a save's cost stays flat.
 
+    Args:
+        spare: The folder from which a damaged step is repaired.
+
     Attributes:
         folder: The folder as any reader sees it.
+        soundness: Checks its files.
         ownership: The claim on it.
         steps: Its committed steps.
         frozen_files: The names of its committed shared files.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(
+        self, folder: RunFolder, warn: Callable[[str], None], spare: RunFolder | None = None
+    ) -> None:
         self.folder = folder
+        self.soundness = Soundness(folder)
+        self._warn = warn
+        self._spare = spare
+        self._beyond_repair: set[Step] = set()
         self.ownership = Ownership(folder)
         self.steps: dict[int, Step] = {}
         self.frozen_files: set[str] = set()
@@ -39,10 +51,11 @@ class OwnedFolder:
         self._unsettled: set[int] = set()  # The steps that retention still has to look at.
         self._needed_by_stale: set[str] | None = None
 
-    def open(self, step: int, position: int | None) -> None:
+    def open(self, step: int, position: int | None, *, was_seen: bool = True) -> None:
         """Claim the folder to save `step`, and set aside the steps after the restored `position`.
 
-        Without a restore, raise if the folder holds `step` or a later one.
+        Without a restore, raise if the folder holds `step` or a later one. Unless the folder
+        `was_seen` by the restore, the run has not chosen to leave those steps, and they stay.
         """
         if position is None:
             self.folder.require_none_from(step)
@@ -52,7 +65,7 @@ class OwnedFolder:
         first_replaced = min(step, position + 1)
         self.claim(is_contested=max(self.folder.steps(), default=-1) >= first_replaced)
         # Do this before the write, so that a kill can't leave steps of two runs mixed.
-        self.set_aside(number for number in self.steps if number > position)
+        self.set_aside((n for n in self.steps if n > position), for_good=not was_seen)
 
     def claim(self, *, is_contested: bool) -> None:
         self.ownership.claim(is_contested=is_contested)
@@ -95,6 +108,7 @@ class OwnedFolder:
         """Note a step that was just committed."""
         old = self.steps.get(number)
         self.steps[number] = self.folder.remember(name, metadata)
+        self.soundness.note(name, self.steps[number].stat.version)
         if self._metadata is not None:
             self._metadata[number] = metadata.with_metrics(self._late.get(number))
             self._unsettled.add(number)
@@ -102,25 +116,24 @@ class OwnedFolder:
             self.ownership.require()
             self.folder.layout(old.name).remove()
 
-    def set_aside(self, numbers: Iterable[int]) -> None:
+    def set_aside(self, numbers: Iterable[int], *, for_good: bool = False) -> None:
         """Rename steps so that they no longer count. The newest goes first."""
         numbers = sorted(numbers, reverse=True)
         if not numbers:
             return
         store = self.folder.store
+        naming = self.folder.naming
         self._needed_by_stale = None
         taken = set(store.list_names())
         for number in numbers:
             self.ownership.require()
             name = self.steps[number].name
-            new = self.folder.naming.stale_name(name, taken)
+            new = (naming.lasting_name if for_good else naming.stale_name)(name, taken)
             if new in taken:
                 self.folder.layout(new).remove()
             store.child(name).rename(store.child(new))
             self._drop(number)
-            _logger.warning(
-                "Step %d is from an abandoned run; it is now %s.", number, store.child(new)
-            )
+            _logger.warning("Step %d no longer counts; it is now %s.", number, store.child(new))
         self._metadata = None  # A settled step may now be among the last.
         self.folder.read_late_metrics()
         self.folder.late_metrics.remove_all_but(self.steps)
@@ -143,12 +156,19 @@ class OwnedFolder:
         """Delete the steps that nothing keeps, and the shared files that no step needs."""
         retention = self.folder.retention
         if retention.keeps_all and not (reader or self.frozen_files):
+            if self._metadata:
+                self._unsettled -= retention.settled(self.unsettled())
             return
         names = self.folder.control.list_names()
         self.ownership.require(names)
-        steps = self._describe_with(self.folder.late_metrics.read(names))
-        unsettled = {number: steps[number] for number in list(self._unsettled) if number in steps}
-        surplus = retention.surplus(unsettled)
+        late = self.folder.late_metrics.read(names)
+        while True:
+            self._repair()
+            steps = self._describe_with(late)
+            unsettled = self.unsettled()
+            surplus = retention.surplus(unsettled)
+            if not (surplus and self._finds_damage(retention.relied_on(unsettled))):
+                break
         self._unsettled = set(unsettled) - retention.settled(unsettled)
         for number in surplus:
             del steps[number]
@@ -170,6 +190,53 @@ class OwnedFolder:
             newest_first = self.folder.stale_steps()[::-1]
             for _, name in newest_first[room:]:
                 self.folder.layout(name).remove()
+
+    def unsettled(self) -> dict[int, StepMetadata]:
+        """Return the part of `describe` that retention has yet to decide about."""
+        steps = self._metadata if self._metadata is not None else self.describe()
+        return {number: steps[number] for number in list(self._unsettled) if number in steps}
+
+    def _finds_damage(self, numbers: Iterable[int]) -> bool:
+        """Check these steps. One that is damaged no longer counts, unless it can be repaired."""
+        for number in numbers:
+            step = self.steps[number]
+            if error := self.soundness.damage_in(step.name):
+                self._warn(f"No step is deleted in favour of step {number}: {error}")
+                self.folder.damaged.add(step)
+                self._metadata = None
+                return True
+        return False
+
+    def _repair(self) -> None:
+        """Replace the steps that are known to be damaged by the spare folder's copies."""
+        if self._metadata is None:
+            self.describe()  # That finds those whose metadata can't be read.
+        broken = self.folder.damaged - self._beyond_repair
+        if not (broken and self._spare):
+            return
+        newest = self.describe().get(max(self.steps))
+        history = newest.went_back_to if newest else ()
+        with contextlib.suppress(OSError):  # After an outage, the next save tries again.
+            copies = self._spare.steps()
+            for number, step in list(self.steps.items()):
+                if step in broken and not self._take(number, copies.get(number), history):
+                    self._beyond_repair.add(step)
+            self._beyond_repair |= broken - set(self.steps.values())
+
+    def _take(self, number: int, copy: Step | None, history: tuple[int, ...]) -> bool:
+        assert self._spare is not None
+        metadata = self._spare.all_metadata({number: copy}).get(number) if copy else None
+        if copy is None or metadata is None or metadata.is_abandoned(number, history):
+            return False
+        self.ownership.require()
+        try:
+            self._spare.layout(copy.name).copy(self.folder.store.child(copy.name))
+        except CorruptCheckpointError:
+            return False
+        self.folder.forget(self.steps[number])
+        self.add(number, copy.name, metadata)
+        _logger.warning("Step %d was damaged, and has been repaired from the mirror.", number)
+        return True
 
     def _describe_with(self, late: dict[int, dict[str, float]]) -> dict[int, StepMetadata]:
         """Merge in the late metrics that are new. They may make any step the best."""
@@ -210,5 +277,6 @@ class OwnedFolder:
     def _drop(self, number: int) -> None:
         if step := self.steps.pop(number, None):
             self.folder.forget(step)
+            self.soundness.forget(step.name)
         if self._metadata is not None:
             self._metadata.pop(number, None)

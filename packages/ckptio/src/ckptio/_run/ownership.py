@@ -1,4 +1,4 @@
-"""Let one writer at a time change a run's folder: by a lock on a local disk, else by a lease.
+"""Let one writer at a time change a run's folder: by a lease, and on a local disk by a lock too.
 
 A lock refuses the second writer. A lease can't, as nothing shows at once whether its writer is
 alive. So the newer writer takes over, and the older one finds out before it changes anything.
@@ -32,17 +32,16 @@ class Ownership:
         self.release()
         lock = self._folder.store.lock()
         self._lock = lock
-        if lock:
-            if not lock.acquire(self._token):
-                raise self._refusal(f"is being written by {lock.holder()}")
-            return
+        if lock and not lock.acquire(self._token):
+            raise self._refusal(f"is being written by {lock.holder()}")
         others = self._writers(self._folder.control.list_names())
         for other in others:
-            if is_contested and not other.is_of_this_process and other.proves_alive():
+            has_ended = other.is_of_this_process or (lock and other.has_lock)
+            if is_contested and not has_ended and other.proves_alive():
+                self.release()
                 raise self._refusal(f"is being written by {other.holder}")
-        self._lease = leases.Lease(
-            self._folder.control, _KIND, others[-1].number + 1 if others else 1
-        )
+        number = others[-1].number + 1 if others else 1
+        self._lease = leases.Lease(self._folder.control, _KIND, number, has_lock=bool(lock))
         for other in others:
             other.clear()
 
@@ -55,7 +54,8 @@ class Ownership:
             lock = self._folder.store.lock()
             if lock and lock.owner not in (self._token, None):
                 raise self._refusal("was taken over by a newer manager in this process")
-            return lock is not None and lock.owner is self._token
+            if lock is None or lock.owner is None:
+                return False
         if not self._lease:
             return False
         names = self._folder.control.list_names() if control_names is None else control_names
@@ -68,23 +68,33 @@ class Ownership:
         if not self.is_held(control_names):
             raise self._refusal("was deleted, or used by another writer, during this save")
 
+    def is_locked_by_another(self) -> bool:
+        lock = self._folder.store.lock()
+        if lock is None:
+            return False
+        is_free = lock.owner is None and lock.acquire(self._token)
+        lock.release(self._token)
+        return not is_free
+
     def seems_taken(self) -> bool:
         """Tell, without waiting, whether another writer may be alive."""
-        if lock := self._folder.store.lock():
-            is_free = lock.owner is None and lock.acquire(self._token)
-            lock.release(self._token)
-            return not is_free
-        return any(each.renewed_at() for each in self._writers(self._folder.control.list_names()))
+        if self.is_locked_by_another():
+            return True
+        sees_locks = self._folder.store.lock() is not None
+        writers = self._writers(self._folder.control.list_names())
+        return any(each.renewed_at() for each in writers if not (sees_locks and each.has_lock))
 
     def release(self) -> None:
         lock = self._lock
         lease = self._lease
         self._lock = None
         self._lease = None
-        if lock:
-            lock.release(self._token)
-        if lease:
-            lease.release()
+        try:
+            if lease:
+                lease.release()
+        finally:
+            if lock:
+                lock.release(self._token)
 
     def _writers(self, names: Iterable[str]) -> list[leases.Listed]:
         return leases.listed(self._folder.control, names, _KIND)

@@ -36,11 +36,21 @@ class Retention:
         """Return the steps to delete, in order."""
         return sorted(set(steps).difference(*self.reasons(steps).values()))
 
-    def settled(self, steps: Steps) -> set[int]:
-        """Return the milestones that have no other role. Later decisions can leave them out."""
+    def relied_on(self, steps: Steps) -> set[int]:
+        """Return the earlier steps that must be sound for the surplus to go, as the best is."""
         reasons = self.reasons(steps)
-        milestones = reasons.pop("milestone", ())
-        return set(milestones).difference(*reasons.values())
+        chosen = {*reasons["best"], *reasons["last good"]} & steps.keys() - {max(steps)}
+        others = {number: each for number, each in steps.items() if number not in chosen}
+        return chosen if set(self.surplus(steps)) - set(self.surplus(others)) else set()
+
+    def settled(self, steps: Steps) -> set[int]:
+        """Return the steps that stay for good and have no other role. Later decisions skip them."""
+        reasons = self.reasons(steps)
+        for_good = reasons.pop("milestone", [])
+        if self.keeps_all:
+            for_good = reasons["last"]
+            reasons["last"] = for_good[-1:]
+        return set(for_good).difference(*reasons.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +90,7 @@ class LastAndBest(Retention):
         scores = []
         for step, each in steps.items():
             score = each.metrics.get(self.monitor, math.nan)
-            if not (math.isnan(score) or each.nan_weights):
+            if math.isfinite(score) and not each.nan_weights:
                 scores.append((sign * score, step))
         return [step for _, step in sorted(scores)]
 
@@ -137,19 +147,14 @@ class TotalLimit(Retention):
 
 
 def last_good(steps: Steps) -> int | None:
-    """Return the newest step in which nothing is NaN."""
-    return next((step for step in sorted(steps, reverse=True) if not steps[step].nan_in), None)
-
-
-def last_with_sound_weights(steps: Steps) -> int | None:
-    return max((step for step, each in steps.items() if not each.nan_weights), default=None)
+    """Return the newest step whose weights have not gone NaN."""
+    return next((step for step in sorted(steps, reverse=True) if not steps[step].nan_weights), None)
 
 
 def _kept_for_nan(steps: Steps) -> list[int]:
-    """Return the steps to go back to, if the newest has gone NaN."""
-    # A metric may be NaN in a healthy run, so the last step with good weights stays as well.
-    good = {last_good(steps), last_with_sound_weights(steps)} - {max(steps, default=None)}
-    return [step for step in good if step is not None]
+    """Return the step to go back to, if the newest has gone NaN."""
+    good = last_good(steps)
+    return [] if good is None or good == max(steps) else [good]
 
 
 def require_count(name: str, value: object, *, least: int) -> int:

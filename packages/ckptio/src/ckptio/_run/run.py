@@ -1,12 +1,15 @@
 """`Run`: a reader's view of a run's steps, in its folder and in its mirror."""
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ckptio._base.errors import CorruptCheckpointError
 from ckptio._run.folder import RunFolder
 from ckptio._run.naming import Step
 from ckptio._step.metadata import StepMetadata
+from ckptio._storage.network import StalledError
 from ckptio._storage.store import Store
 
 
@@ -46,6 +49,7 @@ class Run:
         folder: The first folder.
         mirror: The second one.
         warn: Takes each warning about the run. Any thread may call it.
+        has_missed_mirror: Whether the mirror was down when the step to go on from was chosen.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Run:
         self.folder = folder
         self.mirror = RunFolder(mirror, folder.naming, folder.retention) if mirror else None
         self.warn = warn
+        self.has_missed_mirror = False
 
     def folder_of(self, candidate: Candidate) -> RunFolder:
         return self.mirror if self.mirror and candidate.is_mirrored else self.folder
@@ -61,8 +66,11 @@ class Run:
     def store_of(self, candidate: Candidate) -> Store:
         return self.folder_of(candidate).store.child(candidate.step.name)
 
-    def listing(self) -> Listing:
-        """List the steps. If only the mirror could have any, and it can't be read, raise."""
+    def listing(self, pauses: Sequence[float] = ()) -> Listing:
+        """List the steps. If only the mirror could have any, and it can't be read, raise.
+
+        A mirror that fails is asked again after each of the `pauses`.
+        """
         self.folder.wait_for_writes()
         own = self.folder.steps()
         if self.mirror is None:
@@ -70,6 +78,9 @@ class Run:
         try:
             return self._without_abandoned(self.mirror, own, self.mirror.steps())
         except OSError as error:
+            if pauses and not isinstance(error, (FileNotFoundError, StalledError)):
+                time.sleep(pauses[0])
+                return self.listing(pauses[1:])
             if not own:
                 raise type(error)(
                     f"{self.folder.store} has no step, and the mirror can't be read: {error} "
@@ -114,8 +125,12 @@ class Run:
 
     def metrics(self, number: int) -> dict[str, float]:
         candidate = self.find(number)
+        try:
+            metadata = self.folder_of(candidate).metadata(candidate.step)
+        except CorruptCheckpointError:
+            candidate = self.copies_of(number, self.listing())[-1]  # The mirror's, if it has one.
+            metadata = self.folder_of(candidate).metadata(candidate.step)
         holder = self.folder_of(candidate)
-        metadata = holder.metadata(candidate.step)
         metrics = dict(metadata.metrics) if metadata else {}
         for folder in filter(None, (self.mirror, self.folder)):
             with contextlib.nullcontext() if folder is holder else contextlib.suppress(OSError):

@@ -6,7 +6,6 @@ from ckptio._run.mirror import Mirror
 from ckptio._run.owned import OwnedFolder
 from ckptio._run.retention import last_good
 from ckptio._run.run import Run
-from ckptio._step.metadata import StepMetadata
 
 
 class RunWriter:
@@ -18,8 +17,8 @@ class RunWriter:
     """
 
     def __init__(self, run: Run) -> None:
-        self.owned = OwnedFolder(run.folder)
-        self.mirror = Mirror(run.folder, run.mirror, run.warn) if run.mirror else None
+        self.owned = OwnedFolder(run.folder, run.warn, spare=run.mirror)
+        self.mirror = Mirror(run, run.mirror) if run.mirror else None
         self._has_pruned = False
 
     def restart(self) -> None:
@@ -34,10 +33,10 @@ class RunWriter:
         if self.mirror is None or self.mirror.has_taken_over:
             self.owned.prune_stale()
 
-    def nan_warning(self, number: int, metadata: StepMetadata) -> str:
+    def nan_warning(self, number: int) -> str:
         good = last_good(self.owned.describe())
         way_out = "No good step is left." if good is None else f"The last good step, {good}, stays."
-        return f"Step {number} has NaN in its {' and '.join(metadata.nan_in)}. {way_out}"
+        return f"Step {number} has NaN in its weights. {way_out}"
 
     def finish(self) -> None:
         """Wait for the mirror, and delete the steps that were in use at the last save."""

@@ -1,17 +1,18 @@
 """`Handler`, the seam for a kind of object, and `State`, which has one for each entry."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from ckptio._base.trees import MISSING, KeyPath, at, with_node
+from ckptio._base.trees import MISSING, KeyPath, at, children, with_node
 from ckptio._state.plan import Plan, Saved, refused
 from ckptio._state.tensors import has_tensors, storage_of, storages_in
 from ckptio._state.values.classes import Names, UnknownNameError
 from ckptio._state.values.encoding import Encoder, Notes
 from ckptio._state.values.merging import rebuilt
+from ckptio._state.wrappers import unwrapped
 
 # What a step holds beside the user's entries has names that start with this.
 HIDDEN = "ckptio/"
@@ -39,11 +40,13 @@ class Handler:
         is_per_rank: Whether each rank saves its own.
         follows_rank_0: Whether a rank that has saved none can go on from rank 0's.
         is_random_state: Whether it has its turn last, after any draws by the other entries.
+        fills_in_place: Whether it keeps its tensors at a restore, so that aliases of them stay.
     """
 
     noun: ClassVar[str] = ""
     follows_rank_0: ClassVar[bool] = False
     is_random_state: ClassVar[bool] = False
+    fills_in_place: ClassVar[bool] = False
     is_per_rank = False
 
     def __init__(self, path: KeyPath, value: Any) -> None:
@@ -176,11 +179,10 @@ class State:
             if path[1:]:
                 contents = with_node(contents, path, nodes[path])
         if self.values.tensors:
-            owners = [each for each in self if each.path not in self.values.entry_paths]
-            owned = storages_in([nodes[each.path] for each in owners])
+            owners = self.owners(lambda each: nodes[each.path])
             for path, tensor in self.values.tensors.items():
-                if storage_of(tensor) in owned:
-                    notes[path] = notes.get(path, {}) | {"is_owned": True}
+                if owner := owners.get(storage_of(tensor)):
+                    notes[path] = notes.get(path, {}) | {"owner": owner}
         return contents | {NOTES: notes} if notes else contents
 
     def parameters(self) -> dict[str, torch.Tensor]:
@@ -199,6 +201,16 @@ class State:
             if each.path not in self.values.entry_paths and not is_hidden(each.name):
                 with contextlib.suppress(Exception):  # Some have no state before their first use.
                     found |= storages_in(each.peek())
+        return found
+
+    def owners(self, node_of: Callable[[Handler], Any]) -> dict[object, KeyPath]:
+        """Return the place of each storage that its handler fills in place, as a module's are."""
+        found: dict[object, KeyPath] = {}
+        for each in self:
+            node = node_of(each) if each.fills_in_place else {}
+            for key, tensor in [(None, node), *children(node).items()]:
+                if isinstance(tensor, torch.Tensor):
+                    found.setdefault(storage_of(tensor), (each.name, unwrapped(key)))
         return found
 
     def parts_kept_as_loaded(self, saved: Mapping[str, Any]) -> list[KeyPath]:

@@ -72,7 +72,8 @@ class Plan(NamedTuple):
         apply: Loads the parts that fit.
         mismatches: Describes each part that does not fit.
         casts: Names each tensor that fits, but was saved in another dtype.
-        adopted: The saved tensors that the entry keeps in host memory, where it had none before.
+        adopted: The saved tensors that the entry keeps, or that the user's code reads. They get
+            memory of their own, which a later change to the file can't reach.
         reread: The saved tensors that `apply` reads from the file again, into or in place of the
             live ones.
         warning: What the caller should be told at once.

@@ -73,6 +73,8 @@ class Restoration:
             self._saved.originals.clear()
             for file in self._saved.mapped:
                 file.detach()
+        for file in self._saved.mapped:
+            file.confirm()
 
     def _apply_plans(self) -> None:
         state = self._state

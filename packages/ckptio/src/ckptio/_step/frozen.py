@@ -28,12 +28,14 @@ class FrozenParameters:
 
     Attributes:
         index: That of the step in `folder` which was last committed or restored.
+        is_damaged: On rank 0, whether its shared file has to be written again.
     """
 
     def __init__(self, checkpointer: Checkpointer, folder: Store) -> None:
         self._checkpointer = checkpointer
         self._folder = folder
         self.index: FrozenIndex | None = None
+        self.is_damaged = False
         self._previous: _Checksums = {}
 
     def take_out(
@@ -80,8 +82,9 @@ class FrozenParameters:
             for place in by_rank[0]
             if all(place in each for each in by_rank)
         }
-        index = self.index
+        index = None if self.is_damaged else self.index
         is_there = index and layout_named(self._folder, index.file).commit_file().kind()
+        self.is_damaged = False
         return [(joined, index if is_there else None)] * len(by_rank)
 
 

@@ -48,7 +48,7 @@ class Layout(Protocol):
         """Return what retention goes by, or None for a step that must never be deleted."""
 
     def copy(self, target: Store) -> None:
-        """Copy the step to any store, where it appears whole or not at all."""
+        """Copy the step to any store, where it appears only if it is whole and sound."""
 
     def verify(self) -> Verification:
         """Check every record of the step."""
@@ -161,7 +161,9 @@ class FileLayout(StateLayout):
         return self.store.open()
 
     def copy(self, target: Store) -> None:
-        self.store.copy(target)
+        from ckptio._io.verify import verify_source
+
+        self.store.copy(target, verify_source)
 
     def verify(self) -> Verification:
         from ckptio._io.verify import verify_file

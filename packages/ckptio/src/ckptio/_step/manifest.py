@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptio._base.crc import crc32
 from ckptio._base.errors import damaged, unreadable
 from ckptio._storage import atomic
+from ckptio._storage.source import Source
 from ckptio._storage.store import Piece, Produce, Store, Write
 
 NAME = "ckptio.json"
@@ -58,14 +59,16 @@ class Manifest(NamedTuple):
         """Read every file, and raise `CorruptCheckpointError` if one is not as it was written."""
         if not self.is_complete:
             raise unreadable(str(folder), "is incomplete: its save was interrupted.")
-        for name, entry in self.files.items():
+        for name in self.files:
             try:
-                file = folder.child(name)
-                found = _measure(file)
+                with folder.child(name).open() as source:
+                    self.check(name, source)
             except FileNotFoundError:
                 raise damaged(str(folder), f"{name} is missing") from None
-            if found != entry:
-                raise damaged(str(file), "it fails its checksum")
+
+    def check(self, name: str, source: Source) -> None:
+        if _measure(source) != self.files[name]:
+            raise damaged(source.name, "it fails its checksum")
 
     def _encode(self) -> bytes:
         fields = {"version": _VERSION, **self._asdict()}
@@ -110,7 +113,8 @@ class Sealer:
                 file = folder.child(name)
                 atomic.sync_file(file.address)
                 atomic.sync_folder(file.parent().address)
-                self._known[name, version] = _measure(file)
+                with file.open() as source:
+                    self._known[name, version] = _measure(source)
             files[name] = self._known[name, version]
         manifest = Manifest(files, is_complete, self.nan_weights)
         if manifest != Manifest.read(folder):
@@ -129,12 +133,11 @@ def _entry(size: int, crc32: int) -> dict[str, int]:
     return {"size": size, "crc32": crc32}
 
 
-def _measure(file: Store) -> dict[str, int]:
-    with file.open() as source:
-        checksum = 0
-        for chunk in source.chunks():
-            checksum = crc32(chunk, checksum)
-        return _entry(source.size, checksum)
+def _measure(source: Source) -> dict[str, int]:
+    checksum = 0
+    for chunk in source.chunks():
+        checksum = crc32(chunk, checksum)
+    return _entry(source.size, checksum)
 
 
 def _inside(name: str) -> str:

@@ -44,12 +44,6 @@ class StepMetadata:
     frozen: str = ""
     retention: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    @property
-    def nan_in(self) -> list[str]:
-        """What has gone NaN, in words. A good step has nothing here."""
-        metrics = [f"metric {name!r}" for name, value in self.metrics.items() if math.isnan(value)]
-        return ["weights", *metrics] if self.nan_weights else metrics
-
     def with_metrics(self, more: Mapping[str, float] | None) -> "StepMetadata":
         return dataclasses.replace(self, metrics={**self.metrics, **more}) if more else self
 

@@ -7,6 +7,7 @@ replacement is the commit.
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -98,13 +99,21 @@ class ShardedLayout(StateLayout):
             yield source
 
     def copy(self, target: Store) -> None:
+        from ckptio._io.verify import verify_source
+
+        def check(name: str, shard: Source) -> None:
+            for item in items:
+                if item.file == name:
+                    verify_source(Slice(shard, item.start, item.length))
+
         with self.commit_file().open() as whole:
             data = whole.read(0, whole.size)
-        _, items = shard_index.parse(FileSource(io.BytesIO(data), whole.name))
+        archive, items = shard_index.parse(FileSource(io.BytesIO(data), whole.name))
+        verify_source(archive)
         copy = ShardedLayout(target)
         files = {item.file for item in items}
         for name in sorted(files):
-            self.store.child(name).copy(target.child(name))
+            self.store.child(name).copy(target.child(name), functools.partial(check, name))
         copy.commit_file().put(len(data), lambda write: write([data]))
         copy._remove_shards(keep=files)
 

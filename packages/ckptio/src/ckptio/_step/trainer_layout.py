@@ -8,6 +8,7 @@ is written last and deleted first.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -65,9 +66,12 @@ class TrainerLayout(Layout):
         found = Manifest.read(self.store)
         if found is None:
             raise FileNotFoundError(f"{self.store} is gone.")
+        if not found.is_complete:
+            raise unreadable(str(self.store), "is incomplete: its save was interrupted.")
         final = TrainerLayout(target)
         if not target.can_rename():
-            found.verify(self.store)
+            if final.is_committed():  # It has to go first, so find any damage before that.
+                found.verify(self.store)
             final.remove()
             self._copy_files(found, target)
             TrainerLayout(target.parent().child(STALE + final._name)).remove()
@@ -76,7 +80,6 @@ class TrainerLayout(Layout):
         try:
             staged = final._staging.child("copy")
             self._copy_files(found, staged)
-            found.verify(staged)
             final.remove()
             final.commit(staged)
         finally:
@@ -127,7 +130,7 @@ class TrainerLayout(Layout):
 
     def _copy_files(self, found: Manifest, target: Store) -> None:
         for name in found.files:
-            self.store.child(name).copy(target.child(name))
+            self.store.child(name).copy(target.child(name), functools.partial(found.check, name))
         found.write(target)
 
 

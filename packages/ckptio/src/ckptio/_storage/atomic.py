@@ -5,7 +5,6 @@ import errno
 import os
 import stat
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 
 from ckptio._base import linux
@@ -22,6 +21,7 @@ _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EBUSY, errno.EXDEV, errno.EPERM
 _IN_PLACE = (
     "or write in place, where a kill destroys it, by passing an open file in place of the path"
 )
+_ACL = "system.posix_acl_access"
 _open_descriptors: set[int] = set()
 
 
@@ -29,10 +29,14 @@ class _UnnamedFilesUnsupportedError(Exception):
     """The system can't make a file without a name, or can't name it afterwards."""
 
 
-def replace_file(path: str, size: int, produce: Produce, *, durable: bool) -> None:
+def replace_file(
+    path: str, size: int, produce: Produce, *, durable: bool, is_private: bool = False
+) -> None:
     """Put the `size` bytes that `produce` writes at `path`; 0 stands for an unknown size."""
 
     def write(fd: int, is_stream: bool) -> None:
+        if is_private and sys.platform != "win32":
+            os.fchmod(fd, 0o600)
         if not is_stream:
             linux.reserve(fd, size)
         if durable and not is_stream and _starts_direct_io(fd, size):
@@ -67,6 +71,7 @@ def replace_with(path: str, write: Callable[[int, bool], None], *, durable: bool
         def fill(fd: int) -> None:
             if old is not None:
                 _inherit_access(fd, old)
+                _inherit_acl(fd, target)
             write(fd, False)
             if durable:
                 _sync(fd)
@@ -127,11 +132,10 @@ def _inspect(path: str) -> os.stat_result | None:
 def _upload(target: str, write: Callable[[int, bool], None], *, is_replacing: bool) -> None:
     """Write the final name. Mountpoint has no rename, but shows a file only once it is closed."""
     if is_replacing:
-        warnings.warn(
-            "Replacing a file on Mountpoint for S3, which completes an upload even if the writer "
-            "is killed. That would destroy the old checkpoint. Save to the s3:// URL, or give each "
-            "checkpoint a new name.",
-            stacklevel=1,
+        raise FileExistsError(
+            f"{target} was not replaced. Mountpoint for S3 completes an upload even if the writer "
+            "is killed, which would destroy the old checkpoint. Save to the s3:// URL, or give "
+            "each checkpoint a new name."
         )
     with contextlib.ExitStack() as stack:
         try:
@@ -278,6 +282,19 @@ def _inherit_access(fd: int, old: os.stat_result) -> None:
     if new.st_mode != old.st_mode:
         with contextlib.suppress(OSError):  # Mounts of SMB, FAT and buckets have fixed modes.
             os.fchmod(fd, stat.S_IMODE(old.st_mode))
+
+
+def _inherit_acl(fd: int, old: str) -> None:
+    """With an ACL the group's mode bits are only a mask, so the mode alone could widen access."""
+    if sys.platform != "linux":
+        return
+    try:
+        acl = os.getxattr(old, _ACL)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.removexattr(fd, _ACL)  # The folder's default, which the old file did not have.
+    else:
+        os.setxattr(fd, _ACL, acl)
 
 
 def _sync(fd: int) -> None:

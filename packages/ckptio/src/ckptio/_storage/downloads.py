@@ -59,6 +59,7 @@ class _CacheEntry:
         if any(re.match(r"(x-\w+-)?sig(nature)?=", field, re.IGNORECASE) for field in fields):
             fields = [field for field in fields if not _SIGNATURE_FIELD.match(field)]
         key = hashlib.sha256(json.dumps([address, fields]).encode()).hexdigest()
+        self._is_private = bool(url.options) or str(url) != url.address  # It took credentials.
         self.path = os.path.join(os.path.expanduser(folder), key)
 
     def open(self, name: str, stack: contextlib.ExitStack) -> tuple[Source, dict[str, str]] | None:
@@ -79,7 +80,7 @@ class _CacheEntry:
                 write([chunk])
             write([_footer(reply)])
 
-        atomic.replace_file(self.path, 0, produce, durable=False)
+        atomic.replace_file(self.path, 0, produce, durable=False, is_private=self._is_private)
 
     def drop(self) -> None:
         with contextlib.suppress(OSError):

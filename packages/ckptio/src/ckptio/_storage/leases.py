@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptio._base.threads import start_thread
@@ -20,14 +21,20 @@ from ckptio._storage.store import Store
 
 RENEWAL_SECONDS = 15.0
 EXPIRY_SECONDS = 60.0
+_SPACE = "..pids-"
+_HAS_LOCK = "..locked"
 _NAME = re.compile(r"([a-z]+)-([0-9]+)-[0-9a-f]{16}-([0-9]{1,9})-([\w.-]*)", re.ASCII)
 
 
 class Lease:
-    """A lease of this process in `folder`. It is renewed until it is released or collected."""
+    """A lease of this process in `folder`. It is renewed until it is released or collected.
 
-    def __init__(self, folder: Store, kind: str, number: int) -> None:
-        self.name = f"{kind}-{number}-{os.urandom(8).hex()}-{os.getpid()}-{_this_host()}"
+    One that `has_lock` stands for a lock on the folder, which other machines can't see.
+    """
+
+    def __init__(self, folder: Store, kind: str, number: int, *, has_lock: bool = False) -> None:
+        host = _this_host() + _HAS_LOCK * has_lock
+        self.name = f"{kind}-{number}-{os.urandom(8).hex()}-{os.getpid()}-{host}"
         self._folder = folder
         self._pid = os.getpid()
         file = folder.child(self.name)
@@ -38,14 +45,15 @@ class Lease:
         # A renewal must not land after the removal.
         writing = threading.RLock()
         self._writing = writing
+        self._remove = weakref.finalize(self, _remove, file, self._pid, writing)
+        if not has_lock:  # A request to a remote store must not come from the collector.
+            self._remove.detach()
         start_thread(lambda: _renew(file, held, writing), daemon=True)
 
     def release(self) -> None:
         self._stop_renewing()
-        if os.getpid() == self._pid:
-            with self._writing, contextlib.suppress(OSError):  # Then it expires.
-                self._folder.child(self.name).remove()
-                self._folder.remove_if_empty()
+        self._remove.detach()
+        _remove(self._folder.child(self.name), self._pid, self._writing)
 
 
 class Listed(NamedTuple):
@@ -59,22 +67,36 @@ class Listed(NamedTuple):
 
     @property
     def holder(self) -> str:
-        return f"process {self.pid} on {self.host}"
+        return f"process {self.pid} on {self.host.partition(_SPACE)[0]}"
+
+    @property
+    def has_lock(self) -> bool:
+        return self.host.endswith(_HAS_LOCK)
+
+    @property
+    def is_of_this_host(self) -> bool:
+        return self.host.removesuffix(_HAS_LOCK) == _this_host()
 
     @property
     def is_of_this_process(self) -> bool:
-        return (self.pid, self.host) == (os.getpid(), _this_host())
+        return self.pid == os.getpid() and self.is_of_this_host
 
-    def renewed_at(self) -> float | None:
-        """Return when it was last written, or None if it has expired or its process has ended."""
+    def renewed_at(self, *, may_write: bool = True) -> float | None:
+        """Return when it was last written, or None if it has expired or its process has ended.
+
+        This machine's clock may be ahead. So if it `may_write`, the store's has to agree.
+        """
         try:
-            if self.host == _this_host() and os.name == "posix":
+            if self.is_of_this_host and os.name == "posix":
                 with contextlib.suppress(PermissionError):
                     os.kill(self.pid, 0)  # This sends no signal.
             modified = self.file.stat().modified or 0
         except (ProcessLookupError, FileNotFoundError):
             return None
-        return modified if time.time() - modified < EXPIRY_SECONDS else None
+        now = time.time()
+        if may_write and now - modified >= EXPIRY_SECONDS:
+            now = _time_of(self.file.parent())
+        return modified if now - modified < EXPIRY_SECONDS else None
 
     def clear(self) -> None:
         """Remove it, if that is allowed. One that has expired or was overtaken does no harm."""
@@ -100,7 +122,32 @@ def listed(folder: Store, names: Iterable[str], kind: str) -> list[Listed]:
 
 
 def _this_host() -> str:
-    return re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+    """Name the place in which a process id counts. Containers may share a host's name."""
+    name = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+        return f"{name}{_SPACE}{boot}{os.stat('/proc/self/ns/pid').st_ino:x}"
+    except OSError:
+        return name
+
+
+def _time_of(folder: Store) -> float:
+    """Read the store's clock off a new file. If that can't be written, take this machine's."""
+    file = folder.child(f"clock-{os.urandom(8).hex()}")
+    with contextlib.suppress(OSError):
+        _touch(file)
+        try:
+            return file.stat().modified or time.time()
+        finally:
+            file.remove()
+    return time.time()
+
+
+def _remove(file: Store, pid: int, writing: contextlib.AbstractContextManager[bool]) -> None:
+    if os.getpid() == pid:
+        with writing, contextlib.suppress(OSError):  # Then it expires.
+            file.remove()
+            file.parent().remove_if_empty()
 
 
 def _touch(file: Store) -> None:

@@ -14,9 +14,9 @@ from ckptio._storage.azure import AzureStore
 from ckptio._storage.downloads import HttpStore
 from ckptio._storage.gcs import GcsStore
 from ckptio._storage.local import LocalStore
-from ckptio._storage.network import is_http
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.s3 import S3Store
+from ckptio._storage.secrets import is_http
 from ckptio._storage.store import File, PathLike, Store
 from ckptio._storage.streams import Stream
 

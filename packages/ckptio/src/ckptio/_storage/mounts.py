@@ -2,9 +2,12 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 from ckptio._base import linux
+
+_O_PATH = 0o10000000  # A Python that was built against an old C library lacks the name.
 
 
 def is_mountpoint_for_s3(path: str) -> bool:
@@ -28,9 +31,11 @@ def is_bound_file(path: str) -> bool:
 
 
 def _mount_id(path: str) -> int | None:
+    if sys.platform != "linux":
+        return None
     try:
-        fd = os.open(path, os.O_PATH)
-    except (OSError, AttributeError):  # Only Linux has that flag.
+        fd = os.open(path, _O_PATH)
+    except OSError:
         return None
     try:
         with open(f"/proc/self/fdinfo/{fd}", "rb", buffering=0) as info:

@@ -1,22 +1,18 @@
 """What all remote transfers share: bounded retries, and messages that show no secret."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ckptio._base.errors import printable
+from ckptio._storage.secrets import masked, public_url
 
 _T = TypeVar("_T")
 
 ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.2
-_SECRET_OPTION = re.compile(r"secret|token|passw|key|auth|credential|connection_str|cookie", re.I)
-_QUERY_OR_LOGIN = re.compile(r"\?[^\s'\"]+|(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"\?[\w-]+=.*")
-_LOGIN = re.compile(r"(?<=://)[^/]*@")
 _PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, FileExistsError)
 STATUS_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
@@ -29,12 +25,7 @@ class Url:
     options: Mapping[str, Any]
 
     def __repr__(self) -> str:
-        shown = _LOGIN.sub("", self.address)
-        return shown.partition("?")[0] if is_http(shown) else _QUERY.sub("", shown)
-
-
-def is_http(url: str) -> bool:
-    return re.search(r"(^|::)https?://", url, re.IGNORECASE) is not None
+        return public_url(self.address)
 
 
 class ReplacedError(OSError):
@@ -67,9 +58,7 @@ def translating_errors(url: Url, fallback: type[OSError] = ConnectionError) -> I
     except Exception as error:
         kind = _kind_of(error) or fallback
         label = "" if kind is StalledError else f"{type(error).__name__}: "
-        reason = _QUERY_OR_LOGIN.sub("", f"{label}{error}")
-        for secret in _secrets(url.options):
-            reason = reason.replace(secret, "***")
+        reason = masked(f"{label}{error}", url.address, url.options)
         # Not chained, as the cause may hold the whole URL.
         raise kind(printable(f"{url}: {reason}")) from None
 
@@ -83,11 +72,3 @@ def _kind_of(error: Exception) -> type[Exception] | None:
         return STATUS_ERRORS.get(status or 403)
     is_misuse = isinstance(error, (TypeError, ValueError)) and not isinstance(error, OSError)
     return ValueError if is_misuse else None
-
-
-def _secrets(options: Mapping[str, object]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(str(name)):
-            yield value

@@ -3,8 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import io
+import os
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from fsspec.implementations.cached import CachingFileSystem
@@ -21,12 +24,14 @@ from ckptio._storage.progress import Progress
 from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import Source
-from ckptio._storage.store import NO_CACHE, Download, Piece, Produce, Stat
+from ckptio._storage.store import NO_CACHE, Download, Piece, Produce, Stat, Store
 
 _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
 # With the client's buffers, the memory used is up to twice this.
 _IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
+COPIED_PART_BYTES = 64 << 20
+_UPLOAD_TAG = "ckptio-upload"
 _NO_TIMEOUT = 86_400
 _ATTEMPTS_IN_A_STALL = 3  # Often only one connection hangs, so a new one is tried.
 
@@ -50,6 +55,17 @@ class S3Store(FsspecStore):
         with contextlib.suppress(FileNotFoundError):
             self._object().delete()
         self._drop_cached_copy()
+
+    def rename(self, new: Store) -> None:
+        """s3fs would copy a large object part by part, with no sign of progress."""
+        size = self.stat().size if self.kind() == "file" else 0
+        if size <= COPIED_PART_BYTES:
+            super().rename(new)
+            return
+        target = replace(self, address=new.address)
+        target._object().copy_from(self._object(), size)
+        target._drop_cached_copy()
+        self.remove()
 
     def list_names(self) -> list[str]:
         entries = self._object().list_below("", Delimiter="/")
@@ -144,17 +160,49 @@ class _S3Object:
         self._call("put_object", bytes(body), Key=self._key)
         progress.advance(size)
 
-    def _upload_in_parts(self, size: int, produce: Produce, progress: Progress) -> None:
-        # The request outlives a stall, so that an upload which starts late is still aborted.
-        start = self._request("create_multipart_upload", Key=self._key)
-        started = asyncio.run_coroutine_threadsafe(start, self._filesystem.loop)
-        algorithm = self._filesystem.s3_additional_kwargs.get("ChecksumAlgorithm", "")
-        listed = "ETag", f"Checksum{algorithm.upper()}"
+    def copy_from(self, source: "_S3Object", size: int) -> None:
+        """Have the server copy the parts of another object, side by side."""
+        origin = {"Bucket": source._bucket, "Key": source._key}
+        step = max(COPIED_PART_BYTES, part_size(size))
 
-        def send(number: int, body: bytes) -> dict[str, Any]:
+        def send(upload: dict[str, str], number: int, start: int) -> dict[str, Any]:
+            span = f"bytes={start}-{min(start + step, size) - 1}"
+            options: dict[str, Any] = {"CopySource": origin, "CopySourceRange": span, **upload}
+            reply = self._call("upload_part_copy", PartNumber=number, **options)
+            return self._listed(number, reply["CopyPartResult"])
+
+        def send_all(upload: dict[str, str], pool: ThreadPool) -> list[Any]:
+            starts = enumerate(range(0, size, step), 1)
+            tasks = [pool.submit(send, upload, number, start) for number, start in starts]
+            return [task.result() for task in tasks]
+
+        self._in_parts(send_all)
+
+    def _upload_in_parts(self, size: int, produce: Produce, progress: Progress) -> None:
+        def send(upload: dict[str, Any], number: int, body: bytes) -> dict[str, Any]:
             reply = self._call("upload_part", body, PartNumber=number, **upload)
             progress.advance(len(body))
-            return {"PartNumber": number} | {name: reply[name] for name in listed if name in reply}
+            return self._listed(number, reply)
+
+        def send_all(upload: dict[str, str], pool: ThreadPool) -> list[Any]:
+            parts = _Parts(part_size(size), functools.partial(send, upload), pool)
+            produce(parts.write)
+            return parts.finish()
+
+        self._in_parts(send_all)
+
+    def _listed(self, number: int, reply: dict[str, Any]) -> dict[str, Any]:
+        """Return what the request that completes an upload must say of a part."""
+        algorithm = self._filesystem.s3_additional_kwargs.get("ChecksumAlgorithm", "")
+        names = "ETag", f"Checksum{algorithm.upper()}"
+        return {"PartNumber": number} | {name: reply[name] for name in names if name in reply}
+
+    def _in_parts(self, send_all: Callable[[dict[str, str], ThreadPool], list[Any]]) -> None:
+        tag = os.urandom(8).hex()
+        metadata = self._filesystem.s3_additional_kwargs.get("Metadata", {}) | {_UPLOAD_TAG: tag}
+        # The request outlives a stall, so that an upload which starts late is still aborted.
+        start = self._request("create_multipart_upload", Key=self._key, Metadata=metadata)
+        started = asyncio.run_coroutine_threadsafe(start, self._filesystem.loop)
 
         async def abort() -> None:
             with contextlib.suppress(Exception):
@@ -165,14 +213,25 @@ class _S3Object:
             reply = self._once(lambda: asyncio.shield(asyncio.wrap_future(started)))
             upload = {"Key": self._key, "UploadId": reply["UploadId"]}
             with ThreadPool(CONNECTIONS) as pool:
-                parts = _Parts(part_size(size), send, pool)
-                produce(parts.write)
-                listing = {"MultipartUpload": {"Parts": parts.finish()}}
-            self._once(lambda: self._request("complete_multipart_upload", **listing, **upload))
+                parts = send_all(upload, pool)
+            self._complete(upload | {"MultipartUpload": {"Parts": parts}}, tag)
         except BaseException:
             with contextlib.suppress(StalledError):  # It goes on while this process lives.
                 watchdog = stalls.Watchdog(self._filesystem.loop, self._patience / 12)
                 watchdog.run(lambda: asyncio.shield(abort()))
+            raise
+
+    def _complete(self, upload: dict[str, Any], tag: str) -> None:
+        """If the reply is lost, the client's retry fails, though the object is there."""
+        try:
+            self._once(lambda: self._request("complete_multipart_upload", **upload))
+        except StalledError:
+            raise
+        except OSError:
+            with contextlib.suppress(OSError):
+                stored = self._call("head_object", Key=self._key)["Metadata"]
+                if {name.lower(): value for name, value in stored.items()}.get(_UPLOAD_TAG) == tag:
+                    return
             raise
 
     def _call(self, method: str, body: bytes | None = None, **arguments: Any) -> Any:

@@ -119,8 +119,11 @@ class Store(File, Protocol):
     def remove_if_empty(self) -> None:
         """Remove this folder if it is empty. An object store has no empty folders."""
 
-    def copy(self, target: "Store") -> None:
-        """Copy this file to any store, whole or not at all."""
+    def copy(self, target: "Store", check: Callable[[Source], object] | None = None) -> None:
+        """Copy this file to any store, whole or not at all.
+
+        `check` reads the version that was copied. If it raises, the target stays as it was.
+        """
         with self.open() as first:
             size = first.size
 
@@ -131,6 +134,8 @@ class Store(File, Protocol):
                     raise ReplacedError(str(self))
                 for chunk in source.chunks():
                     write([chunk])
+                if check:
+                    check(source)
 
         target.put(size, produce)
 

@@ -65,7 +65,8 @@ def test_it_needs_little_memory_beyond_the_state(case, device, path):
             damage_record(Path(manager.path(2)))
         manager.wait()
     with ckptio.CheckpointManager(path) as manager:
-        assert peak_anonymous_memory(lambda: manager.restore(state)) < 64e6
+        own = sum(each.nbytes for each in state["average"].values)  # It is handed a checked copy.
+        assert peak_anonymous_memory(lambda: manager.restore(state)) < 64e6 + own
 
 
 @pytest.mark.slow

@@ -420,3 +420,15 @@ def test_a_value_that_is_too_deep_to_restore_is_refused(run):
         run.save({"chain": chain(151)})
     run.save({"chain": chain(149)})
     assert run.restore({"chain": None})["chain"] == chain(149)
+
+
+def test_a_tensor_that_was_another_objects_gets_the_saved_values_and_harms_none(run):
+    def build(seed, layer):
+        (agent := Agent(seed, "cpu")).learn()
+        moment = agent.optimizers["all"].state[agent.temperature]["exp_avg"]
+        return {"agent": agent, "held": [agent.networks[layer].weight.detach(), moment]}
+
+    run.save(saved := build(0, 1))
+    state = run.restore(build(1, 0))
+    assert [each.tolist() for each in state["held"]] == [each.tolist() for each in saved["held"]]
+    assert state["agent"].learn() == saved["agent"].learn()

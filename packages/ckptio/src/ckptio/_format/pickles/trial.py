@@ -10,6 +10,7 @@ import torch
 from ckptio._base import torch_compat
 from ckptio._base.errors import printable
 from ckptio._base.memory import Capture
+from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.opcodes import PROTOCOL
 from ckptio._format.pickles.pickling import PICKLING_ERRORS, capture, find_culprit
 from ckptio._format.pickles.scan import LARGE_BYTES
@@ -70,7 +71,7 @@ def refusal_of(obj: object) -> str | None:
         pickler.dump(obj)
     except PICKLING_ERRORS:
         return None  # The save itself will report this.
-    unpickler = torch_compat.restricted_unpickler(file.getvalue())
+    unpickler = restricted_unpickler(file.getvalue())
     unpickler.persistent_load = lambda saved_id: pickler.left_out[saved_id[1]]
     try:
         with torch_compat.rebuilding_tensors(None, weights_only=False):

@@ -11,6 +11,7 @@ from ckptio._base import torch_compat
 from ckptio._base.errors import CorruptCheckpointError, damaged, printable, unreadable
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles import inert
+from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.keys import prune
 from ckptio._format.pickles.scan import Claim, Scan, scan
 from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
@@ -53,7 +54,7 @@ def unpickle(
         pickled, refs = pruned_pickle(reader.name, pickled, keys)
         reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not map_record)
     if weights_only:
-        unpickler = torch_compat.restricted_unpickler(pickled)
+        unpickler = restricted_unpickler(pickled)
     else:
         unpickler = _TrustingUnpickler(io.BytesIO(pickled), encoding="utf-8")
     unpickler.persistent_load = storages.persistent_load

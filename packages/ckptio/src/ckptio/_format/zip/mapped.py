@@ -6,6 +6,7 @@ that an object has kept gets anonymous pages at the same address, so nothing sta
 """
 
 import mmap
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -29,13 +30,15 @@ class _Mapped(NamedTuple):
 
 
 class MappedRecords:
-    """The mapped records of one archive. Call `check`, then load from them, then call `detach`."""
+    """The mapped records of one archive. Call `check`, load from them, `detach` and `confirm`."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._small_bytes = 0
         fd = reader.source.fd
         self._fd = fd if fd is not None and linux.is_on_local_disk(fd) else None
+        self._version = self._changed_at()
+        self._mapped: list[Record] = []
         self._by_address: dict[int, _Mapped] = {}
         self._read_again: set[int] = set()
 
@@ -60,6 +63,7 @@ class MappedRecords:
             return None
         address = mapping.address + lead
         self._by_address[address] = _Mapped(record, lead, weakref.ref(mapping))
+        self._mapped.append(record)
         view = buffers.view_at(address, record.size, mapping)
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
@@ -105,6 +109,15 @@ class MappedRecords:
                 linux.prefault(view)
                 buffers.copy(view, _view_of(mapping))
                 mapping.take_pages(fresh)
+
+    def confirm(self) -> None:
+        """Check the mapped records again, if the file may have changed since it was opened."""
+        if self._changed_at() != self._version:
+            self._reader.read_many([(record, None) for record in self._mapped], cache=True)
+
+    def _changed_at(self) -> tuple[int, int] | None:
+        status = None if self._fd is None else os.fstat(self._fd)
+        return status and (status.st_ctime_ns, status.st_size)
 
     def _addresses_of(self, tensors: Iterable[torch.Tensor]) -> set[int]:
         plain = (each for each in tensors if _is_dense(each))

@@ -13,6 +13,7 @@ from ckptio._io import jobs, snapshot
 from ckptio._io.load import load
 from ckptio._io.save import ArchiveWriter, write_later, write_now
 from ckptio._storage.locate import locate, locate_file
+from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
 
 _NOT_PICKLED = "_queue", "_trainer", "_must_land"
@@ -50,10 +51,12 @@ class CheckpointIO(compat.CheckpointIOBase):
             compat.around_saves(_saving)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        return state | {"_storage_options": Private(self._storage_options)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _queue=jobs.JobQueue())
+        options = dict(state["_storage_options"])
+        vars(self).update(state, _storage_options=options, _queue=jobs.JobQueue())
         if self._background:
             compat.around_saves(_saving)
 

@@ -118,8 +118,8 @@ class OutputFolder:
         self.writer.prune()
         newest = self._run.folder.metadata(self._owned.steps[retention.newest])
         has_nan = bool(newest and newest.nan_weights)
-        if newest and has_nan and not self._has_nan:
-            self._run.warn(self.writer.nan_warning(retention.newest, newest))
+        if has_nan and not self._has_nan:
+            self._run.warn(self.writer.nan_warning(retention.newest))
         self._has_nan = has_nan
 
     def keep_only(self, step: int) -> None:

@@ -21,7 +21,7 @@ from ckptio._io.save import ArchiveWriter, queue_snapshot
 from ckptio._run.retention import TotalLimit
 from ckptio._state.handlers import resolve
 from ckptio._state.tensors import tensors_in
-from ckptio._state.weights import Weights
+from ckptio._state.weights import Masks, Weights
 from ckptio._step.manifest import Sealer, versions_in
 from ckptio._step.trainer_layout import TRAINER_STATE
 
@@ -40,6 +40,8 @@ class Saver:
         self._trainer = trainer
         self._folder = folder
         self._ranks = ranks
+        self._masks = Masks()
+        self._masks.learn(trainer.model.parameters())
         self._background = background
         self._is_writer = trainer.args.should_save
         self._queue = JobQueue()
@@ -196,7 +198,7 @@ class Saver:
             live = [
                 capture([each for each in self._trainer.model.parameters() if each.requires_grad])
             ]
-            self._sealer.nan_weights = Weights(state, (), live).have_nan(live)
+            self._sealer.nan_weights = Weights(state, (), live).have_nan(live, self._masks)
         return Weights(state, (), list(captures.values()))
 
     def _commit(
@@ -211,7 +213,7 @@ class Saver:
         """Write the captured files, commit the folder, and prune unless `finish` will."""
         staged = self._folder.staged(retention.newest)
         try:
-            self._sealer.nan_weights |= weights.have_nan(captures)
+            self._sealer.nan_weights |= weights.have_nan(captures, self._masks)
             for name, captured in zip(names, captures, strict=True):
                 if name.endswith(".safetensors"):
                     produce = functools.partial(safetensors.write_to, captured)

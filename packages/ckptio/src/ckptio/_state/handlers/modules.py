@@ -13,11 +13,13 @@ from ckptio._format.zip.mapped import can_fill
 from ckptio._state.entries import Context
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, describe, refused
-from ckptio._state.tensors import has_tensors
+from ckptio._state.tensors import has_tensors, tensors_in
 from ckptio._state.wrappers import unwrapped, with_keys_of
 
 
 class ModuleHandler(StatefulHandler):
+    fills_in_place = True
+
     @staticmethod
     def matches(value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -54,7 +56,14 @@ class ModuleHandler(StatefulHandler):
             sources = context.saved.read_into(list(pairs.values()))
             module.load_state_dict(updated(saved, dict(zip(pairs, sources, strict=True))))
 
-        return Plan(apply, list(mismatches.values()), casts, reread=[saved[key] for key in pairs])
+        theirs = [value for key, value in saved.items() if torch_compat.is_extra_state(key)]
+        return Plan(
+            apply,
+            list(mismatches.values()),
+            casts,
+            adopted=list(tensors_in(theirs)),
+            reread=[saved[key] for key in pairs],
+        )
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         return [

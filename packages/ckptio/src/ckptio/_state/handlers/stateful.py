@@ -12,6 +12,7 @@ from ckptio._base.trees import CONTAINERS
 from ckptio._loader.prepared import prepared
 from ckptio._state.entries import Context, Handler
 from ckptio._state.plan import Plan, refused
+from ckptio._state.tensors import tensors_in
 
 # How far to look for the optimizers inside an entry, such as a wrapper or a trainer object.
 _SEARCH_DEPTH = 3
@@ -35,7 +36,8 @@ class StatefulHandler(Handler):
             self.check(saved if isinstance(saved, Mapping) else {})
         except ValueError as error:
             return refused(str(error).rstrip("."))
-        return Plan(functools.partial(self.value.load_state_dict, saved))
+        load = functools.partial(self.value.load_state_dict, saved)
+        return Plan(load, adopted=list(tensors_in(saved)))
 
     def check(self, saved: Mapping[str, Any]) -> None:
         """Raise `ValueError` if `saved` is known not to fit."""

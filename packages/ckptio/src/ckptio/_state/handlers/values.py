@@ -9,7 +9,7 @@ import torch
 
 from ckptio._base.trees import KeyPath, label, rebuild
 from ckptio._format.zip.mapped import can_fill
-from ckptio._state.entries import Context, Handler
+from ckptio._state.entries import Context, Handler, State
 from ckptio._state.plan import Plan, Saved, describe, refused
 from ckptio._state.tensors import has_tensors
 from ckptio._state.values.encoding import Encoder, Notes
@@ -21,6 +21,8 @@ _logger = logging.getLogger("ckptio")
 
 
 class TensorHandler(Handler):
+    fills_in_place = True
+
     @staticmethod
     def matches(value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -78,7 +80,7 @@ class ValueHandler(Handler):
     def plan_all(cls, entries: Sequence[Handler], context: Context) -> dict[Handler, Plan]:
         """Plan them at once, because they may share objects."""
         state = context.state
-        filler = Filler(context.saved, state.values.wholes, state.storages)
+        filler = Filler(context.saved, state.values.wholes, functools.partial(_owners_in, state))
         parts = {each.path: each.value for each in state if not isinstance(each, ValueHandler)}
         merge = Merge(context.saved, context.names, filler, parts)
         _reserve_twins(merge, entries, context)
@@ -96,6 +98,10 @@ class ValueHandler(Handler):
             plans[entry] = Plan(apply, mismatches)
         plans[entries[0]] = plans[entries[0]]._replace(reread=filler.reread())
         return plans
+
+
+def _owners_in(state: State) -> dict[object, KeyPath | None]:
+    return dict.fromkeys(state.storages()) | state.owners(lambda each: each.peek())
 
 
 def _reserve_twins(merge: Merge, entries: Sequence[Handler], context: Context) -> None:

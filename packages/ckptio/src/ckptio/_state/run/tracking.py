@@ -146,13 +146,13 @@ def _settings_of(optimizer: Optimizer, *, is_fresh: bool) -> dict[str, Any]:
     groups = as_numbers(options_of(optimizer))
     defaults = as_numbers(data_in(dict(optimizer.defaults)))
     if not is_fresh:
-        groups = [
-            {key: value for key, value in group.items() if defaults.get(key, value) == value}
-            for group in groups
-        ]
+        # A default that is a tensor changes with the groups' value, which is that same tensor.
+        shared = {key for key, value in optimizer.defaults.items() if torch.is_tensor(value)}
         for group in groups:
-            if "initial_lr" in group:
-                group.pop("lr", None)
+            changed = {key for key, value in group.items() if defaults.get(key, value) != value}
+            for key in shared | changed | ({"lr"} if "initial_lr" in group else set()):
+                group.pop(key, None)
+        defaults = {key: value for key, value in defaults.items() if key not in shared}
     return {"groups": groups, "defaults": defaults}
 
 

@@ -56,6 +56,10 @@ def name_of(code: Any) -> str:
 
 
 def is_code(cls: type) -> bool:
+    # A manager may be an attribute of a listed object. It has credentials, and no state of the run.
+    is_ours = any(str(each.__module__).partition(".")[0] == "ckptio" for each in cls.__mro__)
+    if is_ours and not hasattr(cls, "state_dict"):
+        return True
     return issubclass(cls, _CODE) or cls is object or cls.__module__ == "typing"
 
 

@@ -1,7 +1,7 @@
 """`Filler`: decide which live tensors and arrays take the saved values in their own memory."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ class Filler:
     Args:
         saved: What has been read.
         covered: The roots in memory of which the live state has the whole.
-        owned: Returns the storages of the live state's parts.
+        owned: Returns the storages of the live state's parts, each with its place if it will stay.
     """
 
     def __init__(
-        self, saved: Saved, covered: Container[int], owned: Callable[[], Container[object]]
+        self, saved: Saved, covered: Container[int], owned: Callable[[], Mapping[object, object]]
     ) -> None:
         self._saved = saved
         self._covered = covered
@@ -44,7 +44,8 @@ class Filler:
             return live
         fits = _fits(live, saved)
         if fits and is_tensor and storage_of(live) in self._owned():
-            return live if note.get("is_owned") else self._placed_like(live, saved)
+            is_alias = self._owned()[storage_of(live)] == note.get("owner", ())
+            return live if is_alias else self._placed_like(live, saved)
         view = None if whole is None else view_of(whole, saved, *note["view"][1:])
         if view is not None and fits and place_of(live) == place_of(view):
             return live

@@ -216,7 +216,7 @@ def rebuilt(saved: Saved, path: KeyPath, names: Names) -> Any:
     """Return the state dict at `path` as it was captured, or raise `UnknownNameError`."""
     if "has_notes" not in saved.notes.get(path, _NO_NOTE):
         return at(saved.entries, path)
-    merge = Merge(saved, names, Filler(saved, (), set), {}, root=path)
+    merge = Merge(saved, names, Filler(saved, (), dict), {}, root=path)
     result = merge.result(path)
     for place, reason in merge.mismatches.items():
         raise UnknownNameError(f"{label(place)} can't be restored: {reason}")
