@@ -93,7 +93,7 @@ def test_training_goes_on_while_a_save_is_written_and_deletions_stay_behind(make
 
     options = {"save_steps": 2, "save_total_limit": 1, "max_steps": 6}
     (trainer := make(callbacks=[on(step_end=step_end)], **options)).train()
-    assert seen == ["2", "_staging"]
+    assert seen == ["2", "_ckptio", "_staging"]
     assert names(folder) == ["6"]
 
 

@@ -207,7 +207,7 @@ def test_nothing_is_deleted_until_the_newer_one_has_landed(folder, disk):
     disk.hold()
     disk.failures = 1
     manager.save(2, {})
-    assert os.listdir(folder) == ["step-000001.pt"]
+    assert sorted(os.listdir(folder)) == [".ckptio", "step-000001.pt"]
     disk.is_free.set()
     with pytest.raises(OSError, match="No space"):
         manager.close()

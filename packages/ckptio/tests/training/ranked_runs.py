@@ -259,7 +259,7 @@ def sharded_in_the_background():
                 manager.save(step, state)
                 with pytest.raises(OSError, match="No space"):
                     manager.wait()
-                assert [len(list(each.iterdir())) for each in run.iterdir()] == [SIZE + 1]
+                assert [len(list(each.iterdir())) for each in run.glob("step-*")] == [SIZE + 1]
                 dist.barrier()
             DISK.only = ""
             assert manager.restore(resumed := sharded_state(5)) == 1

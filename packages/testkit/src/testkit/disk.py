@@ -29,7 +29,7 @@ class Disk:
 
         def put(store: LocalStore, size: int, produce: Any, *args: Any, **kwargs: Any) -> None:
             def produce_later(write: Any) -> None:
-                if self.only in store.address:
+                if size and self.only in store.address:  # A lease is empty, and needs no room.
                     self.before_write()
                 produce(write)
 

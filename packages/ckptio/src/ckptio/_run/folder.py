@@ -30,7 +30,7 @@ class RunFolder:
         self.store = store
         self.naming = naming
         self.retention = retention
-        self.control = store.child(".ckptio")
+        self.control = store.child(naming.control)
         self.late_metrics = LateMetrics(self.control)
         self.damaged: set[Step] = set()
         self._metadata: dict[str, tuple[str, StepMetadata | None]] = {}  # With the file's version.

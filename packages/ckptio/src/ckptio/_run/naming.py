@@ -33,6 +33,7 @@ class Naming(Protocol):
 
     Attributes:
         prefix: How the name of every step starts.
+        control: The subfolder for leases and late metrics.
         step: Matches the name of a step. Its first group is the number.
         stale: The same for a step that was set aside, since the run has gone back from it.
         stale_hides_mirror: Whether such a step means that the mirror's copy no longer counts.
@@ -41,6 +42,7 @@ class Naming(Protocol):
     """
 
     prefix: str
+    control: str
     step: re.Pattern[str]
     stale: re.Pattern[str]
     stale_hides_mirror: bool
@@ -70,6 +72,7 @@ class ManagerNaming(Naming):
     """`step-000100.pt`, or a folder of shards without the suffix."""
 
     prefix = "step-"
+    control = ".ckptio"
     step = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})(\.pt|)")
     stale = re.compile(rf"{step.pattern}\.stale(-[0-9]+)?")
     stale_hides_mirror = False  # The steps record where the run has gone back to.
@@ -115,6 +118,7 @@ class TrainerNaming(Naming):
     """`checkpoint-100`, as transformers' Trainer has it."""
 
     prefix = "checkpoint-"
+    control = "_ckptio"  # A push to the Hub skips it by the underscore. A lease names its host.
     step = re.compile(r"checkpoint-([0-9]+)")
     stale = re.compile(STALE + step.pattern)
     stale_hides_mirror = True

@@ -73,10 +73,11 @@ class Checkpointer:
         self, step: StateLayout, state: State, *, strict: bool
     ) -> tuple[SavedStep, Restoration]:
         """Change `state` only after every rank has read and checked `step`, and it fits."""
-        with contextlib.ExitStack() as open_files, collector_paused():
+        with contextlib.ExitStack() as open_files:
             saved = self.ranks.together(self._read, step, state, open_files)
             # Apart from reading, since a module's `state_dict` may be collective.
-            restoration = self.ranks.together(self._plan, state, saved, strict=strict)
+            with collector_paused():
+                restoration = self.ranks.together(self._plan, state, saved, strict=strict)
             live = _settings_of(state)
             restored = settings.settings_in(saved.entries, state)
             built = saved.entries.get(SETTINGS, {})

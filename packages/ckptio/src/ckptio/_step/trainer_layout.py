@@ -73,7 +73,11 @@ class TrainerLayout(Layout):
             if final.is_committed():  # It has to go first, so find any damage before that.
                 found.verify(self.store)
             final.remove()
-            self._copy_files(found, target)
+            try:
+                self._copy_files(found, target)
+            except CorruptCheckpointError:
+                final.remove()
+                raise
             TrainerLayout(target.parent().child(STALE + final._name)).remove()
             return
         final._staging.remove()

@@ -55,7 +55,8 @@ def on_a_local_disk(small_blocks, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Skipping step")
 @pytest.mark.parametrize("case", ["after a save", "after a fallback", "fp32 moments for bf16"])
 def test_it_needs_little_memory_beyond_the_state(case, device, path):
-    state = make_state(2500, device)  # 400 MB
+    state = make_state(2500, device)  # 300 MB
+    del state["average"]  # The user's own object is handed a checked copy.
     if case == "fp32 moments for bf16":
         state["model"].bfloat16()
     with ckptio.CheckpointManager(path) as manager:
@@ -65,8 +66,7 @@ def test_it_needs_little_memory_beyond_the_state(case, device, path):
             damage_record(Path(manager.path(2)))
         manager.wait()
     with ckptio.CheckpointManager(path) as manager:
-        own = sum(each.nbytes for each in state["average"].values)  # It is handed a checked copy.
-        assert peak_anonymous_memory(lambda: manager.restore(state)) < 64e6 + own
+        assert peak_anonymous_memory(lambda: manager.restore(state)) < 64e6
 
 
 @pytest.mark.slow
