@@ -54,6 +54,9 @@ def test_minus_infinity_is_bad_in_a_parameter_that_was_finite(kind, device, fold
     state = STATES[kind](model)
     with CheckpointManager(folder, keep_last=1, background=False) as manager:
         manager.restore(state)
+        model.added = nn.Parameter(torch.tensor([0, -math.inf], device=device))
+        if "sgd" in state:
+            state["sgd"].add_param_group({"params": [model.added]})
         manager.save(1, state)
         model.weight.data[0, 0] = -math.inf
         with pytest.warns(UserWarning, match="Step 2 has NaN.*good step, 1,"):

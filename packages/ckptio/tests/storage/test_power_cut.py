@@ -26,20 +26,21 @@ def mounted(image):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [100, 1_500_000], ids=["cached", "direct"])
-def test_a_step_that_was_reported_durable_survives(size, tmp_path):
-    image, cut = tmp_path / "disk.img", tmp_path / "cut.img"
-    with image.open("wb") as file:
-        file.truncate(64 << 20)
-    if not shutil.which("mkfs.ext4"):
-        pytest.skip("this machine can't make an ext4 image")
-    assert run("mkfs.ext4", "-q", image).returncode == 0
+@pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
+def test_a_step_that_was_reported_durable_survives(kind, tmp_path):
+    if not shutil.which(f"mkfs.{kind}"):
+        pytest.skip(f"this machine can't make an image of {kind}")
+    with (image := tmp_path / "disk.img").open("wb") as file:
+        file.truncate(320 << 20)
+    assert run(f"mkfs.{kind}", "-q", image).returncode == 0
+    sizes = {1: 100, 2: 1_500_000, 3: 100}  # The large one takes direct I/O.
     with mounted(image) as disk, ckptio.CheckpointManager(disk / "a/run", keep_last=1) as manager:
-        for step in 1, 2, 3:
+        for step, size in sizes.items():
             manager.save(step, {"w": torch.full((size,), float(step))})
             manager.wait()
-            shutil.copyfile(image, cut)
-            with mounted(cut) as after:
-                state = {"w": torch.zeros(size)}
-                assert ckptio.CheckpointManager(after / "a/run").restore(state) == step
-                assert state["w"].unique().tolist() == [step]
+            assert run("cp", "--sparse=always", image, tmp_path / f"{step}.img").returncode == 0
+    for step, size in sizes.items():
+        with mounted(tmp_path / f"{step}.img") as after:
+            state = {"w": torch.zeros(size)}
+            assert ckptio.CheckpointManager(after / "a/run").restore(state) == step
+            assert state["w"].unique().tolist() == [step]

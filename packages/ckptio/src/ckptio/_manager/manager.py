@@ -287,8 +287,9 @@ class CheckpointManager:
                     continue
                 self._watch.after_restore(resolved, restoration, candidate.number)
                 self._warnings += restoration.warnings
-                if is_run and not (saved.metadata and saved.metadata.nan_weights):
-                    self._writer.masks.learn(resolved.weights())
+                if is_run:
+                    is_sound = not (saved.metadata and saved.metadata.nan_weights)
+                    self._writer.masks.learn(resolved.weights(), are_sound=is_sound)
                 self._go_on_from(candidate, saved, chooser, was_chosen=step is not None)
                 return candidate.number
             self._watch.begin(resolved, 0)

@@ -24,22 +24,24 @@ _REAL_DTYPES = {
 
 
 class Masks:
-    """The parameters that hold minus infinity on purpose, since they did from the start.
+    """Tells the parameters that hold minus infinity on purpose: they did when they were first seen.
 
-    Attributes:
-        known: Their ids, or None until a restore or the first save has shown them.
+    Those that are seen for the first time in a save count too, as an added layer's do.
     """
 
     def __init__(self) -> None:
-        self.known: set[int] | None = None
+        self._is_mask: dict[int, bool] = {}  # By the parameter's id.
 
     @torch.no_grad()
-    def learn(self, parameters: Iterable[torch.Tensor]) -> None:
+    def learn(self, parameters: Iterable[torch.Tensor], *, are_sound: bool = True) -> None:
         real = {id(each): innermost(each) for each in parameters if _is_readable(innermost(each))}
         smallest = as_lists([each.amin().view(1) for each in real.values()])
-        self.known = {
-            key for key, (value,) in zip(real, smallest, strict=True) if value == -math.inf
-        }
+        for key, (value,) in zip(real, smallest, strict=True):
+            self._is_mask[key] = are_sound and value == -math.inf
+
+    def allow(self, key: int, smallest: float) -> bool:
+        is_unbounded = smallest == -math.inf
+        return self._is_mask.setdefault(key, is_unbounded) or not is_unbounded
 
 
 class Weights:
@@ -81,12 +83,10 @@ class Weights:
         found = list(zip(self._spans.values(), as_lists(extremes), strict=True))
         if any(math.isnan(largest) for _, (_, largest) in found):
             return True
-        if not (self._are_parameters and found):
-            return False
-        unbounded = {key for key, (smallest, _) in found if smallest == -math.inf}
-        if masks.known is None:
-            masks.known = unbounded
-        return any(largest == math.inf for _, (_, largest) in found) or not unbounded <= masks.known
+        return self._are_parameters and any(
+            largest == math.inf or not masks.allow(key, smallest)
+            for key, (smallest, largest) in found
+        )
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
