@@ -32,9 +32,8 @@ class Gradients:
             if gradient is not None and not (step and step.is_still(gradient)):
                 pending[name] = gradient.detach()
             elif gradient is not None and step and step.is_kept:
-                zeros.append(
-                    name
-                )  # An optimizer skips a parameter without one, but not with zeros.
+                # An optimizer skips a parameter without one, but not with zeros.
+                zeros.append(name)
         for name in _all_zero(pending):
             zeros.append(name)
             del pending[name]
