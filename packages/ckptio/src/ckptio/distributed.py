@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from ckptio import _exports  # noqa: F401 (it gives the public classes their public names)
 from ckptio._base import torch_compat
-from ckptio._base.ranks import Ranks
+from ckptio._base.ranks import Ranks, is_distributed
 from ckptio._state.entries import State
 from ckptio._state.tensors import storages_in, tensors_in
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.ranks_record import Seat
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
 from ckptio._storage.store import PathLike
@@ -45,19 +46,19 @@ def save(
         state: As for `CheckpointManager`: names mapped to any ordinary objects.
         path: A folder or an fsspec URL that all ranks reach.
         process_group: The ranks; by default all, or this process if there is no group.
-        per_rank: The entries that differ between ranks. One that is or holds a loader or a
-            random number generator always counts.
+        per_rank: Entries that each rank saves whole, and that a new rank keeps as they are.
         weights_only: Refuse what `restore` would refuse with the same setting.
         storage_options: Arguments for a URL's fsspec file system.
     """
-    checkpointer = _checkpointer(process_group, per_rank, weights_only)
-    ranks = checkpointer.ranks
+    checkpointer = Checkpointer(per_rank, weights_only=weights_only)
+    ranks = _ranks_of(process_group)
     layout = ShardedLayout(locate(path, storage_options))
-    resolved = checkpointer.resolve(state, is_restoring=False)
+    resolved = checkpointer.resolve(ranks, state, is_restoring=False)
     watch, progress = _watch_for(resolved)
     ranks.together(watch.require_current, resolved, progress)
     ranks.first(_require_no_loss, watch, resolved, layout)
-    step = checkpointer.capture(resolved, checkpointer.collect(resolved), ShardedLayout)
+    contents = checkpointer.collect(ranks, resolved)
+    step = checkpointer.capture(ranks, resolved, contents, ShardedLayout)
     index = layout.write(step, ranks)
     ranks.first(layout.commit, step, index)
     for problem in watch.after_save(resolved, progress):
@@ -82,10 +83,12 @@ def restore(
         CorruptCheckpointError: On every rank, if one finds damage. `state` is then unchanged.
         ValueError: On every rank, if an entry does not fit. `state` is then unchanged.
     """
-    checkpointer = _checkpointer(process_group, per_rank, weights_only)
+    checkpointer = Checkpointer(per_rank, weights_only=weights_only)
+    ranks = _ranks_of(process_group)
     layout = ShardedLayout(locate(path, storage_options))
-    resolved = checkpointer.resolve(state, is_restoring=True)
-    _, restoration = checkpointer.restore(layout, resolved, strict=strict)
+    resolved = checkpointer.resolve(ranks, state, is_restoring=True)
+    seat = Seat(ranks.rank, ranks.size)
+    _, restoration = checkpointer.restore(ranks, seat, layout, resolved, strict=strict)
     watch, progress = _watch_for(resolved)
     watch.after_restore(resolved, restoration, progress)
     for message in restoration.warnings:
@@ -112,9 +115,8 @@ def _watch_for(state: State) -> tuple[Watch, int]:
     return watch, sum(map(torch_compat.version_of, tensors))
 
 
-def _checkpointer(group: Any, per_rank: Iterable[str], weights_only: bool) -> Checkpointer:
-    if group is None and dist.is_available() and dist.is_initialized():
+def _ranks_of(group: Any) -> Ranks:
+    if group is None and is_distributed():
         group = dist.group.WORLD
     ranks = Ranks(group)
-    ranks = _ranks.setdefault(group, ranks) if ranks.has_group else ranks
-    return Checkpointer(ranks, per_rank, weights_only=weights_only)
+    return ranks if group is None else _ranks.setdefault(group, ranks)

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import errno
+import functools
 import importlib.util
 import os
 import subprocess
@@ -14,8 +15,7 @@ import torch
 
 import ckptio
 from ckptio._format.zip import writer
-from ckptio._step import checkpointer
-from ckptio._step.layout import FileLayout
+from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.sharded_layout import ShardedLayout
 from testkit.compare import assert_identical
 from testkit.server import MISSING_SERVER
@@ -83,7 +83,10 @@ def test_an_interrupted_save_on_mountpoint_uploads_nothing(mount, monkeypatch):
 def test_a_run_on_mountpoint_goes_on_past_the_step_that_a_kill_has_cut_off(
     sharded, mount, monkeypatch
 ):
-    monkeypatch.setattr(checkpointer, "FileLayout", ShardedLayout if sharded else FileLayout)
+    capture = functools.partialmethod(
+        Checkpointer.capture, layout=ShardedLayout if sharded else None
+    )
+    monkeypatch.setattr(Checkpointer, "capture", capture)
     with ckptio.CheckpointManager(mount.folder, keep_last=2) as manager:
         for step in 1, 2, 3:
             manager.save(step, {"w": torch.tensor([step])})

@@ -19,7 +19,7 @@ from torch import nn
 import ckptio
 import ckptio.distributed
 from testkit.archives import flip_bit
-from testkit.compare import assert_identical, differences
+from testkit.compare import assert_identical
 from testkit.disk import Disk
 from testkit.kill import join_ranks, leave_ranks
 
@@ -37,10 +37,6 @@ def on(rank, action):
 
 
 def replicated():
-    if RANK == 0:  # With no group given, one rank alone must not wait for the others.
-        with ckptio.CheckpointManager(f"{folder}/alone") as manager:
-            manager.save(1, {"rng": ckptio.RNGState()})
-
     options = {"process_group": WORLD, "per_rank": ["seen"], "stop_signals": [signal.SIGUSR1]}
     with ckptio.CheckpointManager(f"{folder}/run", **options) as manager:
         torch.manual_seed(RANK)
@@ -97,33 +93,6 @@ def agreeing():
         with pytest.raises(ValueError, match="size mismatch"):  # It fits on rank 0.
             manager.restore({"model": other})
         assert other.bias.tolist() == before
-
-
-def three_ranks():
-    def run(name, stop, warm_up=False, **options):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(40, 400), nn.Linear(400, 400), nn.Linear(400, 1))
-        parallel = nn.parallel.DistributedDataParallel(model, **options)
-        if warm_up:
-            parallel(torch.ones(1, 40)).sum().backward()
-        torch.manual_seed(RANK)
-        optimizer = torch.optim.AdamW(model.parameters())
-        state = {"model": model, "optimizer": optimizer, "rng": ckptio.RNGState()}
-        with ckptio.CheckpointManager(f"{folder}/{name}", process_group=WORLD) as manager:
-            for _ in range(manager.restore(state) or 0, stop):
-                optimizer.zero_grad()
-                parallel(torch.randn(4, 40)).square().mean().backward()
-                optimizer.step()
-            manager.save(stop, state)
-        return model.state_dict()
-
-    warnings.filterwarnings("error", "The run is not")
-    run("cold", 3)
-    with pytest.warns(UserWarning, match="DDP adds the gradients.*before the restore"):
-        assert differences(run("cold", 6), run("cold, straight", 6))
-    for option in "warm_up", "find_unused_parameters":
-        run(option, 3, **{option: True})
-        assert_identical(*(run(n, 6, **{option: True}) for n in (option, f"{option}, straight")))
 
 
 def between_micro_batches():
@@ -206,8 +175,6 @@ def whole(state):
 
 def sharded():
     state = sharded_state(0)
-    with pytest.raises(ValueError, match="Pass process_group"):
-        ckptio.CheckpointManager(folder).save(1, state)
     with ckptio.CheckpointManager(folder, keep_last=2, process_group=WORLD) as manager:
         for step in 1, 2, 3:
             train(state, 1)
@@ -229,8 +196,8 @@ def sharded():
         assert manager.steps() == [2, 4]
         on(0, lambda: ckptio.save(expected, f"{folder}/expected.pt"))
 
-        with pytest.raises(ValueError, match=r"Only some ranks have \['extra'\]"):
-            manager.save(5, resumed | ({"extra": torch.ones(1)} if RANK else {}))
+        with pytest.raises(ValueError, match=r"is sharded, and the ranks \[0\] have not listed it"):
+            manager.save(5, resumed | ({"extra": resumed["model"][0].weight} if RANK else {}))
 
 
 def sharded_in_the_background():

@@ -9,24 +9,25 @@ from ckptio._base.ranks import ALONE
 from ckptio._state.handlers import resolve
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.layout import FileLayout
+from ckptio._step.ranks_record import Seat
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
 
 
 @pytest.mark.parametrize("layout", [FileLayout, ShardedLayout])
 def test_a_step_changes_only_at_its_commit(layout, path):
-    checkpointer = Checkpointer(ALONE, (), weights_only=True)
+    checkpointer = Checkpointer((), weights_only=True)
     step = layout(locate(path))
 
     def write(value):
         state = resolve({"w": torch.tensor(value), "n": value})
-        captured = checkpointer.capture(state, state.capture(), layout)
+        captured = checkpointer.capture(ALONE, state, state.capture(), layout)
         index = step.write(captured, ALONE)
         return lambda: step.commit(captured, index)
 
     def read():
         state = {"w": torch.tensor(0), "n": 0}
-        checkpointer.restore(step, resolve(state), strict=True)
+        checkpointer.restore(ALONE, Seat(0, 1), step, resolve(state), strict=True)
         return state["w"].item(), state["n"]
 
     commit = write(1)

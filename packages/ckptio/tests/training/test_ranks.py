@@ -13,7 +13,7 @@ import ckptio.distributed
 from ckptio._base import memory
 from ckptio._cli import main
 from ckptio._format.pickles.pickling import capture
-from ckptio._step.sharded_layout import ShardedLayout
+from ckptio._step.chunks import cut_out
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
 from testkit.kill import run_ranks, start_ranks
@@ -37,12 +37,6 @@ def test_ranks_agree_get_their_own_entries_and_fail_together(tmp_path):
 @pytest.mark.compat
 def test_ranks_see_the_same_steps_after_a_background_save_and_refuse_together(tmp_path):
     assert all("done" in output for output in run_ranks(2, SCRIPT, "agreeing", tmp_path))
-
-
-@pytest.mark.slow
-@pytest.mark.compat
-def test_ddp_on_three_ranks_is_exact_or_reported(tmp_path):
-    assert all("done" in output for output in run_ranks(3, SCRIPT, "three_ranks", tmp_path))
 
 
 @needs_fsdp
@@ -108,7 +102,7 @@ def test_a_sharded_run_with_a_clock_a_mirror_frozen_weights_and_nan(s3, tmp_path
     whole, expected = torch.load(tmp_path / "whole.pt"), torch.load(tmp_path / "run.pt")
     for key in "0.weight", "0.bias", "2.weight", "3.bias":
         assert_identical(whole["model"][key], expected[key])
-    assert_identical(whole["optimizer"]["state"][2]["exp_avg"], expected["2.exp_avg"])
+    assert_identical(whole["optimizer"]["state"]["2.weight"]["exp_avg"], expected["2.exp_avg"])
 
 
 @pytest.mark.slow
@@ -161,7 +155,7 @@ def test_any_damage_to_a_sharded_folder_leaves_the_state_right_or_untouched(devi
 def test_a_shard_that_is_a_view_is_saved_alone_and_not_cloned(device, path):
     base = torch.randn(1000, 100, device=device)
     state = {"rows": base[10:20], "columns": base[:, :3]}
-    _, rows, columns = ShardedLayout.capture(state, [], capture).captures
+    rows, columns = (capture(cut_out(each)) for each in state.values())
     assert memory.storage_address(rows.blobs[0]) == base[10].data_ptr()
     assert isinstance(columns.blobs[0], memoryview)  # It is gathered on the host.
     ckptio.distributed.save(state, path)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, SupportsFloat
 import torch
 import torch.distributed as dist
 
+from statecache import _ranks
 from statecache._cacher import StateCacher, private_key
 from statecache._losses import RecentLosses
 from statecache._rollback import checked_objects, run_all, unlisted_schedules, warn_of_schedule
@@ -41,7 +42,8 @@ class SpikeGuard:
         window: How many recent losses those come from.
         max_rollbacks: How often it may go back to one snapshot. The next spike raises.
         cacher: Holds the two snapshots, such as on disk. By default they stay in memory.
-        process_group: Its ranks judge the mean of their losses, and so go back together.
+        process_group: Its ranks judge the mean of their losses, and so go back together. By
+            default those are the ranks that share the objects, under DDP, FSDP or a device mesh.
 
     Attributes:
         rollbacks: How often it has gone back in this run.
@@ -71,7 +73,7 @@ class SpikeGuard:
         self._max_rollbacks = _at_least(0, "max_rollbacks", max_rollbacks)
         self._recent = RecentLosses(_at_least(8, "window", window), threshold)
         self._cacher = cacher or StateCacher()
-        self._group = process_group
+        self._groups = None if process_group is None else [process_group]
         self._keys = [[private_key() for _ in self._objects] for _ in range(2)]
         if cacher is not None:
             weakref.finalize(self, _drop, cacher, self._keys).atexit = False
@@ -89,8 +91,10 @@ class SpikeGuard:
             RuntimeError: Going back did not help, or the very first loss is not finite.
         """
         value = loss.item() if isinstance(loss, torch.Tensor) else float(loss)
-        if self._group is not None:
-            value = self._mean_over_ranks(value, getattr(loss, "device", None))
+        if self._groups is None:  # Not at construction: the model may be wrapped after that.
+            self._groups = _ranks.groups_of(self._objects)
+        for group in self._groups:
+            value = _ranks.mean_over(group, value, getattr(loss, "device", None))
         self._step += 1
         if not math.isfinite(value) or self._recent.is_far_above(value):
             self._go_back(value)
@@ -177,17 +181,6 @@ class SpikeGuard:
         self._cacher.restore(key, obj)
         if isinstance(obj, torch.nn.Module):
             obj.zero_grad()  # They come from the bad batch.
-
-    def _mean_over_ranks(self, loss: float, origin: object) -> float:
-        # As "cpu:gloo,cuda:nccl". A group that was given no backend may have one only for the GPU.
-        backends = dist.get_backend_config(self._group).split(",")
-        kinds = [each.partition(":")[0] for each in backends]
-        device = torch.device("cpu" if "cpu" in kinds else kinds[0])
-        if isinstance(origin, torch.device) and origin.type == device.type:
-            device = origin  # The current device may be another rank's.
-        total = torch.tensor(loss, dtype=torch.float64, device=device)
-        dist.all_reduce(total, group=self._group)
-        return total.item() / dist.get_world_size(self._group)
 
 
 def _at_least(least: int, name: str, value: Any) -> int:

@@ -14,6 +14,7 @@ import torch
 
 from statecache import _torch_compat
 from statecache._memory import CPU
+from statecache._ranks import is_sharded
 
 Path: TypeAlias = tuple[Hashable, ...]
 
@@ -118,7 +119,7 @@ class TensorTable:
     def dump(self, obj: object) -> bytes:
         number = self._number if self._protocol else self._number_as_text
         base = _SharingPickler if self._module is None else self._module.Pickler
-        pickler = type("Pickler", (base,), {"persistent_id": staticmethod(number)})
+        pickler = type("Pickler", (_ViewsOfShards, base), {"persistent_id": staticmethod(number)})
         try:
             file = io.BytesIO()
             pickler(file, self._protocol).dump(obj)
@@ -182,6 +183,17 @@ class TensorTable:
             self.storages.append(storage)
             self.devices.append(CPU if is_cpu or storage.device == CPU else storage.device)
         return number
+
+
+class _ViewsOfShards:
+    """torch can't pickle a DTensor that starts inside its storage, as FSDP2's gradients do."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if is_sharded(obj) and obj.storage_offset():
+            copy = obj.detach().clone().requires_grad_(obj.requires_grad)
+            return copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        inherited = getattr(super(), "reducer_override", None)
+        return inherited(obj) if inherited else NotImplemented
 
 
 class _SharingPickler(pickle.Pickler):

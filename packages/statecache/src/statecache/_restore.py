@@ -10,6 +10,7 @@ import torch
 from statecache import _memory, _torch_compat
 from statecache._blobs import Blob, BlobStore
 from statecache._pickling import Path, TensorItem, is_dense, is_optimizer_state, tensor_paths
+from statecache._ranks import is_sharded, sharded_like
 from statecache._snapshot import Rebuilder, Snapshot, host_bytes, view_in
 
 _PROBLEMS_SHOWN = 5
@@ -97,7 +98,7 @@ def _restore_tensor(snapshot: Snapshot, store: BlobStore, target: torch.Tensor) 
     _raise_if_any(target, list(_mismatch("the tensor", plan.state, target)))
     plan.write()
     if plan.state is not target:
-        _copy(target, plan.state)
+        _copy(target, sharded_like(plan.state, target))
 
 
 def _restore_module(snapshot: Snapshot, store: BlobStore, module: torch.nn.Module) -> None:
@@ -115,6 +116,8 @@ def _restore_module(snapshot: Snapshot, store: BlobStore, module: torch.nn.Modul
         _raise_if_any(module, list(_module_problems(plan.state, current, own)))
     plan.write()
     if not is_all_in_place:
+        for key in filter(lambda key: is_sharded(current[key]), current):
+            plan.state[key] = sharded_like(plan.state[key], current[key])
         module.load_state_dict(plan.state)  # Copying a tensor onto itself costs nothing.
 
 
@@ -132,6 +135,9 @@ def _restore_optimizer(
     plan = _RestorePlan(snapshot, store, live)
     _raise_if_any(optimizer, list(_optimizer_problems(plan.state, optimizer, parameters, live)))
     plan.write()
+    for path, saved in list(tensor_paths(plan.state)):
+        number: Any = path[1]
+        plan.state["state"][number][path[2]] = sharded_like(saved, parameters[number])
     optimizer.load_state_dict(plan.state)
     # `load_state_dict` casts the state to each parameter's dtype, which loses bits in mixed
     # precision. Undo that.

@@ -34,3 +34,8 @@ def loads_by_copying(module: nn.Module) -> bool:
         or part._load_state_dict_post_hooks
         for part in module.modules()
     )
+
+
+def replica_group(wrapper: nn.Module) -> Any:
+    """Return the group over which FSDP1's hybrid sharding replicates, or None."""
+    return vars(wrapper).get("_inter_node_pg")

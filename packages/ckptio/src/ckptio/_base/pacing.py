@@ -12,15 +12,14 @@ _MOST_CALLS_BETWEEN_POLLS = 100  # A bound on the delay if the steps suddenly be
 class Poll:
     """Asks the ranks about twice a second. At each poll, rank 0 says which call has the next."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self) -> None:
         self._calls_left = 0
         self._calls = 0
         self._polled_at = time.monotonic()
 
-    def any(self, read: Callable[[], tuple[bool, ...]]) -> tuple[bool, ...] | None:
+    def any(self, ranks: Ranks, read: Callable[[], tuple[bool, ...]]) -> tuple[bool, ...] | None:
         """Return which flags are set on any rank, or None if this call is between two polls."""
-        if self._ranks.size == 1:
+        if ranks.size == 1:
             return read()
         self._calls_left -= 1
         if self._calls_left > 0:
@@ -28,9 +27,7 @@ class Poll:
         now = time.monotonic()
         pace = self._calls / max(now - self._polled_at, 1e-9)
         calls = min(max(int(pace * _SECONDS_BETWEEN_POLLS), 1), _MOST_CALLS_BETWEEN_POLLS)
-        *flags, self._calls = self._ranks.add_up(
-            [*map(int, read()), 0 if self._ranks.rank else calls]
-        )
+        *flags, self._calls = ranks.add_up([*map(int, read()), 0 if ranks.rank else calls])
         self._calls_left = self._calls
         self._polled_at = now
         return tuple(map(bool, flags))

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import os
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
@@ -9,8 +10,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from ckptio._base import torch_compat
+from ckptio._base import dist_compat
 from ckptio._base.errors import CorruptCheckpointError
+from ckptio._base.meetings import pauses
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -30,7 +32,6 @@ class Ranks:
     never wait for a GPU, and never come between the training group's collectives.
 
     Attributes:
-        has_group: Whether a process group was given.
         rank: This process's rank in it.
         size: The number of processes.
     """
@@ -41,11 +42,16 @@ class Ranks:
                 "process_group must be a group that this process is in, such as "
                 f"torch.distributed.group.WORLD; got {group!r}."
             )
-        self.has_group = group is not None
         self._timeout = timeout
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
-        self._store = torch_compat.store_of(group) if self.size > 1 else None
+        self._store = dist_compat.store_of(group) if self.size > 1 else None
+        self._members = [] if group is None else dist.get_process_group_ranks(group)
+
+    @property
+    def members(self) -> list[int]:
+        """Each process's rank in the whole job."""
+        return self._members or [dist.get_rank() if is_distributed() else 0]
 
     def together(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `work` on all ranks, and return this rank's result. If one raises, all raise."""
@@ -67,6 +73,20 @@ class Ranks:
             lambda results: results[:1] * self.size,
         )
         return cast(_T, result)
+
+    def broadcast(self, work: Callable[[], _T]) -> _T:
+        """As `first`, for a large result. The ranks pass it on, so rank 0 sends few copies."""
+        if self.size == 1:
+            return work()
+        data = bytearray()
+
+        def pack() -> int:
+            data.extend(pickle.dumps(work()))
+            return len(data)
+
+        data.extend(bytes(self.first(pack) - len(data)))
+        self._group.broadcast([torch.frombuffer(data, dtype=torch.uint8)]).wait()
+        return cast(_T, pickle.loads(data))
 
     def exchange(self, work: Callable[[], _T], reply: Callable[[list[_T]], Sequence[_R]]) -> _R:
         """Run `work` on all ranks. On rank 0, `reply` turns their results into one for each."""
@@ -104,10 +124,14 @@ class Ranks:
     @functools.cached_property
     def in_background(self) -> "Ranks":
         """The same ranks with a group of their own, for a job queue. All ask for it together."""
+        return self.on_a_new_line()
+
+    def on_a_new_line(self) -> "Ranks":
         other = Ranks(None, _BACKGROUND_TIMEOUT)
         other.rank = self.rank
         other.size = self.size
         other._store = self._store
+        other._members = self._members
         other.any(False)  # Connect now, so that the groups are made in the same order on all ranks.
         return other
 
@@ -119,16 +143,36 @@ class Ranks:
     def _group(self) -> Any:
         # Not `new_group`, which ranks outside the user's group would have to call too.
         store: Any = self._store
-        number = store.add(f"ckptio/groups-of-rank-{self.rank}", 1)
-        keys = dist.PrefixStore(f"ckptio/{number}", store)
         timeout = max(self._timeout, store.timeout)
         try:
+            name = self._agree_on_a_name(dist.PrefixStore("ckptio/lines", store))
+            keys = dist.PrefixStore(f"ckptio/{name}", store)
             return dist.ProcessGroupGloo(keys, self.rank, self.size, timeout)
         except RuntimeError as error:
             raise RuntimeError(
                 "The ranks could not connect over gloo. Check that all of them make this call, and "
                 "set GLOO_SOCKET_IFNAME to the network interface that joins their machines."
             ) from error
+
+    def _agree_on_a_name(self, store: Any) -> str:
+        """Under torchrun the store outlives an attempt, so no key in it is taken to be new."""
+        own = os.urandom(8).hex()
+        if self.rank:
+            store.set(f"asks/{self.rank}", own)
+            name: str = store.get(f"answer/{own}").decode()
+            store.add(f"{name}/told", 1)
+            return name
+        asks = [f"asks/{rank}" for rank in range(1, self.size)]
+        answered: set[bytes] = set()
+        for waited in pauses():
+            if store.add(f"{own}/told", 0) == len(asks):
+                break
+            if waited > store.timeout.total_seconds():
+                raise RuntimeError("A rank has not come.")
+            for question in set(store.multi_get(asks)) - answered:
+                store.set(f"answer/{question.decode()}", own)
+                answered.add(question)
+        return own
 
     def _send(self, data: bytes, rank: int) -> None:
         size = torch.tensor([len(data)], device="cpu")
@@ -144,6 +188,10 @@ class Ranks:
 
 
 ALONE = Ranks(None)
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def _attempt(work: Callable[[], object]) -> _Outcome:
@@ -169,10 +217,10 @@ def _answers(
 
 
 def _pickled(message: tuple[Any, Any]) -> bytes:
-    return pickle.dumps([_portable(x) if isinstance(x, Exception) else x for x in message])
+    return pickle.dumps([portable(x) if isinstance(x, Exception) else x for x in message])
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

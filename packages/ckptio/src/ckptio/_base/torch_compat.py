@@ -136,17 +136,6 @@ def loads_no_data() -> bool:
     return is_fake or skips_data()
 
 
-def shard_place(file: str, offset: int, length: int) -> object:
-    """Describe an item's location, as torch's own reader of sharded folders expects it."""
-    module = importlib.import_module("torch.distributed.checkpoint.filesystem")
-    return module._StorageInfo(file, offset, length)
-
-
-def store_of(group: Any) -> Any:
-    """Return a process group's key-value store. One rank can use it without the others."""
-    return _torch.distributed.distributed_c10d._get_process_group_store(group)
-
-
 # Where DDP, torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 WRAPPER_ATTRIBUTES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -176,11 +165,6 @@ def is_initialized_optimizer(value: object) -> bool:
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether the user's hooks may rearrange a state before the optimizer loads it."""
     return bool(vars(optimizer).get("_optimizer_load_state_dict_pre_hooks"))
-
-
-def has_run(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Tell whether a DDP module has made a forward pass."""
-    return bool(ddp._lazy_init_ran)
 
 
 def version_of(tensor: torch.Tensor) -> int:

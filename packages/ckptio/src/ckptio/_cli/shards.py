@@ -1,10 +1,14 @@
-"""A sharded step as a tree of whole tensors. Each is joined from its chunks when it is read."""
+"""A sharded step as a tree of whole tensors. Each is joined from its chunks when it is read.
+
+A tensor that has several values becomes a dict of them, by the first rank that has each.
+"""
 
 import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,30 +21,44 @@ from ckptio._cli.leaves import as_dense
 from ckptio._format.pickles.inert import Call, StorageRef, global_named
 from ckptio._format.pickles.keys import children
 from ckptio._format.pickles.scan import Claim
+from ckptio._state.entries import is_hidden
+from ckptio._step.ranks_record import rank_record
 from ckptio._step.shard_index import Item
 from ckptio._step.sharded_layout import ShardedLayout
-from ckptio._step.skeleton import tensor_name
+from ckptio._step.skeleton import meta, tensor_name
+from ckptio._storage.source import Slice, Source
 
 _META_TENSOR = "torch._utils._rebuild_meta_tensor_no_storage"
 
 
 @contextlib.contextmanager
 def open_contents(step: ShardedLayout) -> Iterator[Contents]:
-    with step.open() as (source, items), contents_of(source) as skeleton:
+    with contextlib.ExitStack() as stack:
+        source, items = stack.enter_context(step.open())
+        skeleton = stack.enter_context(contents_of(source))
         name = str(step.store)
         chunks = collections.defaultdict(list)
         for item in items:
             chunks[item.name].append(item)
+        variants: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        for stored in chunks:
+            plain, mark, rank = stored.rpartition("@rank")
+            if mark and plain not in chunks:
+                variants[plain][f"rank {rank}"] = stored
         metas: dict[StorageRef, torch.Tensor] = {}
+
+        def stand_in(stored: str, shape: Sequence[int], dtype: torch.dtype) -> Call:
+            whole = meta(shape, dtype)
+            tensor = _stand_in(whole, stored, name)
+            metas[tensor.args[0]] = whole
+            return tensor
 
         def fill(node: Any, path: KeyPath) -> Any:
             if isinstance(node, Call) and repr(node.function) == _META_TENSOR:
                 dtype = getattr(torch, node.args[0].name)
-                shape = tuple(node.args[1])
-                meta = torch.empty(shape, dtype=dtype, device="meta")
-                tensor = _stand_in(meta, tensor_name(path), name)
-                metas[tensor.args[0]] = meta
-                return tensor
+                if several := variants.get(tensor_name(path)):
+                    return {k: stand_in(v, _extent(chunks[v]), dtype) for k, v in several.items()}
+                return stand_in(tensor_name(path), node.args[1], dtype)
             if isinstance(node, dict | list) and id(node) not in entered:
                 entered.add(id(node))
                 for key, value in list(children(node).items()):
@@ -49,11 +67,34 @@ def open_contents(step: ShardedLayout) -> Iterator[Contents]:
 
         def read(ref: StorageRef) -> torch.UntypedStorage:
             if ref not in metas:
-                return skeleton.read(ref)
+                return (first if first and ref.file == first.name else skeleton).read(ref)
             return _assemble(step, metas[ref], chunks[ref.claim.key]).untyped_storage()
 
         entered: set[int] = set()
-        yield dataclasses.replace(skeleton, name=name, tree=fill(skeleton.tree, ()), read=read)
+        tree = fill(skeleton.tree, ())
+        first = _first_ranks_part(step, chunks[rank_record(0)], stack)
+        for key, node in first.tree.items() if first else ():
+            if key not in tree and not is_hidden(key):
+                tree[key] = node
+        yield dataclasses.replace(skeleton, name=name, tree=tree, read=read)
+
+
+def _first_ranks_part(
+    step: ShardedLayout, items: list[Item], stack: contextlib.ExitStack
+) -> Contents | None:
+    """Open the archive that has rank 0's per-rank entries."""
+    for item in items:
+        try:
+            shard = stack.enter_context(step.store.child(item.file).open())
+        except FileNotFoundError:
+            raise damaged(str(step.store), f"its shard {item.file} is missing") from None
+        return stack.enter_context(contents_of(Slice(shard, item.start, item.length)))
+    return None
+
+
+def _extent(items: list[Item]) -> list[int]:
+    ends = [map(operator.add, item.offsets or (), item.sizes or ()) for item in items]
+    return [max(each) for each in zip(*ends, strict=True)]
 
 
 def _stand_in(meta: torch.Tensor, key: str, file: str) -> Call:
@@ -78,7 +119,8 @@ def _assemble(step: ShardedLayout, meta: torch.Tensor, items: list[Item]) -> tor
     if sum(math.prod(item.sizes or ()) for item in items) != meta.numel():
         raise damaged(str(step.store), "the chunks of a tensor don't add up to it")
     whole = torch.empty_like(meta, device="cpu")
-    for item, source in step.read_items(items):
+
+    def take(item: Item, source: Source) -> None:
         with contents_of(source) as contents:
             chunk = as_dense(contents.tree)
             if chunk is None:
@@ -90,4 +132,6 @@ def _assemble(step: ShardedLayout, meta: torch.Tensor, items: list[Item]) -> tor
             whole[tuple(slice(start, start + size) for start, size in corners)] = chunk.read(
                 contents
             )
+
+    step.read_each(items, take)
     return whole

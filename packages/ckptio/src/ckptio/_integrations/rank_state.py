@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ckptio._base.generators import get_state, set_state
+from ckptio._base.trees import rebuild
 from ckptio._loader import ResumableLoader, control
+from ckptio._state.ddp import progress, wrappers
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.rng import RNGState
 
@@ -44,6 +46,19 @@ class RankState:
 
     def _loader_generators(self) -> list[torch.Generator]:
         return [each for loader in self.foreign for each in ForeignLoader(loader).generators()]
+
+
+def capture_ddp(model: torch.nn.Module) -> dict[str, Any] | None:
+    """Return the record of the DDP around `model`, on the CPU. All ranks call it."""
+    first = wrappers.first_parameter(model)
+    record = None if first is None else progress.capture(first, is_on_all_ranks=True)
+    on_host = rebuild(record, record, lambda _, n, twin: n.cpu() if torch.is_tensor(n) else n)
+    return cast(dict[str, Any] | None, on_host)
+
+
+def restore_ddp(model: torch.nn.Module, record: dict[str, Any] | None) -> None:
+    if record:
+        progress.restore(wrappers.first_parameter(model), record, is_on_all_ranks=True)
 
 
 def warn_inexact(reason: str) -> None:

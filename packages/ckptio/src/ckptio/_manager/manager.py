@@ -15,9 +15,11 @@ from ckptio._base.pacing import Poll
 from ckptio._base.ranks import ALONE, Ranks
 from ckptio._base.signals import StopFlag
 from ckptio._manager.cadence import Cadence
+from ckptio._manager.team import Team
 from ckptio._manager.termination import Termination
 from ckptio._manager.writer import StepWriter
 from ckptio._run.choosing import UNUSABLE, Chooser
+from ckptio._run.finding import step_to_restore
 from ckptio._run.folder import RunFolder
 from ckptio._run.following import Follower
 from ckptio._run.naming import MANAGER
@@ -28,7 +30,6 @@ from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.metadata import StepMetadata, as_numbers
 from ckptio._step.reading import SavedStep
-from ckptio._step.sharded_layout import layout_named
 from ckptio._storage.locate import locate
 from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
@@ -37,7 +38,7 @@ _REBUILT = {  # The attributes that a pickle leaves out.
     "_run",
     "_cadence",
     "_retention",
-    "_ranks",
+    "_team",
     "_poll",
     "_checkpointer",
     "_writer",
@@ -77,9 +78,10 @@ class CheckpointManager:
         weights_only: As for `load`. If set, `save` refuses what `restore` would.
         stop_signals: Signals that make `should_stop` true, rather than end the process.
         process_group: The ranks that call `should_save`, `save`, `restore`, `follow`,
-            `should_stop`, `wait` and `close` together. Without it the manager knows of no others.
-        per_rank: The entries that differ between ranks. One that is or holds a loader or a
-            random number generator always counts.
+            `should_stop` and `close` together. By default those are all ranks, if all of them make
+            the call with this folder.
+        per_rank: Entries that each rank saves whole, and that a new rank keeps as they are.
+            Whatever differs between the ranks is kept for each of them without this too.
         storage_options: Arguments for the fsspec file system of each URL.
 
     Examples:
@@ -131,9 +133,9 @@ class CheckpointManager:
         )
         self._warnings: list[str] = []  # Any thread adds to it, and the caller's issues them.
         self._run = Run(RunFolder(store, MANAGER, self._retention), second, self._warnings.append)
-        self._ranks = Ranks(process_group)
-        self._poll = Poll(self._ranks)
-        self._checkpointer = Checkpointer(self._ranks, per_rank, weights_only=weights_only)
+        self._team = Team(process_group, second or store, self._warnings.append)
+        self._poll = Poll()
+        self._checkpointer = Checkpointer(per_rank, weights_only=weights_only)
         self._writer = StepWriter(
             self._run,
             self._checkpointer,
@@ -184,10 +186,11 @@ class CheckpointManager:
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
-        if error_type is not None:
-            self._ranks = ALONE  # Skip collectives: the other ranks may never join them.
+        if error_type is None:
+            self.close()
+        else:
             self._is_stopping = True
-        self.close()
+            self._close(ALONE)  # Skip collectives: the other ranks may never join them.
 
     def should_save(self, step: int) -> bool:
         """Tell whether a save is due, by `save_every` or `keep_every`, or a signal has come.
@@ -201,7 +204,8 @@ class CheckpointManager:
         if not (self._closed or self._is_terminating):
             self._termination.listen()
             self._termination.expects_save = True
-        if flags := self._poll.any(self._read_flags):
+        ranks = self._team.for_call("should_save")
+        if flags := self._poll.any(ranks, lambda: self._read_flags(ranks)):
             self._is_time, self._is_stopping, self._is_terminating = flags
         self._warn()
         is_ending = self._is_stopping or self._is_terminating
@@ -222,18 +226,26 @@ class CheckpointManager:
         Raises:
             FileExistsError: The folder has another live writer, or later steps of another run.
         """
+        ranks = self._team.for_save(step)
+        if ranks is None:
+            self._is_time = False
+            self._warn()
+            return
         began = time.monotonic()
-        steps = self._ranks.each(self._check_step, step)
+        steps = ranks.each(self._check_step, step)
         if len(set(steps)) > 1:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
         step = steps[0]
         with self._termination.saving(), collector_paused():
-            resolved = self._checkpointer.resolve(state, is_restoring=False)
-            self._ranks.together(self._watch.require_current, resolved, step)
+            if not self._writer.join(ranks, may_split_up=not self._team.is_given):
+                self._team.split_up()
+                ranks = ALONE
+            resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
+            ranks.together(self._watch.require_current, resolved, step)
             drops = bool(self._watch.dropped(resolved))
-            metadata = self._ranks.first(self._metadata_for, step, metrics or {}, drops)
-            save = self._writer.capture(step, metadata, resolved)
-            self._ranks.first(self._writer.claim, save, self._position, drops_entries=drops)
+            metadata = ranks.first(self._metadata_for, step, metrics or {}, drops)
+            save = self._writer.capture(step, metadata, resolved, self._team.lone_rank())
+            ranks.first(self._writer.claim, save, self._position, drops_entries=drops)
             self._position = step
             self._latest = metadata
             self._is_time = False
@@ -244,7 +256,7 @@ class CheckpointManager:
                 self._cadence.restart(step, now, cost=now - began)
         self._warnings += self._watch.after_save(resolved, step)
         self._warn()
-        if self._is_terminating or (self._ranks.size == 1 and self._termination.is_requested):
+        if self._is_terminating or (ranks.size == 1 and self._termination.is_requested):
             self.wait()
             self._termination.end_process()
 
@@ -268,20 +280,23 @@ class CheckpointManager:
         """
         if step is not None:
             step = require_count("step", step, least=0)
-        resolved = self._checkpointer.resolve(state, is_restoring=True)
+        ranks, seat = self._team.for_restore(step)
+        resolved = self._checkpointer.resolve(ranks, state, is_restoring=True)
         is_run = RUN in (each.name for each in resolved)
         if is_run and not self._closed:
             self._termination.listen()  # Before the loop, so that its workers are shielded.
         self._writer.queue.wait()
-        chooser = Chooser(self._run, self._ranks, wanted=step)
+        chooser = Chooser(self._run, ranks, wanted=step)
         try:
             while candidate := chooser.propose():
                 if chooser.go_back_if_nan(candidate):
                     continue
                 self._writer.release_memory()  # The snapshot is as large as the state.
-                layout = layout_named(self._run.folder_of(candidate).store, candidate.step.name)
                 try:
-                    saved, restoration = self._checkpointer.restore(layout, resolved, strict=strict)
+                    layout = step_to_restore(self._run, chooser.listing, candidate, ranks)
+                    saved, restoration = self._checkpointer.restore(
+                        ranks, seat, layout, resolved, strict=strict
+                    )
                 except UNUSABLE as error:
                     chooser.reject(candidate, error)
                     continue
@@ -290,7 +305,7 @@ class CheckpointManager:
                 if is_run:
                     is_sound = not (saved.metadata and saved.metadata.nan_weights)
                     self._writer.masks.learn(resolved.weights(), are_sound=is_sound)
-                self._go_on_from(candidate, saved, chooser, was_chosen=step is not None)
+                self._go_on_from(candidate, saved, chooser, ranks, was_chosen=step is not None)
                 return candidate.number
             self._watch.begin(resolved, 0)
             if is_run:
@@ -313,7 +328,7 @@ class CheckpointManager:
             return self.should_stop()
 
         self._is_following = True
-        return Follower(self._run, self._ranks).steps(timeout, should_stop)
+        return Follower(self._run, self._team.for_call("follow")).steps(timeout, should_stop)
 
     def add_metrics(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
         """Record metrics for a step that is already saved. Any process may call it.
@@ -347,13 +362,13 @@ class CheckpointManager:
 
     def should_stop(self) -> bool:
         """Tell whether one of `stop_signals` has reached any rank. If so, save and exit."""
-        self._is_stopping = self._ranks.any(self._stop.is_set)
+        self._is_stopping = self._team.for_call("should_stop").any(self._stop.is_set)
         return self._is_stopping
 
     def wait(self) -> None:
         """Wait for the background saves, and raise if one has failed. It skips the mirror."""
         self._writer.queue.wait()
-        self._ranks.together(self._writer.queue.raise_error)
+        self._writer.queue.raise_error()  # Each rank's job has the error of any.
         self._warn()
 
     def close(self) -> None:
@@ -361,20 +376,23 @@ class CheckpointManager:
 
         It also frees the folder and the snapshot's memory, and restores the signals' handlers.
         """
+        self._close(self._team.savers)
+
+    def _close(self, ranks: Ranks) -> None:
         if self._closed:
             self._writer.queue.wait()  # A signal may have interrupted the first call.
             return
         with contextlib.ExitStack() as stack:
             self._closed = True
             stack.callback(self._termination.close)
+            stack.callback(self._team.disconnect)
             stack.callback(self._writer.close)
             stack.callback(self._stop.close)
             self._writer.queue.wait()
-            ranks = self._ranks.in_background if self._run.mirror else self._ranks
-            stack.callback(ranks.first, self._writer.finish)  # The copy may take any time.
-            self._ranks.together(self._writer.queue.raise_error)
+            stack.callback(self._writer.finish, ranks)
+            ranks.together(self._writer.queue.raise_error)
         self._check_monitor()
-        self._warn()
+        self._warn(stacklevel=4)
 
     def _check_monitor(self) -> None:
         """Warn of a `monitor` that neither a save nor an evaluator has recorded, as for a typo."""
@@ -391,22 +409,28 @@ class CheckpointManager:
                     f"The metrics {names} lack {monitor!r}, so no step is ranked."
                 )
 
-    def _warn(self) -> None:
+    def _warn(self, stacklevel: int = 3) -> None:
         while self._warnings:
-            warnings.warn(self._warnings.pop(0), stacklevel=3)
+            warnings.warn(self._warnings.pop(0), stacklevel=stacklevel)
 
-    def _read_flags(self) -> tuple[bool, bool, bool]:
+    def _read_flags(self, ranks: Ranks) -> tuple[bool, bool, bool]:
         """Tell whether a save is due by rank 0's clock, and whether either kind of signal came."""
         cadence = self._cadence
         is_writing = self._writer.queue.is_busy
-        is_time = self._ranks.rank == 0 and (
+        is_time = ranks.rank == 0 and (
             cadence.is_time_to_save(time.monotonic(), is_writing)
             or cadence.is_time_for_milestone(self._latest, time.time())
         )
         return is_time, self._stop.is_set, self._termination.is_requested
 
     def _go_on_from(
-        self, restored: Candidate, saved: SavedStep, chooser: Chooser, *, was_chosen: bool
+        self,
+        restored: Candidate,
+        saved: SavedStep,
+        chooser: Chooser,
+        ranks: Ranks,
+        *,
+        was_chosen: bool,
     ) -> None:
         number = restored.number
         listing = chooser.listing
@@ -419,7 +443,7 @@ class CheckpointManager:
             retries = (*self._latest.nan_retry_from, number)
             self._latest = dataclasses.replace(self._latest, nan_retry_from=retries)
         if self._latest.nan_weights:
-            good = self._ranks.first(lambda: last_good(self._run.describe(listing)))
+            good = ranks.first(lambda: last_good(self._run.describe(listing)))
             way_out = f"The last good step is {good}: call restore(state, step={good})."
             self._warnings.append(
                 f"Step {number} has NaN in its weights. "
@@ -430,8 +454,8 @@ class CheckpointManager:
             goes_back = number < listing.candidates[0].number or may_have_later
             history = listing.went_back_to + ((number,) if goes_back else ())
             self._latest = dataclasses.replace(self._latest, went_back_to=history)
-            if not (goes_back or restored.is_mirrored or self._ranks.rank or self._is_following):
-                self._writer.mirror_what_is_missing(listing)
+            if not (goes_back or restored.is_mirrored or self._is_following):
+                self._writer.mirror_what_is_missing(listing, ranks)
 
     def _check_step(self, step: int) -> int:
         if self._closed:

@@ -144,10 +144,13 @@ class _Listener:
                 if self._is_stopped or signal.getsignal(signal.SIGTERM) == self._handle:
                     count += received.count(_SIGNAL)
                 self.has_signal |= count > 0
-            _restore_default()  # So a second signal ends the process, whatever its threads do.
+            # torchrun passes on a signal that the process may have got already, and has a deadline.
+            is_patient = "TORCHELASTIC_RUN_ID" in os.environ
+            if not is_patient:
+                _restore_default()  # So a second signal ends the process, whatever its threads do.
             self._reader.setblocking(False)
             deadline = time.monotonic() + DEADLINE_SECONDS
-            while count < 2 and time.monotonic() < deadline and not _is_all_saved():
+            while (is_patient or count < 2) and time.monotonic() < deadline and not _is_all_saved():
                 time.sleep(_POLL_SECONDS)
                 with contextlib.suppress(BlockingIOError):
                     count += self._reader.recv(256).count(_SIGNAL)

@@ -1,14 +1,16 @@
 """`StepWriter`: write a state as a step, now or in a background job on every rank."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 from ckptio._base.memory import Capture
-from ckptio._base.ranks import Ranks
+from ckptio._base.ranks import ALONE, Ranks
 from ckptio._io import snapshot
 from ckptio._io.jobs import JobQueue
 from ckptio._io.save import queue_snapshot
+from ckptio._run.disks import NodeFolder, find_disks, saves_in
 from ckptio._run.naming import MANAGER
 from ckptio._run.run import Listing, Run
 from ckptio._run.writer import RunWriter
@@ -69,7 +71,9 @@ class StepWriter:
             raise ValueError("overlap=True needs background=True.")
         self._run = run
         self._checkpointer = checkpointer
-        self._ranks = checkpointer.ranks
+        self._ranks = ALONE
+        self._disks = [0]  # For each rank, the first one that shares its folder.
+        self._node = NodeFolder(run.folder)
         self._background = background
         self._folders = RunWriter(run)
         self._owned = self._folders.owned
@@ -88,13 +92,41 @@ class StepWriter:
         if self._frozen:
             self._frozen.index = frozen
 
-    def capture(self, number: int, metadata: StepMetadata, state: State) -> PendingSave:
+    def join(self, ranks: Ranks, *, may_split_up: bool) -> bool:
+        """Write with these ranks from now on, unless each turns out to have a run of its own."""
+        if ranks is self._ranks or ranks.size == 1:
+            self._ranks = ranks
+            return True
+        self.queue.wait()
+        disks = find_disks(self._run.folder, ranks)
+        if any(disks) and self._mirror is None:
+            if may_split_up and len(set(disks)) == ranks.size:
+                return False
+            raise OSError(
+                f"Rank {max(disks)} has another folder than {self._run.folder.store} of rank 0, so "
+                "nothing could restore the step. Give all ranks a folder that they share. With a "
+                "disk on each node, pass mirror=, a place that all of them reach."
+            )
+        if self._mirror:
+            self._mirror.uploaders.connect(ranks)
+        self._ranks = ranks
+        self._disks = disks
+        return True
+
+    def capture(
+        self, number: int, metadata: StepMetadata, state: State, lone_rank: int | None
+    ) -> PendingSave:
         """Pickle the state on every rank. No tensor is copied yet."""
+        ranks = self._ranks
         if self._frozen:
             self.queue.wait()
-        contents = self._checkpointer.collect(state)
-        frozen, shared = self._frozen.take_out(state, contents) if self._frozen else (None, None)
-        step = self._checkpointer.capture(state, contents)
+        contents = self._checkpointer.collect(ranks, state)
+        frozen = shared = None
+        if self._frozen:
+            frozen, shared = self._frozen.take_out(ranks, self._disks, state, contents)
+        step = self._checkpointer.capture(
+            ranks, state, contents, disks=self._disks, lone_rank=lone_rank
+        )
         weights = Weights(state, contents, step.captures)
         late_copy = self._overlap.prepare(state) if self._overlap else None
         return PendingSave(number, metadata, step, weights, frozen, shared, late_copy)
@@ -135,8 +167,14 @@ class StepWriter:
         if save.shared:
             self.release_memory()  # The later snapshots are much smaller.
 
-    def mirror_what_is_missing(self, listing: Listing) -> None:
+    def mirror_what_is_missing(self, listing: Listing, ranks: Ranks) -> None:
         """Copy what a killed run has not, unless this process has saved since."""
+        if self._mirror:
+            self._mirror.uploaders.connect(ranks)
+        with self._with_uploaders(ranks):
+            ranks.first(self._request_what_is_missing, listing)
+
+    def _request_what_is_missing(self, listing: Listing) -> None:
         if self._mirror is None or self._run.mirror is None or self._mirror.is_writer:
             return
         steps = listing.steps(in_mirror=False)
@@ -149,16 +187,24 @@ class StepWriter:
     def release_memory(self) -> None:
         snapshot.pools.pop(self.queue, None)
 
-    def finish(self) -> None:
-        """On rank 0, after the last save: finish the mirror, and give up the folders."""
+    def finish(self, ranks: Ranks) -> None:
+        """After the last save: finish the mirror, and give up the folders.
+
+        If `ranks` is this process alone, the others may never make the call.
+        """
+        ranks = ranks.in_background if self._mirror else ranks  # The copy may take any time.
         try:
-            self._folders.finish()
+            with self._with_uploaders(ranks):
+                ranks.first(self._folders.finish)
+            self._prune_other_disks(ranks)
         finally:
             self._owned.ownership.release()
 
     def close(self) -> None:
         self.release_memory()
-        self._ranks.disconnect()
+        if self._mirror:
+            self._mirror.uploaders.close()
+        self._node.ownership.release()
         if self._overlap:
             self._overlap.close()
 
@@ -184,9 +230,25 @@ class StepWriter:
         self._store(save.name, save.step, ranks)
         if self._frozen:
             self._frozen.index = save.frozen
-        if warning := ranks.first(self._prune, save, metadata):
+        with self._with_uploaders(ranks):
+            warning = ranks.first(self._prune, save, metadata)
+        self._prune_other_disks(ranks)
+        if warning:
             self._run.warn(warning)
         self._has_nan = has_nan
+
+    def _with_uploaders(self, ranks: Ranks) -> contextlib.AbstractContextManager[None]:
+        if self._mirror is None or ranks.size == 1:
+            return contextlib.nullcontext()
+        return self._mirror.with_all_ranks(is_first=ranks.rank == 0)
+
+    def _prune_other_disks(self, ranks: Ranks) -> None:
+        if any(self._disks) and ranks.size > 1:
+            kept = ranks.first(saves_in, self._run.folder)
+            ranks.together(lambda: self._node.prune(kept) if self._keeps_a_node() else None)
+
+    def _keeps_a_node(self) -> bool:
+        return self._ranks.rank > 0 and self._ranks.rank in self._disks
 
     def _check(self, save: PendingSave) -> bool:
         """Raise if the save must not be written. Tell whether this rank's weights have NaN."""
@@ -194,6 +256,8 @@ class StepWriter:
             save.late_copy.finish()
         if self._ranks.rank == 0:
             self._owned.confirm(save.number)
+        elif self._keeps_a_node():
+            self._node.confirm()
         return save.weights.have_nan(save.step.captures, self.masks)
 
     def _store(self, name: str, step: CapturedStep, ranks: Ranks) -> None:

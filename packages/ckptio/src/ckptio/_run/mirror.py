@@ -1,8 +1,9 @@
 """`Mirror`: copy a run's steps to a second folder, on a queue that training does not wait for."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ckptio._run.owned import OwnedFolder
 from ckptio._run.ownership import Ownership
 from ckptio._run.retention import Retention
 from ckptio._run.run import Run
+from ckptio._run.uploaders import Uploaders
 from ckptio._step.metadata import StepMetadata
 from ckptio._storage.network import ReplacedError
 
@@ -52,11 +54,14 @@ class Mirror:
     Attributes:
         is_writer: Whether this process is known to be the run's writer, and not a reader.
         refusal: Set once the mirror has turned out to be another run's or another writer's.
+        uploaders: The ranks that copy the shards.
     """
 
     def __init__(self, run: Run, target: RunFolder) -> None:
         self.is_writer = False
         self.refusal: FileExistsError | None = None
+        self.uploaders = Uploaders(run.folder, target)
+        self._turn = 0  # The latest turn of the uploaders whose request has been made.
         self._run = run
         self._source = run.folder
         self._target = OwnedFolder(target, run.warn)
@@ -93,6 +98,17 @@ class Mirror:
         pinned = self._pinned
         return () if pinned is None else {pinned}
 
+    @contextlib.contextmanager
+    def with_all_ranks(self, *, is_first: bool) -> Iterator[None]:
+        """Have the ranks take part in what rank 0 requests in this block."""
+        self.uploaders.open()
+        try:
+            yield
+        finally:
+            if is_first:
+                self._turn = self.uploaders.opened
+                self._schedule()
+
     def close(self) -> None:
         """Copy what is missing now, and raise if that fails."""
         try:
@@ -113,6 +129,7 @@ class Mirror:
                 ) from error
         finally:
             self._request = None
+            self.uploaders.dismiss(self.uploaders.opened)
             self._target.ownership.release()
 
     def _schedule(self, delay: float = 0) -> None:
@@ -126,9 +143,16 @@ class Mirror:
 
     def _attempt(self, due: float) -> None:
         self._is_queued = False
-        is_hurried = time.monotonic() < due
-        if self._is_closing or self.refusal:
+        turn = self._turn
+        if self._is_closing:
             return
+        try:
+            if not self.refusal:
+                self._sync_or_retry(is_hurried=time.monotonic() < due)
+        finally:
+            self.uploaders.dismiss(turn)
+
+    def _sync_or_retry(self, *, is_hurried: bool) -> None:
         try:
             is_done = self._sync()
             self._retry_seconds = 0
@@ -209,7 +233,7 @@ class Mirror:
             self._copy_shared(name)
 
     def _copy_shared(self, name: str) -> None:
-        self._source.layout(name).copy(self._target.folder.store.child(name))
+        self.uploaders.copy(name)
         self._target.frozen_files.add(name)
         self._target.soundness.note(name)
 
@@ -242,10 +266,11 @@ class Mirror:
         metadata = request.metadata[number]
         try:
             self._copy_step(number, step.name, metadata)
-        except (CorruptCheckpointError, FileNotFoundError):
+        except (CorruptCheckpointError, FileNotFoundError) as caught:
             if number == max(request.metadata) or self._request is not request:
                 raise
-            error = self._damage_in(step.name, metadata.frozen)
+            is_damage = isinstance(caught, CorruptCheckpointError)  # Perhaps on another node.
+            error = caught if is_damage else self._damage_in(step.name, metadata.frozen)
             if error is None:
                 raise
             self._unreadable.add(step)  # Or it would hold up every later step.
@@ -260,7 +285,7 @@ class Mirror:
             shared not in target.frozen_files or target.soundness.damage_in_shared(shared)
         ):
             self._copy_shared(shared)
-        self._source.layout(name).copy(target.folder.store.child(name))
+        self.uploaders.copy(name)
         target.add(number, name, metadata)
         self._was_cut_off = False
 

@@ -103,7 +103,8 @@ class Ownership:
         return FileExistsError(
             printable(
                 f"{self._folder.store} {fact}. A run's folder has one writer: stop one of the two, "
-                "or give it another folder. Ranks share one through process_group=, and an "
-                "evaluator records its scores with add_metrics."
+                "or give it another folder. If only some ranks share it, or they come at very "
+                "different times, pass process_group=. An evaluator records its scores with "
+                "add_metrics."
             )
         )

@@ -1,6 +1,7 @@
 """Checksums of live values. A tensor's is computed on its own device, from all of its bytes."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,22 +17,24 @@ from ckptio._format.pickles.pickling import capture
 _HOST_PIECE_BYTES = 16 << 20
 _DEVICE_PIECE_WORDS = 4 << 20
 _MAX_THREADS = 8
+_GPU = re.compile(rb"X.\0\0\0cuda:[0-9]+", re.DOTALL)  # A storage's location, with its opcode.
 
 
 def checksum(value: object) -> int:
     return checksums([value])[0]
 
 
-def checksums(values: Sequence[Any]) -> list[int]:
+def checksums(values: Sequence[Any], *, on_any_gpu: bool = False) -> list[int]:
     """Return a checksum of what a save would store for each value, or for this rank's shard."""
     captures = [capture(each.to_local() if hasattr(each, "to_local") else each) for each in values]
     blobs = {_identity(blob): blob for each in captures for blob in each.blobs}
     on_host = {key: blob for key, blob in blobs.items() if isinstance(blob, memoryview)}
     on_device = {key: blob for key, blob in blobs.items() if isinstance(blob, DeviceBytes)}
     sums = _on_host(on_host) | _on_devices(on_device)
+    pickles = [_GPU.sub(b"", each.pickled) if on_any_gpu else each.pickled for each in captures]
     return [
-        crc32(each.pickled + repr([sums[_identity(blob)] for blob in each.blobs]).encode())
-        for each in captures
+        crc32(pickled + repr([sums[_identity(blob)] for blob in each.blobs]).encode())
+        for pickled, each in zip(pickles, captures, strict=True)
     ]
 
 

@@ -1,6 +1,8 @@
 """`Handler`, the seam for a kind of object, and `State`, which has one for each entry."""
 
 import contextlib
+import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,6 +27,14 @@ def is_hidden(name: object) -> bool:
     return isinstance(name, str) and name.startswith(HIDDEN)
 
 
+class Role(enum.Enum):
+    """What it means for a tensor to differ between the ranks."""
+
+    WEIGHT = "No rank has the whole model, or the whole state of its optimizer."
+    STATISTIC = "Each rank has seen other batches, and any rank's value will do for a new one."
+    OTHER = "Each rank has data of its own."
+
+
 class Handler:
     """Saves and restores one object of a state. Each kind of object has a subclass.
 
@@ -41,6 +51,7 @@ class Handler:
         follows_rank_0: Whether a rank that has saved none can go on from rank 0's.
         is_random_state: Whether it has its turn last, after any draws by the other entries.
         fills_in_place: Whether it keeps its tensors at a restore, so that aliases of them stay.
+        company: How many ranks make this call together.
     """
 
     noun: ClassVar[str] = ""
@@ -48,6 +59,7 @@ class Handler:
     is_random_state: ClassVar[bool] = False
     fills_in_place: ClassVar[bool] = False
     is_per_rank = False
+    company = 1
 
     def __init__(self, path: KeyPath, value: Any) -> None:
         self.path = path
@@ -91,6 +103,21 @@ class Handler:
         """Return `capture()` for a look at the live tensors, or None if that would change it."""
         return self.capture()
 
+    def by_name(self, node: Any, state: "State") -> Any:
+        """Return a captured `node` with keys that mean the same on every rank."""
+        return node
+
+    def arrange(self, saved: Saved, state: "State") -> None:
+        """Give its node in `saved` the keys and the order of `capture()`, as far as that fits."""
+
+    def is_divisible(self, node: Any) -> bool:
+        """Tell whether ranks may hold different keys of `node`, as a pipeline's stages do."""
+        return False
+
+    def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
+        """Describe the tensor at `keys` in its captured node."""
+        return Role.STATISTIC if tensor.numel() == 1 else Role.OTHER
+
     def comparable(self) -> Any:
         """Return the part of `capture()` that is the same in a resumed run and an unbroken one."""
         return self.capture()
@@ -108,8 +135,12 @@ class Handler:
         return (tensor for _, tensor in self.parameters())
 
     def trained(self) -> list[torch.Tensor]:
-        """Return the parameters that it updates, in the order in which its state numbers them."""
+        """Return the parameters that it updates."""
         return []
+
+    def numbered(self) -> list[torch.Tensor]:
+        """Return the parameters that its captured state numbers, in that order."""
+        return self.trained()
 
     def optimizers(self) -> Iterable[torch.optim.Optimizer]:
         """Return the optimizers that it is or holds."""
@@ -187,6 +218,15 @@ class State:
 
     def parameters(self) -> dict[str, torch.Tensor]:
         return {name: tensor for each in self for name, tensor in each.parameters()}
+
+    @functools.cached_property
+    def names(self) -> dict[int, tuple[str, str]]:
+        """Each parameter's name by its `id`, with its entry's name in front and without."""
+        found: dict[int, tuple[str, str]] = {}
+        for each in self:
+            for name, tensor in each.parameters():
+                found.setdefault(id(tensor), (name, name.removeprefix(f"{each.name}.")))
+        return found
 
     def weights(self) -> list[torch.Tensor]:
         return [tensor for each in self for tensor in each.weights()]

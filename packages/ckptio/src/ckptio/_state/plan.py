@@ -14,11 +14,15 @@ _SHOWN = 3
 
 
 class Parameter(NamedTuple):
-    """One parameter of an optimizer, as it is recorded. The name starts with its entry's."""
+    """One parameter of an optimizer, as it is recorded. The name starts with its entry's.
+
+    In a sharded step, the optimizer's state calls it by its `key`.
+    """
 
     name: str | None
     shape: list[int] | None
     dtype: str
+    key: str | int | None = None
 
 
 @dataclass
@@ -33,6 +37,11 @@ class Saved:
         mapped: For each file, the large storages that are only mapped and not yet checked.
         notes: What the nodes of the entries were before they became tensors and plain data.
         originals: The objects that the file itself held for some of those nodes, as pickles.
+        is_own: Whether the per-rank entries are this rank's, and not rank 0's.
+        pieced_together: The entries that several ranks had saved, if there are now others.
+        elsewhere: The entries that other ranks restore.
+        problems: Why some saved values can't be given to this rank, by their object's path.
+        left_out: The paths of the objects of which nothing is restored for that reason.
     """
 
     name: str
@@ -42,6 +51,11 @@ class Saved:
     mapped: list[MappedRecords] = field(default_factory=list)
     notes: dict[KeyPath, dict[str, Any]] = field(default_factory=dict)
     originals: dict[KeyPath, Any] = field(default_factory=dict)
+    is_own: bool = True
+    pieced_together: set[Any] = field(default_factory=set)
+    elsewhere: set[Any] = field(default_factory=set)
+    problems: dict[KeyPath, str] = field(default_factory=dict)
+    left_out: set[KeyPath] = field(default_factory=set)
 
     def first_place(self, path: KeyPath) -> KeyPath:
         """Return where the object at `path` is stored, which differs if that is an alias."""

@@ -45,7 +45,7 @@ class Restoration:
             _take_apart_pickles(state, saved)
         names = Names(state.values.code.values(), trusts_file=trusts_file)
         context = Context(state, saved, strict, names)
-        wanted = [each for each in state if each not in skipped]
+        wanted = [each for each in state if each not in skipped and each.path not in saved.left_out]
         found = [each for each in wanted if is_hidden(each.name) or context.has(each.path)]
         plans = _plans_for(found, context)
         self._plans = plans
@@ -53,6 +53,7 @@ class Restoration:
         self.warnings = [each.warning for each in plans.values() if each.warning]
         covered = {path for each in plans.values() for path in each.stands_in_for}
         taken = covered | {saved.first_place(each.path) for each in state}
+        taken |= {(name,) for name in saved.elsewhere}
         self.unused = [n for n in saved.entries if (n,) not in taken and not is_hidden(n)]
         missing = [each.name for each in wanted if each not in plans and each.path not in covered]
         self._report(missing, strict=strict)
@@ -97,6 +98,7 @@ class Restoration:
             for each, plan in self._plans.items()
             if plan.mismatches
         ]
+        problems[:0] = [f"{label(path)}: {text}." for path, text in self._saved.problems.items()]
         if missing:
             names = [name for name in self._saved.entries if not is_hidden(name)]
             problems.insert(0, f"It has no entry for {missing}; it has {names}.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ckptio._base import dist_compat
 from ckptio._base.trees import walk
 
 
@@ -18,10 +19,22 @@ def has_tensors(value: Any) -> bool:
 
 def innermost(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor itself, or the first plain one in a wrapper subclass such as DTensor."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    if dist_compat.is_sharded_tensor(tensor):
+        shards = tensor.local_shards()  # type: ignore[attr-defined]
+        tensor = shards[0].tensor if shards else torch.empty(0)
     while hasattr(type(tensor), "__tensor_flatten__"):
         names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
         tensor = getattr(tensor, names[0])
     return tensor
+
+
+def is_sharded(value: object) -> bool:
+    """Tell whether it is a tensor of which each rank may have only a part."""
+    if type(value) is torch.Tensor or not isinstance(value, torch.Tensor):
+        return False
+    return dist_compat.is_sharded_tensor(value) or hasattr(value, "placements")
 
 
 def storage_of(tensor: torch.Tensor) -> object:

@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptio._base import torch_compat
 from ckptio._base.errors import printable
 from ckptio._base.trees import KeyPath, label
-from ckptio._state import ddp
 from ckptio._state.entries import State
 from ckptio._state.plan import first_few
 from ckptio._state.restoration import Restoration
 from ckptio._state.run.schedulers import position_of
 from ckptio._state.run.tracking import live_schedulers
-from ckptio._state.tensors import storages_in
 
 # These objects' state dicts are copies, which go stale. Each kind is recognized by one key.
 _COPIED_STATES = {"optimizer": "param_groups", "scheduler": "_last_lr", "scaler": "_growth_tracker"}
@@ -31,7 +28,6 @@ class Watch:
         self.file = ""
         self._unused: list[str] = []
         self._casts: list[str] = []
-        self._warm_ddp_ids: list[int] | None = None
         self._copies: dict[KeyPath, list[object]] = {}
         self._progress: object = None
 
@@ -44,8 +40,6 @@ class Watch:
         self.file = done.file
         self._unused = done.unused
         self._casts = done.casts
-        if progress:
-            self._warm_ddp_ids = [id(m) for m in ddp.affected_modules() if torch_compat.has_run(m)]
         self.begin(state.without(done.placeholders), progress)
 
     def dropped(self, state: State) -> list[str]:
@@ -80,7 +74,6 @@ class Watch:
         found = list(map(printable, self._losses(state)))
         self._unused = []
         self._casts = []
-        self._warm_ddp_ids = None
         self.begin(state, progress)
         return found
 
@@ -95,14 +88,6 @@ class Watch:
                 f"The run is not bit-identical, because {self.file} has other dtypes for "
                 f"{first_few(self._casts)}. Build the model in the dtype that it was saved in."
             )
-        warm = self._warm_ddp_ids
-        if warm is not None:
-            cold = [list(m.parameters()) for m in ddp.affected_modules() if id(m) not in warm]
-            if cold and storages_in(cold) & storages_in([state.weights(), state.mapping]):
-                yield (
-                    f"The run is not bit-identical: {ddp.REASON}. Run one forward and backward "
-                    "pass through it before the restore, and then clear the gradients."
-                )
 
 
 def _kind_of(value: object) -> str | None:

@@ -1,7 +1,7 @@
 """Find a state's weights among its captures, so that a job can check the snapshot for NaN."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from ckptio._base.staging import as_lists
 from ckptio._base.torch_compat import has_flat_storage
 from ckptio._base.trees import children
 from ckptio._state.entries import State, is_hidden
-from ckptio._state.tensors import innermost, storage_of, tensors_in
+from ckptio._state.tensors import innermost, storage_of, storages_in, tensors_in
 
 _Span: TypeAlias = tuple[int, int, int, torch.dtype]  # A blob, a range of its bytes, and a dtype.
 
@@ -56,18 +56,17 @@ class Weights:
         numbers = {memory.storage_address(blob): number for number, blob in enumerate(blobs)}
         self._spans: dict[_Span, int] = {}  # With the tensor's id.
         self._are_parameters = True
-        if blobs:
-            self._spans = _spans((p for each in state for p in each.trained()), numbers)
-        if blobs and not self._spans:
-            every = state.weights()
-            self._spans = _spans((p for p in every if isinstance(p, torch.nn.Parameter)), numbers)
-        if blobs and not self._spans:
-            listed = {
-                name: node for name, node in children(contents).items() if not is_hidden(name)
-            }
-            tensors = (each for each in tensors_in(listed) if id(each) not in state.values.arrays)
-            self._spans = _spans(tensors, numbers)
-            self._are_parameters = False
+        if not blobs:
+            return
+        listed = {name: node for name, node in children(contents).items() if not is_hidden(name)}
+        for parameters in _parameters_in_turn(state):
+            self._spans = _spans(parameters, numbers)
+            # Another rank may write all of them.
+            if self._spans or not storages_in(parameters).isdisjoint(storages_in(listed)):
+                return
+        tensors = (each for each in tensors_in(listed) if id(each) not in state.values.arrays)
+        self._spans = _spans(tensors, numbers)
+        self._are_parameters = False
 
     def have_nan(self, captures: Sequence[Capture], masks: Masks) -> bool:
         """Read the weights in the same captures, or in a snapshot of them."""
@@ -87,6 +86,11 @@ class Weights:
             largest == math.inf or not masks.allow(key, smallest)
             for key, (smallest, largest) in found
         )
+
+
+def _parameters_in_turn(state: State) -> Iterator[list[torch.Tensor]]:
+    yield [parameter for each in state for parameter in each.trained()]
+    yield [each for each in state.weights() if isinstance(each, torch.nn.Parameter)]
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

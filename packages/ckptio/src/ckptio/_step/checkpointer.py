@@ -1,87 +1,110 @@
 """`Checkpointer`: capture a state on all ranks, and restore it on all of them."""
 
 import contextlib
-import functools
-import io
-import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ckptio._base.errors import printable
 from ckptio._base.memory import Capture, collector_paused
-from ckptio._base.ranks import Ranks
+from ckptio._base.ranks import Ranks, is_distributed
 from ckptio._base.trees import KeyPath, label, walk
 from ckptio._format.pickles.pickling import capture, fails_to_pickle
 from ckptio._format.pickles.trial import capture_loadable, refusal_of
-from ckptio._io.save import ArchiveWriter
 from ckptio._io.switches import is_restricted
 from ckptio._state import settings
-from ckptio._state.entries import NOTES, RUN, SETTINGS, Handler, State, is_hidden
+from ckptio._state.entries import RUN, SETTINGS, Handler, State
 from ckptio._state.handlers import resolve
-from ckptio._state.handlers.optimizers import record_parameters
 from ckptio._state.restoration import Restoration
 from ckptio._state.run.handler import with_run
+from ckptio._state.tensors import is_sharded
 from ckptio._state.values.classes import name_of
-from ckptio._step.layout import CapturedStep, FileLayout, StateLayout
-from ckptio._step.reading import HIDDEN_RECORD, PARAMETERS_RECORD, SavedStep, rank_record, read_step
+from ckptio._step.dividing import Divider
+from ckptio._step.layout import CapturedStep, StateLayout
+from ckptio._step.ranks_record import Seat
+from ckptio._step.reading import SavedStep, StepReader
 from ckptio._step.sharded_layout import ShardedLayout
+from ckptio._step.views import wants_of
 from ckptio._storage.network import ReplacedError, retrying
-from ckptio._storage.streams import Stream
 
 
 class Checkpointer:
-    """The ranks that save and restore a state together, and the entries that differ among them.
+    """All of the given `ranks` call each method, and an error on one is raised on all.
 
-    All ranks call each method, and an error on one is raised on all. Without a process group, it is
-    this process alone.
+    Attributes:
+        per_rank: The entries that the user has said to differ between the ranks.
     """
 
-    def __init__(self, ranks: Ranks, per_rank: Iterable[str], *, weights_only: bool) -> None:
+    def __init__(self, per_rank: Iterable[str], *, weights_only: bool) -> None:
         if isinstance(per_rank, str):
             raise TypeError(f"per_rank must be a list of names, such as [{per_rank!r}].")
-        self.ranks = ranks
         self.per_rank = set(per_rank)
         self._weights_only = weights_only
         self._built: dict[KeyPath, Any] | None = None
+        self._has_told_of_lone_save = False
 
-    def resolve(self, mapping: Mapping[str, Any], *, is_restoring: bool) -> State:
+    def resolve(self, ranks: Ranks, mapping: Mapping[str, Any], *, is_restoring: bool) -> State:
         """Give each object its handler. Raise `TypeError` if one can't be saved in full."""
-        return self.ranks.together(self._resolve, mapping, is_restoring=is_restoring)
+        state = ranks.together(self._resolve, mapping, is_restoring=is_restoring)
+        for each in state:
+            each.company = ranks.size
+        return state
 
-    def own_names(self, state: State) -> set[str]:
-        """Return the names of the entries that differ between ranks."""
-        return self.per_rank | state.per_rank()
+    def own_names(self, state: State) -> set[Any]:
+        """Return the entries that each rank saves whole. A model beside a loader is no such one."""
+        with_weights = {each.path[0] for each in state if _has_weights(each)}
+        sharded: set[Any] = {
+            each.path[0]
+            for each in state
+            if each.path[0] in self.per_rank
+            and any(map(is_sharded, [*each.weights(), *each.trained()]))
+        }
+        sharded |= {path[0] for path, each in state.values.tensors.items() if is_sharded(each)}
+        return (self.per_rank | (state.per_rank() - with_weights)) - sharded
 
-    def collect(self, state: State) -> dict[str, Any]:
+    def collect(self, ranks: Ranks, state: State) -> dict[str, Any]:
         """Return what is saved for each entry. Nothing is copied."""
-        return self.ranks.together(self._collect, state)
+        return ranks.together(self._collect, state)
 
     def capture(
-        self, state: State, contents: dict[str, Any], layout: type[StateLayout] | None = None
+        self,
+        ranks: Ranks,
+        state: State,
+        contents: dict[str, Any],
+        layout: type[StateLayout] | None = None,
+        *,
+        disks: Sequence[int] = (),
+        lone_rank: int | None = None,
     ) -> CapturedStep:
-        """Pickle the contents. By default the layout is sharded if they have a DTensor."""
-        step, own_file = self.ranks.together(self._capture, state, contents, layout)
-        step.records |= self.ranks.exchange(
-            lambda: (step.sharded_names, own_file), functools.partial(self._records, state)
-        )
-        return step
+        """Pickle this rank's part of the contents. By default they decide the layout.
+
+        `disks` has, for each rank, the first rank that shares its disk. `lone_rank` is this
+        process's rank, if it saves without the others of its job.
+        """
+        is_simple = ranks.size == 1 and layout is not ShardedLayout and not has_shards(contents)
+        own_names = () if is_simple else self.own_names(state)
+        divider = Divider(ranks, state, contents, own_names, self._pickle)
+        return divider.as_one_file(lone_rank) if is_simple else divider.divide(layout, disks)
 
     def restore(
-        self, step: StateLayout, state: State, *, strict: bool
+        self, ranks: Ranks, seat: Seat, step: StateLayout, state: State, *, strict: bool
     ) -> tuple[SavedStep, Restoration]:
         """Change `state` only after every rank has read and checked `step`, and it fits."""
+        has_folder = any(isinstance(each, ShardedLayout) for each in (step, step.shared))
+        wants = wants_of(ranks, state, list(state) if has_folder else [], self.own_names(state))
         with contextlib.ExitStack() as open_files:
-            saved = self.ranks.together(self._read, step, state, open_files)
-            # Apart from reading, since a module's `state_dict` may be collective.
+            restricted = is_restricted(self._weights_only)
+            reader = StepReader(state, wants, seat, open_files, weights_only=restricted)
+            saved = ranks.together(retrying, lambda: reader.read(step), on=ReplacedError)
+            wants.peeks.clear()  # They may be copies.
             with collector_paused():
-                restoration = self.ranks.together(self._plan, state, saved, strict=strict)
+                restoration = ranks.together(self._plan, seat, state, saved, strict=strict)
             live = _settings_of(state)
             restored = settings.settings_in(saved.entries, state)
             built = saved.entries.get(SETTINGS, {})
-            self.ranks.together(restoration.apply)
+            ranks.together(restoration.apply)
         settings.log_overwritten(live, restored, built, saved.name)
         return saved, restoration
 
@@ -89,13 +112,6 @@ class Checkpointer:
         state = resolve(mapping)
         for path, value in state.values.opaque.items():
             self._require_storable(path, value)
-        for each in state if self.ranks.size > 1 else ():
-            is_sharded = any(hasattr(weight, "placements") for weight in each.weights())
-            if each.path[1:] and is_sharded and each.path[0] in state.per_rank():
-                raise TypeError(
-                    f"{label(each.path)} is sharded, and its entry also holds a loader or a "
-                    "generator, which each rank saves for itself. Also list it by itself."
-                )
         if is_restoring and self._built is None:
             self._built = _settings_of(state)
         return with_run(state, is_restoring=is_restoring)
@@ -119,95 +135,57 @@ class Checkpointer:
             raise ValueError(f"per_rank names {unknown}, but the state has {list(state.mapping)}.")
         return state.capture() | ({SETTINGS: self._built} if self._built else {})
 
-    def _capture(
-        self, state: State, contents: dict[str, Any], layout: type[StateLayout] | None
-    ) -> tuple[CapturedStep, bytes]:
-        """Return this rank's part, and after rank 0 also a file of its own entries."""
-        names = self.own_names(state)
-        own = {name: node for name, node in contents.items() if name in names}
-        if notes := {path: n for path, n in contents.get(NOTES, {}).items() if path[0] in names}:
-            own[NOTES] = notes
-        unsharded = names | {NOTES, SETTINGS}
-        layout = layout or self._layout_for(contents)
-        if self.ranks.rank == 0:
-            records: dict[str, bytes] = {}
-            step = layout.capture(contents, unsharded, functools.partial(self._archive, records))
-            step.records = records
-            return step, b""
-        step = layout.capture(contents, unsharded, lambda archived: capture({}))
-        file = io.BytesIO()
-        if own:
-            ArchiveWriter(Stream(file))(self._pickle(own))
-        return step, file.getvalue()
-
-    def _records(
-        self, state: State, parts: list[tuple[list[str], bytes]]
-    ) -> list[dict[str, bytes]]:
-        """Check that the ranks have the same shards. Return each rank's records for the archive."""
-        names, files = zip(*parts, strict=True)
-        if uneven := sorted({name for each in names for name in set(each) ^ set(names[0])}):
-            raise ValueError(f"Only some ranks have {uneven[:5]}. List such entries in per_rank.")
-        records = {rank_record(rank): file for rank, file in enumerate(files) if file}
-        if parameters := record_parameters(state.without(self.per_rank)):
-            records[PARAMETERS_RECORD] = json.dumps(parameters).encode()
-        return [records] + [{} for _ in parts[1:]]
-
-    def _read(self, step: StateLayout, state: State, open_files: contextlib.ExitStack) -> SavedStep:
-        rank = self.ranks.rank
-        restricted = is_restricted(self._weights_only)
-        return retrying(
-            lambda: read_step(step, state, rank, open_files, weights_only=restricted),
-            on=ReplacedError,
-        )
-
-    def _plan(self, state: State, saved: SavedStep, *, strict: bool) -> Restoration:
+    def _plan(self, seat: Seat, state: State, saved: SavedStep, *, strict: bool) -> Restoration:
         own = [each for each in state if self._needs_its_own(each)]
-        skipped = own if self.ranks.rank >= saved.rank_count else []
+        skipped = [] if saved.is_own else own
         has_run = RUN in saved.entries and any(each.name == RUN for each in state)
         trusts_file = not is_restricted(self._weights_only)
         restoration = Restoration(state, saved, skipped, strict=strict, trusts_file=trusts_file)
-        if (own or has_run) and saved.rank_count != self.ranks.size:
-            names = [each.name for each in own] or "the random state"
-            restoration.warnings.append(
-                f"{saved.name} has {names} for {saved.rank_count} ranks, and there are "
-                f"{self.ranks.size}. Any rank without a saved entry keeps its current one, and the "
-                "run won't continue bit for bit."
-            )
+        uneven = [each for each in state.entries() if each.name in saved.pieced_together]
+        names = [each.name for each in own + uneven if each in own or not _has_weights(each)]
+        if names or has_run:
+            restoration.warnings += self._rank_warnings(seat, saved, names or "the random state")
         return restoration
+
+    def _rank_warnings(self, seat: Seat, saved: SavedStep, names: object) -> list[str]:
+        record = saved.ranks
+        if record.count == 1 and seat.size > 1:
+            if saved.is_own or self._has_told_of_lone_save:
+                return []
+            self._has_told_of_lone_save = True
+            return [
+                f"{saved.name} has {names} of rank {record.lone_rank or 0} alone. Rank {seat.rank} "
+                "keeps its current one, and the run won't continue bit for bit. To save every "
+                "rank's, call save on every rank."
+            ]
+        if record.count == seat.size:
+            return []
+        return [
+            f"{saved.name} has {names} for {record.count} ranks, and there are {seat.size}. Any "
+            "rank without a saved entry keeps its current one, and the run won't continue bit for "
+            "bit."
+        ]
 
     def _needs_its_own(self, handler: Handler) -> bool:
         """Tell whether a rank that has saved nothing must keep what it has, and not rank 0's."""
         is_own = handler.is_per_rank or handler.path[0] in self.per_rank or handler.generators()
         return bool(is_own) and not handler.follows_rank_0
 
-    def _archive(self, records: dict[str, bytes], contents: dict[str, Any]) -> Capture:
-        """Pickle the user's entries. The hidden ones go into `records`, which torch ignores."""
-        listed = self._pickle({name: n for name, n in contents.items() if not is_hidden(name)})
-        hidden = {name: node for name, node in contents.items() if is_hidden(name)}
-        if not hidden:
-            return listed
-        rest = self._pickle(hidden, first_key=len(listed.blobs))
-        records[HIDDEN_RECORD] = rest.pickled
-        return Capture(listed.pickled, listed.blobs + rest.blobs)
-
-    def _pickle(self, entries: dict[str, Any], first_key: int = 0) -> Capture:
+    def _pickle(self, entries: dict[str, Any], first_key: int) -> Capture:
         if is_restricted(self._weights_only):
             return capture_loadable(entries, first_key)
         return capture(entries, first_key=first_key)
 
-    def _layout_for(self, contents: dict[str, Any]) -> type[StateLayout]:
-        module = sys.modules.get("torch.distributed.tensor")
-        if module is None or not torch.distributed.is_initialized():  # A DTensor needs both.
-            return FileLayout
-        classes = set(map(type, walk(contents)))
-        if not any(issubclass(each, module.DTensor) for each in classes):
-            return FileLayout
-        if not self.ranks.has_group:
-            raise ValueError(
-                "The state is sharded, so one rank has only a part of it. Pass process_group=, and "
-                "call the manager on every rank."
-            )
-        return ShardedLayout
+
+def has_shards(contents: dict[str, Any]) -> bool:
+    if "torch.distributed.tensor" not in sys.modules or not is_distributed():  # They need both.
+        return False
+    return any(map(is_sharded, walk(contents)))
+
+
+def _has_weights(handler: Handler) -> bool:
+    is_parameter = (isinstance(each, torch.nn.Parameter) for each in handler.weights())
+    return bool(handler.trained()) or any(is_parameter)
 
 
 def _settings_of(state: State) -> dict[KeyPath, Any]:

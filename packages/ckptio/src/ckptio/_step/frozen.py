@@ -2,11 +2,13 @@
 
 import copy
 import hashlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from ckptio._base.crc import crc32
+from ckptio._base.ranks import Ranks
 from ckptio._state.checksums import checksums
 from ckptio._state.entries import State
 from ckptio._state.handlers import resolve
@@ -39,14 +41,13 @@ class FrozenParameters:
         self._previous: _Checksums = {}
 
     def take_out(
-        self, state: State, contents: dict[str, Any]
+        self, ranks: Ranks, disks: Sequence[int], state: State, contents: dict[str, Any]
     ) -> tuple[FrozenIndex | None, CapturedStep | None]:
         """Remove from `contents` what belongs in a shared file. No earlier save may be pending.
 
         Returns:
             What the step takes from that file, and the file itself if it has yet to be written.
         """
-        ranks = self._checkpointer.ranks
         current, index = ranks.exchange(lambda: self._checksums(state, contents), self._agree)
         stored = {(name, key): crc for name, key, _, crc in index.tensors} if index else {}
         previous = self._previous if index else current | self._previous
@@ -59,7 +60,7 @@ class FrozenParameters:
         frozen, tensors = _take_out(contents, stable)
         if index and stable.items() <= stored.items():
             return FrozenIndex(index.file, tensors), None
-        shared = self._checkpointer.capture(resolve({}), frozen)
+        shared = self._checkpointer.capture(ranks, resolve({}), frozen, disks=disks)
         # Equal contents get the same name, so a mirror that has the file is not sent it again.
         token = hashlib.sha256(repr(sorted(stable.items())).encode()).hexdigest()[:16]
         return FrozenIndex(f"frozen-{token}{shared.layout.suffix}", tensors), shared

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,16 +50,20 @@ class FrozenIndex:
     def beside(self, step: StateLayout) -> Iterator[StateLayout]:
         """Provide the shared file. If it turns out to be missing, `step` counts as damaged."""
         try:
-            yield layout_named(step.store.parent(), self.file)
+            yield step.shared or layout_named(step.store.parent(), self.file)
         except FileNotFoundError:
             fact = f"its frozen parameters are in {self.file}, which is not beside it"
             raise damaged(str(step.store), fact) from None
 
-    def merge(self, entries: Any, shared: Any, shared_name: str) -> None:
+    def merge(
+        self, entries: Any, shared: Any, shared_name: str, skipped: Container[Any] = ()
+    ) -> None:
         """Put the tensors from the `shared` file's contents back into the step's `entries`."""
         items: dict[str, list[tuple[str, Any]]] = {}
         try:
             for name, key, position, _ in self.tensors:
+                if (name, key) in skipped:
+                    continue
                 if name not in items:
                     items[name] = list(entries[name].items())
                 items[name].insert(position, (key, shared[name][key]))

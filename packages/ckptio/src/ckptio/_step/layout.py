@@ -6,7 +6,7 @@ Listing a run's steps must not import torch, so a layout imports that only to wr
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from ckptio._base.memory import Capture
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
-    from ckptio._state.entries import State
-    from ckptio._state.plan import Saved
     from ckptio._step.shard_index import Item
 
 _T = TypeVar("_T")
@@ -66,14 +64,12 @@ class CapturedStep:
         captures: The step's archive, which is empty on all ranks but the first, and then any
             shards. They are live memory, or a snapshot of it.
         shard_plan: What the layout needs to know about the shards.
-        sharded_names: The names of the sharded tensors. All ranks must have the same.
         records: On rank 0, further records for the archive.
     """
 
     layout: type[StateLayout]
     captures: list[Capture]
     shard_plan: Any = None
-    sharded_names: list[str] = field(default_factory=list)
     records: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -81,23 +77,18 @@ class CapturedStep:
 class StateLayout(Layout):
     """A step that holds a state, around a torch archive.
 
-    To save it, every rank calls `capture` and then `write`, and then rank 0 calls `commit`. Until
-    `commit` returns, readers find the step that was there before, or none. Only `capture` needs
-    the live state, so the other two can run in the background on a snapshot.
+    To save it, every rank calls `write`, and then rank 0 calls `commit`. Until `commit` returns,
+    readers find the step that was there before, or none. Both can run in the background on a
+    snapshot.
 
     Attributes:
         suffix: How the name of a manager's step ends.
+        shared: Its file of frozen parameters, if that is not to be looked for beside it.
     """
 
     store: Store
     suffix: ClassVar[str]
-
-    @classmethod
-    def capture(
-        cls, contents: dict[str, Any], own_names: Collection[str], archive: Callable[[Any], Capture]
-    ) -> CapturedStep:
-        """Divide this rank's entries. `own_names` are those that differ between ranks."""
-        return CapturedStep(cls, [archive(contents)])
+    shared: StateLayout | None = None
 
     def write(self, step: CapturedStep, ranks: Ranks) -> Any:
         """Store this rank's shards, if any. On rank 0, return the index that `commit` needs."""
@@ -113,12 +104,6 @@ class StateLayout(Layout):
     def peek(self) -> contextlib.AbstractContextManager[Source]:
         """Open the archive without waiting for a pending write, which a job may be a part of."""
         raise NotImplementedError
-
-    def fill(
-        self, contents: dict[str, Any], items: list[Item], state: State, saved: Saved
-    ) -> dict[str, Any]:
-        """Return the archive's contents, with the items that `state` needs read into them."""
-        return contents
 
     def metadata(self) -> StepMetadata | None:
         return self.read_record(StepMetadata.read)

@@ -7,7 +7,7 @@ and ckptio never unpickles it.
 import json
 import re
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptio._base.crc import crc32
 from ckptio._base.errors import damaged, unreadable
@@ -15,8 +15,8 @@ from ckptio._format.zip.reader import open_archive
 from ckptio._storage.source import Slice, Source
 
 NAME = ".metadata"  # It sorts before the shards, so a renamed folder loses its commit first.
-SHARD_FILE = re.compile(r"shard-[0-9a-f]{16}-[0-9]+\.distcp")
-_FORMAT = 1
+SHARD_FILE = re.compile(r"shard-([0-9a-f]{16})-([0-9]+|[0-9]+-spare|part)\.distcp")
+_FORMAT = 2
 _RECORD = "ckptio/shards.json"
 _FOOTER = struct.Struct("<Q8s")
 _FOOTER_MAGIC = b"ckptio\r\n"
@@ -31,6 +31,26 @@ class Item(NamedTuple):
     file: str
     start: int
     length: int
+
+    @property
+    def key(self) -> tuple[str, tuple[int, ...]]:
+        """What its copies have in common."""
+        return self.name, tuple(self.offsets or ())
+
+
+def shard_name(token: str, rank: int, *, is_spare: bool = False) -> str:
+    return f"shard-{token}-{rank}{'-spare' * is_spare}.distcp"
+
+
+def part_name(token: str) -> str:
+    """Name the file that lists the items on one node's disk, if that has only some of them."""
+    return f"shard-{token}-part.distcp"
+
+
+def token_of(file: str) -> str:
+    """Return the token of the save that has written a shard file, or "" for any other file."""
+    match = SHARD_FILE.fullmatch(file)
+    return match[1] if match else ""
 
 
 def as_records(torch_metadata: bytes, items: list[Item]) -> dict[str, bytes]:
@@ -59,7 +79,11 @@ def parse(whole: Source) -> tuple[Source, list[Item]]:
         raise ValueError(f"{whole.name} is in sharded format {version}. Upgrade ckptio.")
     if crc32(whole.read(0, end - size)) != index["metadata_crc"]:
         raise damaged(whole.name, "torch's part of it fails its checksum")
-    items = [Item(*fields) for fields in index["items"]]
+    return source, as_items(index["items"], whole.name)
+
+
+def as_items(rows: list[list[Any]], file: str) -> list[Item]:
+    items = [Item(*fields) for fields in rows]
     if not all(SHARD_FILE.fullmatch(item.file) for item in items):
-        raise damaged(whole.name, "names a file that is not a shard", _RECORD)
-    return source, items
+        raise damaged(file, "it names a file that is not a shard")
+    return items

@@ -1,68 +1,64 @@
-"""Read the shards of a state, with the planner of `torch.distributed.checkpoint`."""
+"""Read the tensors of a sharded step into new ones, each sharded like the live one."""
 
 import collections
-import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor import empty as empty_dtensor
 
-from ckptio._base.trees import KeyPath, children
+from ckptio._base import dist_compat
+from ckptio._base.errors import MismatchError, damaged, printable
+from ckptio._base.trees import KeyPath, label
 from ckptio._io.load import load_source
 from ckptio._state.entries import State
 from ckptio._state.placement import Placement
 from ckptio._state.plan import Saved
-from ckptio._state.wrappers import unwrapped
+from ckptio._state.tensors import is_sharded
+from ckptio._step.chunks import Chunk, Sharding
 from ckptio._step.shard_index import Item
 from ckptio._step.sharded_layout import ShardedLayout
-from ckptio._step.skeleton import map_tensors, tensor_name
+from ckptio._step.skeleton import is_placeholder, map_tensors
+from ckptio._step.twins import LiveTensors, empty_like
+from ckptio._step.views import Origin
+from ckptio._storage.source import Source
 
 
 def fill(
-    skeleton: dict[str, Any],
-    state: State,
-    items: list[Item],
-    step: ShardedLayout,
     saved: Saved,
-) -> dict[str, Any]:
-    """Return the entries that `state` asks for, each tensor sharded like the live one.
+    origins: Mapping[int, Origin],
+    state: State,
+    live_tensors: LiveTensors,
+    step: ShardedLayout,
+    items: list[Item],
+) -> None:
+    """Put a tensor in place of each placeholder in the entries that `state` asks for.
 
     This reads on its own rank only, and changes nothing in `state`.
     """
-    chunks = collections.defaultdict(list)
-    for item in items:
-        if item.offsets is not None and item.sizes is not None:
-            box = ChunkStorageMetadata(torch.Size(item.offsets), torch.Size(item.sizes))
-            chunks[item.name].append(box)
     wanted = _entries_needed(state, saved)
-    live_tensors = _LiveTensors(state)
-    parts = set(state.parts_kept_as_loaded(skeleton))
-    targets = {}
-    described = {}
-    kept = set()
+    parts = set(state.parts_kept_as_loaded(saved.entries))
+    reader = _Reader(saved.placement)
+    stored = {item.name for item in items}
+    names = {}
 
     def allocate(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
-        if meta.is_meta and path[0] in wanted:
-            name = tensor_name(path)
-            properties = TensorProperties(dtype=meta.dtype)
-            described[name] = TensorStorageMetadata(properties, meta.shape, chunks[name])
+        origin = origins.get(id(meta))
+        if origin and path[0] in wanted and (origin.name in stored or not meta.numel()):
+            live = live_tensors.find(path, meta)
+            if origin.ranks and is_sharded(live):
+                _require_same_ranks(path, origin, reader.sharding.spread_of(live).ranks)
             is_kept = bool(parts & {path[:1], path[:2]})
-            targets[name] = _empty_like(meta, live_tensors.find(path, meta), on_host=not is_kept)
-            if is_kept and not isinstance(targets[name], DTensor):
-                kept.add(name)
+            reader.add(origin.name, empty_like(meta, live, on_host=not is_kept), is_kept=is_kept)
+            names[path] = origin.name
         return meta
 
-    map_tensors(skeleton, allocate)
-    _read_into(targets, Metadata(dict(described)), items, step, kept, saved.placement)
-    return dict(map_tensors(skeleton, lambda path, meta: targets.get(tensor_name(path), meta)))
+    def replace(path: KeyPath, meta: torch.Tensor) -> torch.Tensor:
+        return reader.targets[names[path]] if is_placeholder(meta) and path in names else meta
+
+    map_tensors(saved.entries, allocate)
+    step.read_each(filter(reader.needs, items), reader.take)
+    reader.require_all(saved.name)
+    saved.entries = dict(map_tensors(saved.entries, replace))
 
 
 def _entries_needed(state: State, saved: Saved) -> set[object]:
@@ -74,86 +70,87 @@ def _entries_needed(state: State, saved: Saved) -> set[object]:
     return names
 
 
-def _read_into(
-    targets: dict[str, torch.Tensor],
-    metadata: Metadata,
-    items: list[Item],
-    step: ShardedLayout,
-    kept: set[str],
-    placement: Placement,
-) -> None:
-    """Fill the targets. Those in `kept` are replaced by a tensor on the device that was saved."""
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner(targets, metadata)
-    requests = collections.defaultdict(list)
-    for request in planner.create_local_plan().items:
-        index = request.storage_index
-        requests[index.fqn, tuple(index.offset or ())].append(request)
-    needed = [item for item in items if (item.name, tuple(item.offsets or ())) in requests]
-    for item, source in step.read_items(needed):
-        chunk = load_source(source, placement.to_device if item.name in kept else placement.to_host)
-        for request in requests[item.name, tuple(item.offsets or ())]:
-            target = planner.resolve_tensor(request).detach()
-            is_whole = chunk.shape == target.shape == _local(targets[item.name]).shape
-            # A copy would dequantize a subclass.
-            if is_whole and (type(chunk) is not torch.Tensor or item.name in kept):
-                targets[item.name] = _placed_like(chunk, targets[item.name])
+def _require_same_ranks(path: KeyPath, origin: Origin, ranks: tuple[int, ...]) -> None:
+    if list(ranks) != origin.ranks:
+        raise MismatchError(
+            printable(
+                f"{label(path)} had several values, one of them on the ranks {origin.ranks}, and "
+                f"is now on {list(ranks)}. Nothing was changed. Resume with the saved run's mesh."
+            )
+        )
+
+
+class _Reader:
+    """Copies the stored chunks into the targets that they overlap.
+
+    Attributes:
+        targets: The tensors, by their stored names.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self.targets: dict[str, torch.Tensor] = {}
+        self.sharding = Sharding()
+        self._placement = placement
+        self._chunks: dict[str, list[Chunk]] = {}
+        self._kept: set[str] = set()  # These return to the device that they were saved from.
+        self._filled = collections.Counter[str]()
+
+    def add(self, name: str, target: torch.Tensor, *, is_kept: bool) -> None:
+        self.targets[name] = target
+        self._chunks[name] = self.sharding.chunks_of(target)
+        if is_kept and not is_sharded(target):
+            self._kept.add(name)
+
+    def needs(self, item: Item) -> bool:
+        return any(_overlap(item, chunk) is not None for chunk in self._chunks.get(item.name, ()))
+
+    def take(self, item: Item, source: Source) -> None:
+        placement = self._placement
+        is_kept = item.name in self._kept
+        stored = load_source(source, placement.to_device if is_kept else placement.to_host)
+        for chunk in self._chunks[item.name]:
+            overlap = _overlap(item, chunk)
+            if overlap is None:
                 continue
-            corners = zip(request.storage_offsets, request.lengths, strict=True)
-            part = chunk[tuple(slice(start, start + length) for start, length in corners)]
-            target.copy_(part)
-            placement.note_copy(chunk, target)
+            is_whole = stored.shape == chunk.tensor.shape and item.offsets == list(chunk.offsets)
+            target = self.targets[item.name]
+            # A copy would dequantize a subclass.
+            is_adopted = is_kept or type(stored) is not torch.Tensor
+            if is_whole and is_adopted and not dist_compat.is_sharded_tensor(target):
+                self.targets[item.name] = _placed_like(stored, target)
+                self._filled[item.name] += stored.numel()
+                continue
+            region = chunk.tensor.detach()[overlap[1]]
+            region.copy_(stored[overlap[0]])
+            placement.note_copy(stored, region)
+            self._filled[item.name] += region.numel()
+
+    def require_all(self, file: str) -> None:
+        for name, chunks in self._chunks.items():
+            if self._filled[name] < sum(each.tensor.numel() for each in chunks):
+                raise damaged(file, f"the chunks of {name} don't add up to it")
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _placed_like(local: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    if not isinstance(model, DTensor):
-        return local
-    mesh = model.device_mesh
-    placements = model.placements
-    return DTensor.from_local(local, mesh, placements, shape=model.shape, stride=model.stride())
-
-
-class _LiveTensors:
-    """Finds the live tensor whose device and sharding a saved one should take."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._peek = functools.cache(lambda handler: handler.peek())
-        self._trained = functools.cache(lambda handler: children(handler.trained()))
-        self._unwrapped: dict[int, dict[Any, Any]] = {}
-
-    def find(self, path: KeyPath, meta: torch.Tensor) -> Any:
-        handler = self._state.handler_of(path)
-        if handler is None:
+def _overlap(item: Item, chunk: Chunk) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """Return what they have in common, as an index into the item and one into the chunk."""
+    if item.offsets is None or item.sizes is None:
+        return None
+    in_item = []
+    in_chunk = []
+    boxes = zip(item.offsets, item.sizes, chunk.offsets, chunk.tensor.shape, strict=True)
+    for offset, size, own_offset, own_size in boxes:
+        start = max(offset, own_offset)
+        end = min(offset + size, own_offset + own_size)
+        if start >= end:
             return None
-        keys = path[len(handler.path) :]
-        live = self._peek(handler)
-        for key in keys:
-            live = self._child(live, key)
-        if live is None and len(keys) > 1 and keys[0] == "state" and meta.ndim:
-            return self._trained(handler).get(keys[1])  # A fresh optimizer has no state.
-        return live
-
-    def _child(self, node: Any, key: Any) -> Any:
-        inner = children(node)
-        if key in inner or not inner:
-            return inner.get(key)
-        if id(node) not in self._unwrapped:
-            self._unwrapped[id(node)] = {unwrapped(k): value for k, value in inner.items()}
-        return self._unwrapped[id(node)].get(unwrapped(key))
+        in_item.append(slice(start - offset, end - offset))
+        in_chunk.append(slice(start - own_offset, end - own_offset))
+    return tuple(in_item), tuple(in_chunk)
 
 
-def _empty_like(meta: torch.Tensor, live: Any, *, on_host: bool) -> torch.Tensor:
-    """Return a tensor that is sharded like `live`. On the host, it takes no memory on a GPU."""
-    if not isinstance(live, DTensor):
-        return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
-    if live.shape == meta.shape:
-        device = "cpu" if on_host else live.device
-        return torch.empty_like(live, dtype=meta.dtype, device=device, requires_grad=False)
-    mesh = live.device_mesh
-    placements = [Replicate()] * mesh.ndim
-    return empty_dtensor(meta.shape, dtype=meta.dtype, device_mesh=mesh, placements=placements)
+def _placed_like(local: torch.Tensor, model: Any) -> torch.Tensor:
+    if not is_sharded(model):
+        return local
+    form = {"shape": model.shape, "stride": model.stride()}
+    placed: torch.Tensor = model.from_local(local, model.device_mesh, model.placements, **form)
+    return placed

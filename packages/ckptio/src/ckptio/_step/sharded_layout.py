@@ -2,6 +2,9 @@
 
 Each save gives its shard files new names, and then replaces `.metadata`, which lists them. That one
 replacement is the commit.
+
+With a disk on each node, each has a folder with its own ranks' files and a list of the items in
+them. Only rank 0's has the commit.
 """
 
 from __future__ import annotations
@@ -10,11 +13,12 @@ import contextlib
 import functools
 import io
 import itertools
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ckptio._base.errors import damaged
+from ckptio._base.errors import CorruptCheckpointError, damaged
 from ckptio._io.jobs import open_source
 from ckptio._step import shard_index
 from ckptio._step.layout import CapturedStep, FileLayout, StateLayout
@@ -23,42 +27,50 @@ from ckptio._storage.source import FileSource, Slice, Source
 from ckptio._storage.store import Store, Write
 
 if TYPE_CHECKING:
-    from ckptio._base.memory import Capture
     from ckptio._base.ranks import Ranks
     from ckptio._io.verify import Verification
-    from ckptio._state.entries import State
-    from ckptio._state.plan import Saved
+    from ckptio._step.shard_writing import ShardPlan, Written
+
+_LARGE_BYTES = 16 << 20  # A smaller item is fetched in one piece.
+
+_logger = logging.getLogger("ckptio")
 
 
+@dataclass
 class ShardedLayout(StateLayout):
-    """A folder with a shard file for each rank. The archive holds the state's skeleton."""
+    """A folder with a shard file for each rank. The archive holds the state's skeleton.
+
+    Attributes:
+        copies: The folders in which to look for a shard, in turn. By default it is this one.
+        commit_bytes: The contents of `.metadata`, if rank 0 has read it for all.
+    """
 
     suffix = ""
-
-    @classmethod
-    def capture(
-        cls, contents: dict[str, Any], own_names: Collection[str], archive: Callable[[Any], Capture]
-    ) -> CapturedStep:
-        from ckptio._step import shard_writing  # Importing torch's planners takes a second.
-        from ckptio._step.skeleton import skeleton_of
-
-        sharded = {name: value for name, value in contents.items() if name not in own_names}
-        skeleton, names = skeleton_of(sharded)
-        shards, plan = shard_writing.capture_shards(sharded)
-        return CapturedStep(cls, [archive(contents | skeleton), *shards], plan, names)
+    copies: Sequence[Store] = ()
+    commit_bytes: bytes = b""
 
     def write(self, step: CapturedStep, ranks: Ranks) -> Any:
-        from ckptio._step import shard_writing
+        plan: ShardPlan = step.shard_plan
+        written: list[Written] = []
 
-        prefix = f"shard-{os.urandom(8).hex()}"  # Only rank 0's is used.
-        shards = step.captures[1:]
-        with contextlib.nullcontext() if ranks.rank else self._freeing_shards_on_failure():
-            return shard_writing.write(shards, step.shard_plan, self.store, prefix, ranks)
+        def collect(of_each: list[Written]) -> list[list[Item]]:
+            written.extend(of_each)
+            return self._parts_by_rank(of_each, plan.disks)
 
-    def commit(self, step: CapturedStep, index: tuple[bytes, list[Item]]) -> None:
+        try:
+            part = ranks.exchange(lambda: plan.write(step.captures[1:], self.store), collect)
+            if plan.disks:
+                ranks.together(self._write_part, part, plan.token)
+        except Exception:
+            self._discard(plan.token)
+            raise
+        return written or None
+
+    def commit(self, step: CapturedStep, index: list[Written]) -> None:
         from ckptio._format.zip.writer import Archive
 
-        torch_metadata, items = index
+        torch_metadata = step.shard_plan.torch_metadata(index)
+        items = [item for each in index for item in each.items]
         records = step.records | shard_index.as_records(torch_metadata, items)
         archive = Archive(step.captures[0], records)
         footer = shard_index.footer(archive.size)
@@ -68,9 +80,15 @@ class ShardedLayout(StateLayout):
             archive.write_to(write)
             write([footer])
 
-        with self._freeing_shards_on_failure():
+        token = step.shard_plan.token
+        try:
             self.commit_file().put(len(torch_metadata) + archive.size + len(footer), produce)
-        self._remove_shards(keep={item.file for item in items})
+        except Exception:
+            with contextlib.suppress(Exception):
+                if not self.is_committed() or self._token() != token:
+                    self._discard(token)
+            raise
+        self.remove_shards(lambda name: shard_index.token_of(name) != token)
 
     def commit_file(self) -> Store:
         return self.store.child(shard_index.NAME)
@@ -83,46 +101,53 @@ class ShardedLayout(StateLayout):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Source, list[Item]]]:
-        with self.commit_file().open() as whole:
-            yield shard_index.parse(whole)
-
-    def fill(
-        self, contents: dict[str, Any], items: list[Item], state: State, saved: Saved
-    ) -> dict[str, Any]:
-        from ckptio._step import shard_reading
-
-        return shard_reading.fill(contents, state, items, self, saved)
+        if self.commit_bytes:
+            file = FileSource(io.BytesIO(self.commit_bytes), str(self.commit_file()))
+            yield shard_index.parse(file)
+        else:
+            with self.commit_file().open() as whole:
+                yield shard_index.parse(whole)
 
     @contextlib.contextmanager
     def peek(self) -> Iterator[Source]:
         with self.open() as (source, _):
             yield source
 
-    def copy(self, target: Store) -> None:
+    def read_commit(self) -> bytes:
+        with self.commit_file().open() as whole:
+            return whole.read(0, whole.size)
+
+    def copy(self, target: Store, copy_all: Callable[[list[Item]], None] | None = None) -> None:
+        """`copy_all` copies the items' files. Without it, one disk's part is copied as such."""
         from ckptio._io.verify import verify_source
 
-        def check(name: str, shard: Source) -> None:
-            for item in items:
-                if item.file == name:
-                    verify_source(Slice(shard, item.start, item.length))
-
-        with self.commit_file().open() as whole:
-            data = whole.read(0, whole.size)
-        archive, items = shard_index.parse(FileSource(io.BytesIO(data), whole.name))
+        data = self.read_commit()
+        archive, items = shard_index.parse(FileSource(io.BytesIO(data), str(self.commit_file())))
         verify_source(archive)
+        part = None if copy_all else _part_in(self.store, items)
+        files = {item.file for item in part or items}
         copy = ShardedLayout(target)
-        files = {item.file for item in items}
-        for name in sorted(files):
-            self.store.child(name).copy(target.child(name), functools.partial(check, name))
+        (copy_all or functools.partial(self.copy_files, target))(part or items)
+        if part:
+            token = shard_index.token_of(part[0].file)
+            copy._write_part(part, token)
+            files.add(shard_index.part_name(token))
         copy.commit_file().put(len(data), lambda write: write([data]))
-        copy._remove_shards(keep=files)
+        copy.remove_shards(lambda name: name not in files)
+
+    def copy_files(self, target: Store, items: list[Item]) -> None:
+        """Copy the files of these items. Each appears only if its items are sound."""
+        for name, own in _by_file(items):
+            self.store.child(name).copy(target.child(name), functools.partial(_verify_all, own))
 
     def verify(self) -> Verification:
+        """On one node's disk, this checks the part that belongs there."""
         from ckptio._io.verify import Verification, verify_source
 
         with self.open() as (source, items):
             reports = [verify_source(source)]
-        reports += [verify_source(part) for _, part in self.read_items(items)]
+        items = _part_in(self.store, items) or items
+        self.read_each(items, lambda _, source: reports.append(verify_source(source)))
         return Verification(
             records=sum(report.records for report in reports),
             unchecked=sum(report.unchecked for report in reports),
@@ -132,44 +157,106 @@ class ShardedLayout(StateLayout):
         """Delete our files, the commit first. Delete the folder too if that leaves it empty."""
         with contextlib.suppress(NotADirectoryError):
             self.commit_file().remove()
-            self._remove_shards(keep=set())
+            self.remove_shards(lambda name: True)
             self.store.remove_if_empty()
 
-    @contextlib.contextmanager
-    def _freeing_shards_on_failure(self) -> Iterator[None]:
-        """Delete the shards that no commit lists, or a disk that was briefly full would stay so."""
-        try:
-            yield
-        except Exception:
-            with contextlib.suppress(Exception):
-                if not self.is_committed():
-                    self.remove()
-                else:
-                    with self.open() as (_, items):
-                        self._remove_shards(keep={item.file for item in items})
-            raise
+    def remove_shards(self, is_surplus: Callable[[str], bool]) -> None:
+        for name in filter(shard_index.SHARD_FILE.fullmatch, self.store.list_names()):
+            if is_surplus(name):
+                self.store.child(name).remove()
 
-    def _remove_shards(self, keep: set[str]) -> None:
-        for name in set(filter(shard_index.SHARD_FILE.fullmatch, self.store.list_names())) - keep:
-            self.store.child(name).remove()
-
-    def read_items(self, items: Iterable[Item]) -> Iterator[tuple[Item, Source]]:
-        """Yield the items in the order of their files, each as bytes in memory."""
-        in_order = sorted(items, key=lambda item: (item.file, item.start))
-        for name, group in itertools.groupby(in_order, key=lambda item: item.file):
-            wanted = list(group)
-            file = self.store.child(name)
-            with contextlib.ExitStack() as stack:
+    def read_each(self, items: Iterable[Item], take: Callable[[Item, Source], object]) -> None:
+        """Call `take` for each item, with the first of its copies in which that finds no damage."""
+        left = {item.key: item for item in items}
+        errors: list[CorruptCheckpointError] = []
+        for folder in self.copies or [self.store]:
+            if errors and left:
+                _logger.warning("Reading from %s instead: %s", folder, errors[-1])
+            here = list(left.values())
+            with contextlib.suppress(CorruptCheckpointError):
+                if (part := _part_in(folder, here)) is not None:
+                    here = [item for item in part if item.key in left]
+            for name, own in _by_file(here):
                 try:
-                    shard = stack.enter_context(open_source(file))
+                    for item, source in _sources(folder.child(name), own):
+                        take(item, source)
+                        del left[item.key]
+                except CorruptCheckpointError as error:
+                    errors.append(error)
                 except FileNotFoundError:
-                    raise damaged(str(self.store), f"its shard {name} is missing") from None
-                shard.expect((item.start, item.start + item.length) for item in wanted)
-                for item in wanted:
-                    data = Slice(shard, item.start, item.length).read(0, item.length)
-                    yield item, FileSource(io.BytesIO(data), f"{file} ({item.name})")
+                    continue
+        if left:
+            name = next(iter(left.values())).file
+            raise errors[0] if errors else damaged(str(self.store), f"its shard {name} is missing")
+
+    def _parts_by_rank(self, written: list[Written], disks: Sequence[int]) -> list[list[Item]]:
+        """Give the first rank on each disk the items that lie there. Check rank 0's on the way."""
+        parts: list[list[Item]] = [[] for _ in written]
+        for rank, each in enumerate(written):
+            parts[disks[rank] if disks else 0] += each.items + each.spares
+        files = {item.file for item in parts[0]}
+        if len(written) > 1 and (unseen := sorted(files - set(self.store.list_names()))):
+            raise OSError(
+                f"Rank 0 can't see {unseen[0]} in {self.store}, so nothing could restore the step. "
+                "Save to a folder that all ranks share, or use a manager with mirror=."
+            )
+        return parts if disks else [[] for _ in written]
+
+    def _write_part(self, part: list[Item], token: str) -> None:
+        from ckptio._format.pickles.pickling import capture
+        from ckptio._io.save import ArchiveWriter
+
+        if part:
+            file = self.store.child(shard_index.part_name(token))
+            ArchiveWriter(file)(capture([list(item) for item in part]))
+
+    def _discard(self, token: str) -> None:
+        """Delete the shards of a failed save, or a disk that was briefly full would stay so."""
+        with contextlib.suppress(Exception):
+            self.remove_shards(lambda name: shard_index.token_of(name) == token)
+            self.store.remove_if_empty()
+
+    def _token(self) -> str:
+        with self.open() as (_, items):
+            return shard_index.token_of(items[0].file) if items else ""
 
 
 def layout_named(folder: Store, name: str) -> StateLayout:
     """Return the entry `name` of a manager's folder, whose suffix tells its layout."""
     return (FileLayout if FileLayout.suffix in name else ShardedLayout)(folder.child(name))
+
+
+def _part_in(folder: Store, items: Collection[Item]) -> list[Item] | None:
+    """Return the items of that save which lie in `folder`, if it is one node's part."""
+    from ckptio._io.load import load_source
+
+    for item in itertools.islice(items, 1):
+        file = folder.child(shard_index.part_name(shard_index.token_of(item.file)))
+        with contextlib.suppress(FileNotFoundError), file.open() as source:
+            return shard_index.as_items(load_source(source, None), source.name)
+    return None
+
+
+def _by_file(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
+    in_order = sorted(items, key=lambda item: (item.file, item.length > _LARGE_BYTES, item.start))
+    for name, group in itertools.groupby(in_order, key=lambda item: item.file):
+        yield name, list(group)
+
+
+def _sources(file: Store, items: list[Item]) -> Iterator[tuple[Item, Source]]:
+    with open_source(file) as shard:
+        small = (item for item in items if item.length <= _LARGE_BYTES)
+        shard.expect((item.start, item.start + item.length) for item in small)
+        for item in items:
+            source: Source = Slice(shard, item.start, item.length)
+            if item.length <= _LARGE_BYTES:
+                source = FileSource(io.BytesIO(source.read(0, item.length)), "")
+            source.name = f"{file} ({item.name})"
+            yield item, source
+
+
+def _verify_all(items: list[Item], shard: Source) -> None:
+    from ckptio._io.verify import verify_source
+
+    for item in items:
+        verify_source(Slice(shard, item.start, item.length))

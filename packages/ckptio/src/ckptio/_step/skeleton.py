@@ -1,7 +1,6 @@
-"""What describes a sharded state without its tensors' bytes: its skeleton.
+"""What describes a state without its tensors' bytes: its skeleton.
 
-The skeleton is the state with a meta tensor in place of each tensor. torch loads shards only into
-tensors that already exist. The skeleton lets us allocate those, even for a fresh optimizer.
+The skeleton is the state with a meta tensor in place of each tensor that is stored elsewhere.
 """
 
 from collections.abc import Callable
@@ -9,28 +8,66 @@ from typing import Any
 
 import torch
 
-from ckptio._base.trees import KeyPath, rebuild
+from ckptio._base import torch_compat
+from ckptio._base.trees import KeyPath, children, updated
+from ckptio._state.tensors import is_sharded
+from ckptio._state.values.leaves import ATOMS
 
 
-def skeleton_of(entries: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the skeleton of `entries`, and torch's name for each of their tensors."""
-    names = []
-
+def skeleton_of(entries: dict[Any, Any]) -> dict[Any, Any]:
     def to_meta(path: KeyPath, tensor: torch.Tensor) -> torch.Tensor:
-        names.append(tensor_name(path))
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return meta(tensor.shape, tensor.dtype) if is_taken_out(tensor) else tensor
 
-    return map_tensors(entries, to_meta), names
+    return dict(map_tensors(entries, to_meta))
+
+
+def meta(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def is_taken_out(tensor: torch.Tensor) -> bool:
+    """A sparse, nested or quantized tensor, or one that has no values, stays in the skeleton."""
+    if is_sharded(tensor):
+        return True
+    return not torch.nn.parameter.is_lazy(tensor) and torch_compat.has_flat_storage(tensor)
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_meta
 
 
 def tensor_name(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def map_tensors(tree: Any, replace: Callable[[KeyPath, torch.Tensor], torch.Tensor]) -> Any:
+def variant_name(name: str, rank: int) -> str:
+    """Name one of a tensor's several values, after the first rank that has it."""
+    return f"{name}@rank{rank}"
+
+
+def map_tensors(
+    tree: Any, replace: Callable[[KeyPath, torch.Tensor], Any], path: KeyPath = ()
+) -> Any:
     """Replace the tensors in dicts and lists. torch looks inside no other container."""
+    return _map(tree, replace, path, ())
 
-    def replace_tensor(path: KeyPath, node: Any, _: Any) -> Any:
-        return replace(path, node) if isinstance(node, torch.Tensor) else node
 
-    return rebuild(tree, tree, replace_tensor, into=(dict, list))
+def _map(
+    node: Any,
+    replace: Callable[[KeyPath, torch.Tensor], Any],
+    path: KeyPath,
+    parents: tuple[int, ...],
+) -> Any:
+    if isinstance(node, torch.Tensor):
+        return replace(path, node)
+    if not isinstance(node, (dict, list)) or id(node) in parents:
+        return node
+    if ATOMS.issuperset(map(type, node.values() if isinstance(node, dict) else node)):
+        return node
+    parents = (*parents, id(node))
+    changed = {}
+    for key, child in children(node).items():
+        new = _map(child, replace, (*path, key), parents)
+        if new is not child:
+            changed[key] = new
+    return updated(node, changed) if changed else node

@@ -120,12 +120,10 @@ def swapped(*order):
 @pytest.mark.parametrize(
     ("make", "match"),
     [
-        (swapped(1, 0, 2, 3), r"parameter 0 was model\.0\.weight"),
-        (swapped(2, 1, 0, 3), r"parameter 0 was model\.0\.weight"),
         (swapped(0, 1, 2), r"groups have \[3\] parameters, and the saved groups have \[4\]"),
         (lambda p: torch.optim.SGD(p, 0.1), r"needs the options \[.*'momentum'.*of another kind"),
     ],
-    ids=["other shapes", "equal shapes", "fewer", "another kind"],
+    ids=["fewer", "another kind"],
 )
 def test_an_optimizer_that_does_not_fit_is_refused_before_the_model_changes(make, match, run):
     run.save(train(build(torch.optim.AdamW)))
@@ -133,6 +131,22 @@ def test_an_optimizer_that_does_not_fit_is_refused_before_the_model_changes(make
     with pytest.raises(ValueError, match=rf"model\.pt.*state\['optimizer'\]: .*{match}"):
         run.restore(state)
     assert_identical(contents(state), before)
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2, 3), (2, 1, 0, 3)], ids=["other", "equal shapes"])
+def test_the_state_follows_its_parameters_into_another_order(order, run):
+    run.save(straight := train(build(torch.optim.AdamW)))
+    resumed = run.restore(build(swapped(*order), seed=1))
+    assert_identical(contents(train(resumed))[0], contents(train(straight))[0])
+
+
+def test_a_parameter_that_has_moved_to_another_group_is_refused(run):
+    def grouped(*groups):
+        return lambda p: torch.optim.AdamW([{"params": [p[n] for n in each]} for each in groups])
+
+    run.save(train(build(grouped((0, 1), (2, 3)))))
+    with pytest.raises(ValueError, match=r"parameter 0 was model\.0\.weight"):
+        run.restore(build(grouped((2, 1), (0, 3))))
 
 
 def test_shapes_are_compared_when_the_model_is_not_in_the_state(run):
@@ -147,16 +161,20 @@ def adafactor(parameters):
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["today's file", "0.1.0's file"])
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Adafactor, adafactor])
-def test_factored_states_load_and_a_new_order_is_refused(make, has_record, path):
+def test_factored_states_load_and_a_new_order_is_followed_or_refused(make, has_record, path):
     with ckptio.CheckpointManager(path) as manager:
         manager.save(1, saved := train(build(make)))
         if not has_record:
             rezip(Path(manager.path(1)), lambda records: records.pop("ckptio/optimizers.json"))
         manager.restore(resumed := build(make, seed=1))
         assert_identical(contents(resumed), contents(saved))
-        if has_record or make is not adafactor:  # Its shapes alone don't show the order.
+        turned = build(lambda parameters: make(parameters[::-1]))
+        if has_record:
+            manager.restore(turned)
+            assert_identical(contents(train(turned))[0], contents(train(saved))[0])
+        elif make is not adafactor:  # Its shapes alone don't show the order.
             with pytest.raises(ValueError, match="its parameter 0"):
-                manager.restore(build(lambda parameters: make(parameters[::-1])))
+                manager.restore(turned)
 
 
 def test_a_state_from_an_older_torch_with_an_option_of_the_users_loads(run):

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckptio._integrations.lightning import compat
 from ckptio._integrations.lightning.compat import ELSEWHERE, MID_EPOCH, Loops
-from ckptio._integrations.rank_state import RankState, warn_inexact
+from ckptio._integrations.rank_state import RankState, capture_ddp, restore_ddp, warn_inexact
 from ckptio._loader import ResumableLoader, control
-from ckptio._state import ddp, flags
+from ckptio._state import flags
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.handlers import resolve
 from ckptio._state.optimizer_loading import loading_as_saved
@@ -119,6 +119,7 @@ class ExactResume(compat.CallbackBase):
         own = saved["ranks"][trainer.global_rank]
         for reason in own["doubts"]:
             warn_inexact(reason)
+        restore_ddp(pl_module, own.get("ddp"))
 
         def restore() -> None:
             RankState(loops.loaders, self._generators).restore_random_state(own)
@@ -171,6 +172,7 @@ class ExactResume(compat.CallbackBase):
         own = RankState(loops.loaders, self._generators).capture(is_ahead=is_ahead) | {
             "metrics": {k: v.detach().cpu() for k, v in metrics if isinstance(v, torch.Tensor)},
             "gradients": {name: p.grad for name, p in parameters if p.grad is not None},
+            "ddp": capture_ddp(module),
             "doubts": list(_inexact_reasons(trainer, module, loops, position["stage"], changed)),
         }
         ranks = [own] * trainer.world_size
@@ -192,8 +194,6 @@ def _inexact_reasons(
     others = RankState(loops.loaders).foreign
     if any(getattr(loader, "persistent_workers", False) for loader in others):
         yield "the random state of persistent workers can't be saved"
-    if ddp.has_first_step_order(trainer.strategy.model):
-        yield f"{ddp.REASON}. Use DDPStrategy(find_unused_parameters=True)"
     if (
         trainer.world_size > 1
         and isinstance(trainer.strategy.model, DistributedDataParallel)

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from ckptio._base.ranks import Ranks
-from ckptio._integrations.rank_state import RankState, warn_inexact
+from ckptio._integrations.rank_state import RankState, capture_ddp, restore_ddp, warn_inexact
 from ckptio._integrations.transformers import compat
 from ckptio._io.load import load
 from ckptio._loader import ResumableLoader
 from ckptio._loader.checksum import checksum
 from ckptio._loader.control import skip_to
 from ckptio._loader.sources import require_plain
-from ckptio._state import ddp
 from ckptio._state.rng import RNGState
 
 RESUME_STATE = "ckptio_resume.pt"
@@ -92,6 +91,7 @@ class Position:
         self._load_stock_rng = load_stock_rng
         if own := self._own():
             compat.set_unlogged_loss(self._trainer, own["loss"])
+            restore_ddp(self._trainer.model, own.get("ddp"))
         if not self._trainer.args.restore_callback_states_from_checkpoint:
             _restore_callbacks(self._trainer)
         if not self._batches:
@@ -159,6 +159,7 @@ class Position:
                 "loader": record["loaders"][0],
                 "rng": self._rng_at_cut or record["rng"],
                 "loss": compat.unlogged_loss(self._trainer),
+                "ddp": capture_ddp(self._trainer.model),
             }
 
         return {
@@ -236,8 +237,6 @@ class Position:
             yield "the checkpoint was saved with save_only_model"
         if self._loader is None:
             yield self._no_loader_reason
-        if ddp.has_first_step_order(trainer.model_wrapped):
-            yield f"{ddp.REASON}. Set ddp_find_unused_parameters=True"
         if any(each.grad is not None and each.grad.any() for each in trainer.model.parameters()):
             yield "the checkpoint is from between two optimizer steps, and the gradients are lost"
         has_plateau = hasattr(trainer.lr_scheduler, "num_bad_epochs")

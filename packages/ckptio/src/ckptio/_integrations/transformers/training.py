@@ -60,7 +60,7 @@ class Training:
         if mirror and trial != ".":  # A trial of a hyperparameter search has a subfolder.
             mirror = mirror.child(trial)
         self._ranks = Ranks(dist.group.WORLD if trainer.args.world_size > 1 else None)
-        self._poll = Poll(self._ranks)
+        self._poll = Poll()
         self._warnings: list[str] = []
         self._folder = OutputFolder(
             store, mirror, self._warnings.append, feeds_mirror=self._ranks.rank == 0
@@ -97,7 +97,9 @@ class Training:
             self.saver.reserve()
         self._is_in_step = True
         self._has_stepped = True
-        flags = self._stop.is_listening and self._poll.any(lambda: (self._stop.is_set, False))
+        flags = self._stop.is_listening and self._poll.any(
+            self._ranks, lambda: (self._stop.is_set, False)
+        )
         if flags and flags[0] and not self._trainer.control.should_training_stop:
             self.is_interrupted = True
             self._trainer.control.should_training_stop = True

@@ -4,17 +4,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptio._state.entries import Handler, State
-from ckptio._state.handlers import loaders, modules, optimizers, randomness, stateful, values
+from ckptio._state.handlers import (
+    hooks,
+    loaders,
+    modules,
+    optimizers,
+    randomness,
+    stateful,
+    values,
+    zero,
+)
 from ckptio._state.values.encoding import Encoder
 
 # The first one that matches a value handles it.
 HANDLERS: tuple[type[Handler], ...] = (
     values.TensorHandler,
     modules.ModuleHandler,
+    zero.ZeroHandler,
     optimizers.OptimizerHandler,
     stateful.SchedulerHandler,
     stateful.ScalerHandler,
     randomness.RNGStateHandler,
+    hooks.HookStateHandler,
     loaders.ResumableLoaderHandler,
     loaders.ForeignLoaderHandler,
     loaders.BareLoaderHandler,

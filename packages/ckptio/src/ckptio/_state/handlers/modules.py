@@ -1,6 +1,7 @@
 """Modules."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 from ckptio._base import torch_compat
 from ckptio._base.trees import KeyPath, children, updated
 from ckptio._format.zip.mapped import can_fill
-from ckptio._state.entries import Context
+from ckptio._state.entries import Context, Role
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, describe, refused
 from ckptio._state.tensors import has_tensors, tensors_in
@@ -64,6 +65,26 @@ class ModuleHandler(StatefulHandler):
             adopted=list(tensors_in(theirs)),
             reread=[saved[key] for key in pairs],
         )
+
+    def is_divisible(self, node: Any) -> bool:
+        return isinstance(node, dict)
+
+    def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
+        key = unwrapped(keys[0]) if keys else None
+        if self._buffers.get(key):
+            return Role.STATISTIC
+        if key in self._buffers or torch_compat.is_extra_state(key):
+            return super().role_of(keys, tensor)
+        return Role.WEIGHT
+
+    @functools.cached_property
+    def _buffers(self) -> dict[object, bool]:
+        """Whether each buffer is a normalization's running statistic."""
+        return {
+            unwrapped(name): hasattr(module, "track_running_stats")
+            for path, module in self.value.named_modules(remove_duplicate=False)
+            for name, _ in module.named_buffers(path, recurse=False, remove_duplicate=False)
+        }
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         return [

@@ -1,7 +1,7 @@
 """Optimizers.
 
 An optimizer's state dict only numbers the parameters. A save therefore records the name, shape and
-dtype of each, so that a restore can tell when they have changed places.
+dtype of each, so that a restore can follow them when they have changed places.
 """
 
 import collections
@@ -16,11 +16,12 @@ import torch
 from torch.optim import Optimizer
 
 from ckptio._base import torch_compat
-from ckptio._base.trees import KeyPath, children, with_node
-from ckptio._state.entries import Context, State
+from ckptio._base.trees import KeyPath, at, children, with_node
+from ckptio._state import optimizer_keys
+from ckptio._state.entries import Context, Role, State
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.optimizer_loading import can_reuse, numbered
-from ckptio._state.plan import Parameter, Plan, describe, refused
+from ckptio._state.plan import Parameter, Plan, Saved, describe, refused
 from ckptio._state.tensors import has_tensors, storages_in, tensors_in
 
 
@@ -31,8 +32,48 @@ class OptimizerHandler(StatefulHandler):
     def matches(value: object) -> bool:
         return isinstance(value, Optimizer)
 
+    @property
+    def holder(self) -> Any:
+        """The optimizer that has this rank's state."""
+        return self.value
+
+    def by_name(self, node: Any, state: State) -> Any:
+        return optimizer_keys.by_name(node, optimizer_keys.keys_of(self.numbered(), state))
+
+    def is_divisible(self, node: Any) -> bool:
+        return optimizer_keys.is_standard(node)
+
+    def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
+        return Role.WEIGHT
+
+    def arrange(self, saved: Saved, state: State) -> None:
+        path = saved.first_place(self.path)
+        node = at(saved.entries, path)
+        has_noted_numbers = any(each[: len(path) + 1] == (*path, "state") for each in saved.notes)
+        if has_noted_numbers or not optimizer_keys.is_standard(node):
+            return
+        rows = optimizer_keys.rows_of(node, saved.parameters.get(str(self.name), []))
+        chosen = self._choose(rows, state)
+        if chosen is None and path[0] in saved.pieced_together and self._fits_by_count(rows):
+            saved.problems[self.path] = "its parameters have other names than the saved ones"
+            saved.left_out.add(self.path)
+        chosen = chosen or rows
+        saved.entries = with_node(saved.entries, path, optimizer_keys.renumbered(node, chosen))
+        recorded = [parameter for group in chosen for _, parameter in group if parameter]
+        saved.parameters[str(self.name)] = recorded
+
+    def _choose(self, rows: optimizer_keys.Rows, state: State) -> optimizer_keys.Rows | None:
+        """Return the saved parameters in the order of the live ones, if their names agree."""
+        # LBFGS lays them end to end, and a hook may do its own rearranging.
+        if isinstance(self.value, torch.optim.LBFGS) or torch_compat.has_load_hooks(self.value):
+            return None
+        return optimizer_keys.in_live_order(rows, self.holder, state)
+
+    def _fits_by_count(self, rows: optimizer_keys.Rows) -> bool:
+        return [len(each["params"]) for each in self.holder.param_groups] == list(map(len, rows))
+
     def plan(self, saved: Any, context: Context) -> Plan:
-        optimizer = self.value
+        optimizer = self.holder
         saved = self._unshared(saved, context)
         is_standard = isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
         if not is_standard and type(optimizer).state_dict is Optimizer.state_dict:
@@ -76,7 +117,7 @@ class OptimizerHandler(StatefulHandler):
         """Return what does not fit, by the parameter's number, and the parameters to be cast."""
         recorded = context.saved.parameters.get(str(self.name))
         if recorded is None or len(recorded) != len(parameters):
-            return dict(_state_mismatches(self.value, parameters, states)), []
+            return dict(_state_mismatches(self.holder, parameters, states)), []
         by_name = context.state.parameters()
         mismatches = {}
         casts = []
@@ -90,15 +131,16 @@ class OptimizerHandler(StatefulHandler):
 
 def record_parameters(state: State) -> dict[str, list[Parameter]]:
     """Describe the parameters of each optimizer in the state, in the optimizer's order."""
-    trained = {str(each.name): each.trained() for each in state}
-    if not any(trained.values()):
-        return {}
-    names = {id(parameter): name for name, parameter in state.parameters().items()}
-    return {
-        entry: [Parameter(names.get(id(p)), _shape(p), str(p.dtype)) for p in parameters]
-        for entry, parameters in trained.items()
-        if parameters
-    }
+    found = {}
+    for each in state:
+        if parameters := each.numbered():
+            names = (state.names.get(id(p), (None,))[0] for p in parameters)
+            keys = optimizer_keys.keys_of(parameters, state)
+            found[str(each.name)] = [
+                Parameter(name, _shape(p), str(p.dtype), key)
+                for p, name, key in zip(parameters, names, keys, strict=True)
+            ]
+    return found
 
 
 def _load(optimizer: Optimizer, saved: Any) -> None:

@@ -12,7 +12,7 @@ from ckptio._base.trees import CONTAINERS
 from ckptio._loader.prepared import prepared
 from ckptio._state.entries import Context, Handler
 from ckptio._state.plan import Plan, refused
-from ckptio._state.tensors import tensors_in
+from ckptio._state.tensors import is_sharded, tensors_in
 
 # How far to look for the optimizers inside an entry, such as a wrapper or a trainer object.
 _SEARCH_DEPTH = 3
@@ -38,6 +38,9 @@ class StatefulHandler(Handler):
             return refused(str(error).rstrip("."))
         load = functools.partial(self.value.load_state_dict, saved)
         return Plan(load, adopted=list(tensors_in(saved)))
+
+    def is_divisible(self, node: Any) -> bool:
+        return isinstance(node, dict) and any(map(is_sharded, node.values()))
 
     def check(self, saved: Mapping[str, Any]) -> None:
         """Raise `ValueError` if `saved` is known not to fit."""

@@ -9,7 +9,7 @@ import torch
 
 from ckptio._base.trees import KeyPath, label, rebuild
 from ckptio._format.zip.mapped import can_fill
-from ckptio._state.entries import Context, Handler, State
+from ckptio._state.entries import Context, Handler, Role, State
 from ckptio._state.plan import Plan, Saved, describe, refused
 from ckptio._state.tensors import has_tensors
 from ckptio._state.values.encoding import Encoder, Notes
@@ -38,6 +38,9 @@ class TensorHandler(Handler):
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         return []
+
+    def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
+        return Role.WEIGHT if self.value.requires_grad else super().role_of(keys, tensor)
 
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         return [(str(self.name), self.value)]

@@ -71,6 +71,9 @@ class ShardedGradientsHandler(Handler):
     def peek(self) -> Any:
         return self.value
 
+    def is_divisible(self, node: Any) -> bool:
+        return True
+
     def plan(self, saved: Any, context: Context) -> Plan:
         return Plan(lambda: _set(self.value, saved or {}))
 

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
 from ckptio._base.generators import get_state, set_state
 from ckptio._base.trees import KeyPath, label
+from ckptio._state.ddp import progress as ddp
 from ckptio._state.entries import RUN, Context, Handler, State
 from ckptio._state.handlers.modules import ModuleHandler
-from ckptio._state.plan import Plan
+from ckptio._state.plan import Plan, refused
 from ckptio._state.rng import RNGState
 from ckptio._state.run import companions, gradients, modes
 from ckptio._state.run.tracking import track
+from ckptio._state.tensors import tensors_in
 
 _VERSION = 1
 
@@ -73,7 +74,6 @@ class RunHandler(Handler):
     def capture(self) -> Any:
         return {
             "version": _VERSION,
-            "rank": _rank(),
             "optimizers": {key: each.capture() for key, each in self._companions.items()},
             "scaler": companions.capture_scaler(self._trackers, self._listed),
             "flags": {
@@ -82,6 +82,7 @@ class RunHandler(Handler):
             "gradients": self.gradients().own,
             "random": None if self._rngs else RNGState().state_dict(),
             "generators": list(map(get_state, self._generators)),
+            "ddp": self._capture_ddp(),
         }
 
     def peek(self) -> None:
@@ -109,22 +110,23 @@ class RunHandler(Handler):
                 plans.append(Plan(functools.partial(modes.restore, module, record["flags"][name])))
         own = record.get("gradients", {})
         plans.append(Plan(functools.partial(gradients.restore, self.named, own)))
-        plans += self._plan_random_state(record, context)
+        plans += self._plan_random_state(record, context) if context.saved.is_own else []
+        plans.append(Plan(functools.partial(self._restore_ddp, record, context.saved.is_own)))
         plans.append(Plan(lambda: at_restore.extend(self._progress())))
         return Plan(
             functools.partial(_apply_all, [each.apply for each in plans]),
             [text for each in plans for text in each.mismatches],
+            adopted=list(tensors_in(record.get("ddp"))),
             stands_in_for=[path for each in plans for path in each.stands_in_for],
         )
 
     def _plan_random_state(self, record: dict[str, Any], context: Context) -> list[Plan]:
-        """Without a process group every rank reads rank 0's record, which is not its own."""
-        if record.get("rank", _rank()) != _rank():
-            return []
-        plans = []
-        if len(record.get("generators", ())) == len(self._generators):
-            pairs = zip(self._generators, record.get("generators", ()), strict=True)
-            plans += [Plan(functools.partial(set_state, *each)) for each in pairs]
+        states = record.get("generators", [])
+        if states and self._generators and len(states) != len(self._generators):
+            counts = f"{len(self._generators)} generators, and had {len(states)}"
+            return [refused(f"The loaders draw from {counts}")]
+        pairs = zip(self._generators, states, strict=False)
+        plans = [Plan(functools.partial(set_state, *each)) for each in pairs]
         added = [
             each.path for each in self._rngs if not (context.has(each.path) or each.generators())
         ]
@@ -137,6 +139,23 @@ class RunHandler(Handler):
             load = functools.partial(RNGState().load_state_dict, saved | {"generators": []})
             plans.append(Plan(load, stands_in_for=[] if saved["generators"] else [(dropped,)]))
         return plans
+
+    def _capture_ddp(self) -> dict[str, Any]:
+        firsts = set(map(id, ddp.first_parameters()))
+        return {
+            name: ddp.capture(each, self._listed, is_on_all_ranks=self._has_all_ranks())
+            for name, each in self.named.items()
+            if id(each) in firsts
+        }
+
+    def _restore_ddp(self, record: dict[str, Any], is_own: bool) -> None:
+        for name, each in record.get("ddp", {}).items():
+            if name in self.named:
+                own = each if is_own else {"order": each["order"]}
+                ddp.restore(self.named[name], own, is_on_all_ranks=self._has_all_ranks())
+
+    def _has_all_ranks(self) -> bool:
+        return self.company > 1 and self.company == torch.distributed.get_world_size()
 
     def _progress(self) -> list[object]:
         """Return what changes once the loop goes on, even if a scaler skips a step."""
@@ -174,7 +193,3 @@ def _parameters_of(
 def _apply_all(steps: Sequence[Callable[[], object]]) -> None:
     for step in steps:
         step()
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

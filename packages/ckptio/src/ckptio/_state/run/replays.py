@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ckptio._state.run import searching
+from ckptio._state import searching
 from ckptio._state.run.data import options_of, overlaid, set_option
 from ckptio._state.run.schedulers import differences, position_of, settings_of
 from ckptio._state.run.tracking import schedulers_among
@@ -47,7 +47,7 @@ def move_late_scheduler(
     saved: dict[str, Any], groups: list[dict[str, Any]], optimizer: Optimizer
 ) -> None:
     """Restore a scheduler that the program has built after the restore, if it is the saved one."""
-    for scheduler in schedulers_among(searching.schedulers_and_scalers(), optimizer):
+    for scheduler in schedulers_among(searching.instances_of(LRScheduler), optimizer):
         settings = settings_of(scheduler, is_fresh=False)
         is_same = type(scheduler).__name__ == saved["class"]
         if not is_same or differences(saved["settings"], settings):

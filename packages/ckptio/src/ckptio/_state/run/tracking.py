@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptio._base import torch_compat
-from ckptio._state.run import searching
+from ckptio._state import searching
 from ckptio._state.run.data import as_numbers, data_in, options_of
 from ckptio._state.run.schedulers import Known, members_of, position_of, schedules_of
 from ckptio._state.tensors import innermost
@@ -130,7 +130,7 @@ def schedulers_among(found: Sequence[Any], optimizer: Optimizer) -> list[LRSched
 
 
 def _search(optimizers: Sequence[Optimizer], listed: Collection[Any]) -> list[Any]:
-    found = searching.schedulers_and_scalers()
+    found = searching.instances_of(LRScheduler, torch.amp.GradScaler)
     known = [each for optimizer in optimizers for each in live_schedulers(optimizer)]
     own = [each for optimizer in optimizers for each in schedulers_among(found, optimizer)]
     if set(map(id, own)) <= set(map(id, [*known, *listed])):

@@ -98,6 +98,8 @@ class Merge:
             live = MISSING
         if kind in leaves.KINDS:
             return leaves.decode(node, note, live, self._names)
+        if kind == GENERATOR.name and not self._saved.is_own and holder_of(type(live)) is GENERATOR:
+            return live  # It must not repeat another rank's numbers.
         if kind == "code":
             return self._code(node, live)
         if isinstance(node, torch.Tensor):

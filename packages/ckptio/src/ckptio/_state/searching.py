@@ -1,17 +1,14 @@
-"""Find a process's schedulers and scalers, since an optimizer has no reference to them."""
+"""Find the objects that nothing in a state refers to, such as an optimizer's schedulers."""
 
 import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.optim.lr_scheduler import LRScheduler
 
-
-def schedulers_and_scalers() -> list[Any]:
+def instances_of(*bases: type) -> list[Any]:
     """Return all that are in use. This passes over every object, in some tens of milliseconds."""
-    classes = {*_family(LRScheduler), *_family(torch.amp.GradScaler)}
+    classes = {each for base in bases for each in _family(base)}
     was_frozen = gc.get_freeze_count()
     if was_frozen:  # The collector does not list what is frozen.
         gc.unfreeze()
