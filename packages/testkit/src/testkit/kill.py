@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import multiprocessing
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -183,6 +185,30 @@ def run_ranks(count: int, *arguments: object) -> list[str]:
         if any([child.wait() for child in children]):  # noqa: C419 (all must have ended)
             raise RuntimeError("\n".join(["A rank failed:", *(each.output for each in children)]))
         return [child.output for child in children]
+
+
+def fork_ranks(count: int, work: Callable[..., Any], *arguments: object) -> list[Any]:
+    """Return `work(rank, *arguments)` from each of `count` gloo ranks; raise if one fails.
+
+    As for `run_through_kills`, call this from a fresh interpreter.
+    """
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(rank: int) -> None:
+            sys.argv.append(f"{rank},{count},{folder}/store")
+            join_ranks()
+            Path(folder, str(rank)).write_bytes(pickle.dumps(work(rank, *arguments)))
+            leave_ranks()
+
+        ranks = [context.Process(target=run, args=[rank]) for rank in range(count)]
+        for each in ranks:
+            each.start()
+        for each in ranks:
+            each.join()
+        if not all(Path(folder, str(rank)).exists() for rank in range(count)):
+            raise RuntimeError("A rank failed.")
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
 def join_ranks(backend: str = "gloo") -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from ckptio._base.trees import KeyPath, label
@@ -18,7 +18,8 @@ def settings_in(entries: Mapping[Any, Any], state: State) -> dict[KeyPath, Any]:
     """Return the numbers and strings that have a name in the ordinary ones of the `entries`."""
     found: dict[KeyPath, Any] = {}
     for (name,) in state.values.entry_paths:
-        own = dict(itertools.islice(_named(entries.get(name), (name,)), _MOST + 1))
+        named = _named(entries.get(name), (name,), state.values.generators)
+        own = dict(itertools.islice(named, _MOST + 1))
         found |= own if name in entries and len(own) <= _MOST else {}
     return found
 
@@ -41,11 +42,13 @@ def log_overwritten(
         _logger.log(level, message, label(path), live[path], saved[path], file)
 
 
-def _named(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+def _named(node: Any, path: KeyPath, skipped: Container[KeyPath]) -> Iterator[tuple[KeyPath, Any]]:
+    if path in skipped:
+        return
     if type(node) in ATOMS:
         yield path, node
     elif isinstance(node, dict):
         for key, item in node.items():
-            yield from _named(item, (*path, key))
+            yield from _named(item, (*path, key), skipped)
     elif type(node) in (list, tuple) and len(node) <= 20 and ATOMS.issuperset(map(type, node)):
         yield path, type(node)(node)

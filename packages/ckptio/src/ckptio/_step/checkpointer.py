@@ -102,7 +102,9 @@ class Checkpointer:
             with collector_paused():
                 restoration = ranks.together(self._plan, seat, state, saved, strict=strict)
             live = _settings_of(state)
+            kept = () if saved.is_own else self.per_rank
             restored = settings.settings_in(saved.entries, state)
+            restored = {path: value for path, value in restored.items() if path[0] not in kept}
             built = saved.entries.get(SETTINGS, {})
             ranks.together(restoration.apply)
         settings.log_overwritten(live, restored, built, saved.name)

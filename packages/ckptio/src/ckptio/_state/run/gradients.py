@@ -7,19 +7,20 @@ import torch
 
 from ckptio._base.staging import as_lists
 from ckptio._base.trees import KeyPath
-from ckptio._state.entries import HIDDEN, Context, Handler
+from ckptio._state.entries import HIDDEN, Context, Handler, Role
 from ckptio._state.plan import Plan
 from ckptio._state.run.tracking import Tracker
+from ckptio._state.tensors import is_sharded
 
-SHARDED = f"{HIDDEN}gradients"
+NAME = f"{HIDDEN}gradients"
 
 
 class Gradients:
     """Sorts the gradients of a run's parameters by what a step has to hold of them.
 
     Attributes:
-        own: This rank's record: the names of the gradients that are zero, and the others' values.
-        sharded: Those that are sharded as their parameters are, and so are stored as shards.
+        own: This rank's record: the names of the gradients that are zero, and its summands.
+        values: The others. They are an entry of their own, so that ranks store equal ones once.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], trackers: Sequence[Tracker]) -> None:
@@ -37,7 +38,7 @@ class Gradients:
         for name in _all_zero(pending):
             zeros.append(name)
             del pending[name]
-        self.sharded: dict[str, torch.Tensor] = {}
+        self.values: dict[str, torch.Tensor] = {}
         self.own: dict[str, Any] = {"zeros": zeros, "values": {}, "partial": {}}
         for name, gradient in pending.items():
             self._add(name, gradient)
@@ -48,28 +49,29 @@ class Gradients:
         if any(partial):  # Each rank has a summand.
             self.own["partial"][name] = partial
             self.own["values"][name] = gradient.to_local()
-        elif placements:
-            self.sharded[name] = gradient
         else:
-            self.own["values"][name] = gradient
+            self.values[name] = gradient
 
 
-class ShardedGradientsHandler(Handler):
-    """Its value is the run's sharded parameters, by name. It has its turn after the run's."""
+class GradientsHandler(Handler):
+    """Its value is the run's parameters, by name. It has its turn after the run's."""
 
     is_random_state = True
 
     def __init__(
         self, parameters: Mapping[str, torch.Tensor], gradients: Callable[[], Gradients]
     ) -> None:
-        super().__init__((SHARDED,), parameters)
+        super().__init__((NAME,), parameters)
         self._gradients = gradients
 
     def capture(self) -> Any:
-        return self._gradients().sharded
+        return self._gradients().values
 
     def peek(self) -> Any:
-        return self.value
+        return {name: each for name, each in self.value.items() if is_sharded(each)}
+
+    def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
+        return Role.STATISTIC
 
     def is_divisible(self, node: Any) -> bool:
         return True

@@ -27,9 +27,7 @@ def with_run(state: State, *, is_restoring: bool) -> State:
     if not (optimizers or any(each.noun == "loader" for each in state)):
         return state
     run = RunHandler(state, optimizers, is_restoring=is_restoring)
-    handlers = [*state, run]
-    if sharded := {name: p for name, p in run.named.items() if hasattr(p, "placements")}:
-        handlers.append(gradients.ShardedGradientsHandler(sharded, run.gradients))
+    handlers = [*state, run, gradients.GradientsHandler(run.named, run.gradients)]
     return State(state.mapping, handlers, state.values)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from ckptio._base import torch_compat
 from ckptio._state import searching
@@ -31,7 +31,7 @@ class UsedGradient(NamedTuple):
         is_kept: Whether the step before had the same tensor, so that the loop zeroes it in place.
     """
 
-    tensor: weakref.ref[torch.Tensor]
+    tensor: TensorWeakRef
     version: int
     is_kept: bool
 
@@ -183,6 +183,6 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 before = tracker.used.get(id(parameter))
                 is_kept = before is not None and before.tensor() is gradient
                 used[id(parameter)] = UsedGradient(
-                    weakref.ref(gradient), _version_of(gradient), is_kept
+                    TensorWeakRef(gradient), _version_of(gradient), is_kept
                 )
     tracker.used = used
