@@ -14,6 +14,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to:
       - how-to/preemption.md
+      - how-to/many-gpus.md
       - how-to/mid-epoch.md
       - how-to/stream.md
       - how-to/lora.md

@@ -29,8 +29,7 @@ def main(folder):
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     state |= {"scaler": accelerator.scaler}
-    group = torch.distributed.group.WORLD  # None in a single process.
-    with ckptio.CheckpointManager(folder, save_every=7, process_group=group) as manager:
+    with ckptio.CheckpointManager(folder, save_every=7) as manager:
         step = manager.restore(state) or 0
         while loader.epoch < 4:
             for points in loader:

@@ -28,8 +28,7 @@ def main(folder, devices="1"):
     loader = ckptio.ResumableLoader(fabric.setup_dataloaders(loader))
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-    group = torch.distributed.group.WORLD  # None in a single process.
-    with ckptio.CheckpointManager(folder, save_every=7, process_group=group) as manager:
+    with ckptio.CheckpointManager(folder, save_every=7) as manager:
         step = manager.restore(state) or 0
         while loader.epoch < 4:
             for points in loader:

@@ -1,4 +1,4 @@
-"""The pause of a sharded save on two ranks, beside torch's `async_save`. Files go to $TMPDIR."""
+"""The pause of a save on two ranks, sharded and under DDP. Files go to $TMPDIR."""
 
 import itertools
 import sys
@@ -53,9 +53,41 @@ def measure(folder, device):
         report.figures("should_stop", {"on two ranks": f"{asking[''] * 1000:.0f} us"})
 
 
+def measure_ddp(folder, device):
+    """Rank 0 copies the same bytes in both. Alone, it compares nothing with the other rank."""
+    torch.manual_seed(0)  # So that both ranks have the same moments.
+    state = with_adamw(holding(gpt2_weights()).to(device))
+    wrapper = torch.nn.parallel.DistributedDataParallel(state["model"])
+    own, _ = dist.new_subgroups(1)
+    together = ckptio.CheckpointManager(folder / "together", process_group=dist.group.WORLD)
+    alone = ckptio.CheckpointManager(folder / "alone", process_group=own)
+    steps = itertools.count(1)
+
+    def settle():
+        together.wait()
+        alone.wait()
+        dist.barrier()
+
+    def save_alone():
+        step = next(steps)
+        if dist.get_rank() == 0:
+            alone.save(step, state)
+
+    contenders = {"verified": lambda: together.save(next(steps), state), "rank 0 alone": save_alone}
+    real = race_after_gaps(contenders, before=settle)
+    repeated = race(contenders, rounds=3, before=settle)
+    settle()
+    assert together.path(together.steps()[-1]).endswith(".pt")
+    if dist.get_rank() == 0:
+        report = Report()
+        report.columns(f"The same under {type(wrapper).__name__}: rank 0's pause", real, repeated)
+        report.at_most("verified, to alone", real["verified"].wall / real["rank 0 alone"].wall, 1.1)
+
+
 if __name__ == "__main__" and sys.argv[1:]:
     join_ranks()
     measure(Path(sys.argv[1]), sys.argv[2])
+    measure_ddp(Path(sys.argv[1]), sys.argv[2])
     leave_ranks()
 elif __name__ == "__main__":
     for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:

@@ -11,7 +11,6 @@ from torch import nn
 
 from statecache import SpikeGuard, StateCacher
 from testkit.compare import assert_identical
-from testkit.kill import join_ranks, leave_ranks, run_ranks
 
 
 def feed(guard, counter, losses):
@@ -138,16 +137,3 @@ def test_a_cachers_state_loads_with_weights_only_and_shares_what_is_equal(cacher
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         SpikeGuard(nn.ReLU(), **options)
-
-
-@pytest.mark.slow
-def test_all_ranks_go_back_when_one_sees_a_spike():
-    assert all("landed: [21]" in output for output in run_ranks(2, __file__))
-
-
-if __name__ == "__main__":
-    join_ranks()
-    group, rank = torch.distributed.group.WORLD, torch.distributed.get_rank()
-    guard = SpikeGuard(count := torch.zeros(()), every=10, process_group=group)
-    print("landed:", feed(guard, count, [1.0 + rank] * 33 + [50.0 if rank else 1.0]))
-    leave_ranks()

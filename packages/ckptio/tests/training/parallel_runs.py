@@ -403,6 +403,15 @@ def no_process_group_is_needed():
         assert CheckpointManager(folder).restore(state := build(7)) == 1 + rank
         assert draws(state) == expected
 
+    def equal_paths_lead_to_other_disks(rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(LocalStore, "identity", lambda store: Path(store.address).name)
+            with CheckpointManager(folder := FOLDER / f"disk {rank}" / "run") as manager:
+                manager.save(1, state := build(rank))
+                expected = draws(state)
+            assert CheckpointManager(folder).restore(state := build(7)) == 1
+            assert draws(state) == expected
+
     def one_is_late(rank):
         with CheckpointManager(FOLDER / "late") as manager:
             state = {"count": rank}
@@ -433,6 +442,7 @@ def no_process_group_is_needed():
         dist.barrier()
         one_is_late(rank)
         meetings.PATIENCE_SECONDS = 10.0
+        equal_paths_lead_to_other_disks(rank)
         return all_save_by_a_clock(rank)
 
     first, second = fork_ranks(2, run)

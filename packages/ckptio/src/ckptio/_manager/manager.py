@@ -237,10 +237,11 @@ class CheckpointManager:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
         step = steps[0]
         with self._termination.saving(), collector_paused():
-            if not self._writer.join(ranks, may_split_up=not self._team.is_given):
+            resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
+            if not self._writer.join(ranks, resolved, may_split_up=not self._team.is_given):
                 self._team.split_up()
                 ranks = ALONE
-            resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
+                resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
             ranks.together(self._watch.require_current, resolved, step)
             drops = bool(self._watch.dropped(resolved))
             metadata = ranks.first(self._metadata_for, step, metrics or {}, drops)

@@ -16,6 +16,7 @@ from ckptio._run.run import Listing, Run
 from ckptio._run.writer import RunWriter
 from ckptio._state.entries import State
 from ckptio._state.overlap import LateCopy, Overlap
+from ckptio._state.tensors import is_sharded
 from ckptio._state.weights import Masks, Weights
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.frozen import FrozenParameters
@@ -92,7 +93,7 @@ class StepWriter:
         if self._frozen:
             self._frozen.index = frozen
 
-    def join(self, ranks: Ranks, *, may_split_up: bool) -> bool:
+    def join(self, ranks: Ranks, state: State, *, may_split_up: bool) -> bool:
         """Write with these ranks from now on, unless each turns out to have a run of its own."""
         if ranks is self._ranks or ranks.size == 1:
             self._ranks = ranks
@@ -100,7 +101,8 @@ class StepWriter:
         self.queue.wait()
         disks = find_disks(self._run.folder, ranks)
         if any(disks) and self._mirror is None:
-            if may_split_up and len(set(disks)) == ranks.size:
+            has_shards = ranks.any(any(map(is_sharded, state.weights())))
+            if may_split_up and len(set(disks)) == ranks.size and not has_shards:
                 return False
             raise OSError(
                 f"Rank {max(disks)} has another folder than {self._run.folder.store} of rank 0, so "

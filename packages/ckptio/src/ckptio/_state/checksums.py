@@ -1,5 +1,6 @@
 """Checksums of live values. A tensor's is computed on its own device, from all of its bytes."""
 
+import collections
 import functools
 import re
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ from ckptio._base.crc import crc32
 from ckptio._base.memory import Blob, DeviceBytes
 from ckptio._base.staging import as_lists
 from ckptio._base.threads import Task, ThreadPool, usable_cores
+from ckptio._base.torch_compat import is_plain
 from ckptio._format.pickles.pickling import capture
 
 _HOST_PIECE_BYTES = 16 << 20
 _DEVICE_PIECE_WORDS = 4 << 20
 _MAX_THREADS = 8
+_SMALL_BYTES = 16 << 10
 _GPU = re.compile(rb"X.\0\0\0cuda:[0-9]+", re.DOTALL)  # A storage's location, with its opcode.
 
 
@@ -36,6 +39,26 @@ def checksums(values: Sequence[Any], *, on_any_gpu: bool = False) -> list[int]:
         crc32(pickled + repr([sums[_identity(blob)] for blob in each.blobs]).encode())
         for pickled, each in zip(pickles, captures, strict=True)
     ]
+
+
+def tensor_checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return checksums that are the same on any GPU. Small tensors are read many at a time."""
+    small = collections.defaultdict(list)
+    others = []
+    for number, each in enumerate(tensors):
+        if type(each) is torch.Tensor and is_plain(each) and each.nbytes <= _SMALL_BYTES:
+            small[each.device, each.dtype].append(number)
+        else:
+            others.append(number)
+    found = dict(zip(others, checksums([tensors[n] for n in others], on_any_gpu=True), strict=True))
+    for (_, dtype), numbers in small.items():
+        joined = torch.cat([tensors[n].reshape(-1) for n in numbers]).cpu()
+        data = memory.view_of(joined.untyped_storage(), joined.nbytes)
+        for number in numbers:
+            size = tensors[number].nbytes
+            found[number] = crc32(bytes(data[:size]) + str(dtype).encode())
+            data = data[size:]
+    return [found[number] for number in range(len(tensors))]
 
 
 def _identity(blob: Blob) -> object:

@@ -14,7 +14,7 @@ import torch
 from ckptio._base.errors import printable
 from ckptio._base.ranks import Ranks
 from ckptio._base.trees import KeyPath, label
-from ckptio._state.checksums import checksums
+from ckptio._state.checksums import checksums, tensor_checksums
 from ckptio._state.ddp import replicas
 from ckptio._state.entries import NOTES, Role, State
 from ckptio._state.tensors import is_sharded, storage_of
@@ -50,7 +50,7 @@ class _Detail(NamedTuple):
     role: Role
     tag: Hashable
     corners: tuple[tuple[int, ...], ...]
-    checksum: int | None
+    checksum: Hashable  # None if no comparison is needed.
 
 
 class Fact(NamedTuple):
@@ -157,11 +157,11 @@ class _Own:
         chunks = {
             path: self.sharding.chunks_of(self.tensors[path]) for path in asked if asked[path]
         }
-        values = [
-            (self.tensors[path].shape, [cut_out(chunk.tensor) for chunk in own])
+        found = iter(tensor_checksums([cut_out(c.tensor) for own in chunks.values() for c in own]))
+        sums = {
+            path: (*self.tensors[path].shape, *(next(found) for _ in own))
             for path, own in chunks.items()
-        ]
-        sums = dict(zip(chunks, checksums(values, on_any_gpu=True), strict=True))
+        }
         broadcast = replicas.broadcast_buffers() if asked else set()
         return {
             path: _Detail(
