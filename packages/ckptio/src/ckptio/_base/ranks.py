@@ -23,6 +23,7 @@ _Outcome = tuple[Any, Exception | None]
 _TIMEOUT = datetime.timedelta(minutes=30)  # torch's default for gloo. The user's may be longer.
 # A write may take any time, and a dead rank is noticed by its closed connection.
 _BACKGROUND_TIMEOUT = datetime.timedelta(days=1)
+_FIRST_PART_BYTES = 16 << 10
 
 
 class Ranks:
@@ -175,16 +176,22 @@ class Ranks:
         return own
 
     def _send(self, data: bytes, rank: int) -> None:
-        size = torch.tensor([len(data)], device="cpu")
-        for part in size, torch.frombuffer(bytearray(data), dtype=torch.uint8):
-            self._group.send([part], rank, 0).wait()
+        """Each part costs a wake-up, so the first has the size and all of a short message."""
+        whole = bytearray(len(data).to_bytes(8, "little") + data).ljust(_FIRST_PART_BYTES)
+        tensor = torch.frombuffer(whole, dtype=torch.uint8)
+        for part in tensor[:_FIRST_PART_BYTES], tensor[_FIRST_PART_BYTES:]:
+            if len(part):
+                self._group.send([part], rank, 0).wait()
 
     def _receive(self, rank: int) -> Any:
-        size = torch.tensor([0], device="cpu")
-        self._group.recv([size], rank, 0).wait()
-        data = bytearray(int(size))
+        first = self._receive_part(_FIRST_PART_BYTES, rank)
+        rest = 8 + int.from_bytes(first[:8], "little") - _FIRST_PART_BYTES
+        return pickle.loads(first[8:] + (self._receive_part(rest, rank) if rest > 0 else b""))
+
+    def _receive_part(self, size: int, rank: int) -> bytearray:
+        data = bytearray(size)
         self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
-        return pickle.loads(data)
+        return data
 
 
 ALONE = Ranks(None)

@@ -242,9 +242,11 @@ class CheckpointManager:
                 self._team.split_up()
                 ranks = ALONE
                 resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
-            ranks.together(self._watch.require_current, resolved, step)
             drops = bool(self._watch.dropped(resolved))
-            metadata = ranks.first(self._metadata_for, step, metrics or {}, drops)
+            metadata = ranks.exchange(
+                lambda: self._watch.require_current(resolved, step),
+                lambda all_: [self._metadata_for(step, metrics or {}, drops)] * len(all_),
+            )
             save = self._writer.capture(step, metadata, resolved, self._team.lone_rank())
             ranks.first(self._writer.claim, save, self._position, drops_entries=drops)
             self._position = step

@@ -19,7 +19,7 @@ from ckptio._format.pickles.pickling import capture
 _HOST_PIECE_BYTES = 16 << 20
 _DEVICE_PIECE_WORDS = 4 << 20
 _MAX_THREADS = 8
-_SMALL_BYTES = 16 << 10
+_SMALL_BYTES = 64 << 10
 _GPU = re.compile(rb"X.\0\0\0cuda:[0-9]+", re.DOTALL)  # A storage's location, with its opcode.
 
 

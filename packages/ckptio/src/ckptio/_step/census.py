@@ -6,7 +6,7 @@ have a name give it the same tag, that settles it. Otherwise they compare checks
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -17,7 +17,7 @@ from ckptio._base.trees import KeyPath, label
 from ckptio._state.checksums import checksums, tensor_checksums
 from ckptio._state.ddp import replicas
 from ckptio._state.entries import NOTES, Role, State
-from ckptio._state.tensors import is_sharded, storage_of
+from ckptio._state.tensors import is_sharded
 from ckptio._step.chunks import Sharding, cut_out
 from ckptio._step.skeleton import is_taken_out, map_tensors, tensor_name, variant_name
 
@@ -42,6 +42,7 @@ class _Answer(NamedTuple):
 
     tensors: list[tuple[Holders, bool]]
     uneven: dict[Any, bool]  # The entries whose skeletons differ, and whether this one is new.
+    settles_all: bool
 
 
 class _Detail(NamedTuple):
@@ -97,15 +98,17 @@ class Census:
 
 
 def take_census(
-    ranks: Ranks, state: State, entries: dict[Any, Any], per_rank: Collection[Any]
+    ranks: Ranks, state: State, entries: Callable[[], dict[Any, Any]], per_rank: Collection[Any]
 ) -> Census:
-    """Compare `entries`, which may have their notes among them. All ranks call it.
+    """Compare what `entries` returns, which may have notes. All ranks call it.
 
     Any rank's value will do for a tensor in a `per_rank` entry, unless it is a weight.
     """
     own = _Own(ranks, state, per_rank)
-    answer = ranks.exchange(lambda: own.listing(entries), lambda all_: _answers(all_, ranks))
-    verdict = ranks.exchange(lambda: own.details(answer), _verdicts)
+    answer = ranks.exchange(lambda: own.listing(entries()), lambda all_: _answers(all_, ranks))
+    verdict = _Verdict({}, has_uneven_weights=False, conflicts=[])
+    if not answer.settles_all:
+        verdict = ranks.exchange(lambda: own.details(answer), _verdicts)
     return Census(
         own.tensors,
         own.facts(answer, verdict),
@@ -144,7 +147,7 @@ class _Own:
             if is_sharded(tensor):
                 self._tags[path] = self._tag_sharded(path, tensor)
             else:
-                self._tags[path] = declared.get(id(storage_of(tensor)))
+                self._tags[path] = declared.get(replicas.span_of(tensor))
         sums = checksums(list(rests.values())) if self._ranks.size > 1 else [0] * len(rests)
         return _Listing(tuple(self._tags.items()), tuple(zip(rests, sums, strict=True)))
 
@@ -205,11 +208,11 @@ class _Own:
             return None
         return _Mesh(tuple(numbers[rank] for rank in spread.ranks if rank in numbers))
 
-    def _role_of(self, path: KeyPath, broadcast: Collection[int]) -> Role:
+    def _role_of(self, path: KeyPath, broadcast: Collection[object]) -> Role:
         tensor = self.tensors[path]
         handler = self._state.handler_of(path)
         role = handler.role_of(path[len(handler.path) :], tensor) if handler else Role.OTHER
-        is_replaceable = path[0] in self._per_rank or id(storage_of(tensor)) in broadcast
+        is_replaceable = path[0] in self._per_rank or replicas.span_of(tensor) in broadcast
         return Role.STATISTIC if role is Role.OTHER and is_replaceable else role
 
 
@@ -233,7 +236,9 @@ def _answers(listings: list[_Listing], ranks: Ranks) -> list[_Answer]:
     answers = {tensors: [by_path[path] for path, _ in tensors] for tensors in kinds}
     lacking = {path[0] for path, (holders, _) in by_path.items() if len(holders) < ranks.size}
     uneven = _uneven_entries(listings, lacking)
-    return [_Answer(answers[each.tensors], own) for each, own in zip(listings, uneven, strict=True)]
+    settles_all = not (lacking or any(is_contested for _, is_contested in known.values()))
+    pairs = zip(listings, uneven, strict=True)
+    return [_Answer(answers[each.tensors], own, settles_all) for each, own in pairs]
 
 
 def _settle(path: KeyPath, found: Sequence[tuple[list[int], Hashable]]) -> tuple[Holders, bool]:

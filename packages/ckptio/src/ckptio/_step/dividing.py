@@ -4,6 +4,7 @@ The step is one file if rank 0 has all weights and the others have little of the
 goes through rank 0. In every other case it is a folder, and each rank writes a file.
 """
 
+import functools
 import io
 import json
 import os
@@ -94,17 +95,18 @@ class Divider:
     def divide(self, layout: type[StateLayout] | None, disks: Sequence[int]) -> CapturedStep:
         """All ranks call it. `disks` has, for each rank, the first rank on the same disk."""
         ranks = self._ranks
-        common = ranks.together(self._by_name)
         per_rank = self._state.per_rank() | set(self._own_names)
-        census = take_census(ranks, self._state, common, per_rank)
+        census = take_census(ranks, self._state, lambda: self._common, per_rank)
         may_be_file = layout is not ShardedLayout and not any(disks)
         decision = ranks.exchange(lambda: self._summary(census, may_be_file), self._decide)
         self._record.conflicts = census.conflicts
         if decision.is_file:
             return self._as_file(census)
-        return self._as_folder(census, common, ShardPlan(decision.token, ranks.rank, disks))
+        return self._as_folder(census, ShardPlan(decision.token, ranks.rank, disks))
 
-    def _by_name(self) -> dict[Any, Any]:
+    @functools.cached_property
+    def _common(self) -> dict[Any, Any]:
+        """The entries that the ranks compare, with keys that mean the same on all."""
         entries = self._entries(self._contents.keys() - {SETTINGS, *self._own_names})
         for handler in self._state:
             node = at(entries, handler.path)
@@ -166,15 +168,15 @@ class Divider:
         self._ranks.exchange(capture_part, add_records)
         return steps[0]
 
-    def _as_folder(self, census: Census, common: dict[Any, Any], plan: ShardPlan) -> CapturedStep:
+    def _as_folder(self, census: Census, plan: ShardPlan) -> CapturedStep:
         step = CapturedStep(ShardedLayout, [capture({})], plan)
 
         def capture_part() -> _Addition:
             step.captures += plan.add_tensors(census)
-            own = self._own_part(self._entries(census.uneven, common), plan.variants)
+            own = self._own_part(self._entries(census.uneven, self._common), plan.variants)
             if own:
                 step.captures += plan.add_archive(rank_record(plan.rank), self._pickle(own, 0))
-            return self._addition(census, common, census.new if self._ranks.rank else common)
+            return self._addition(census, census.new if self._ranks.rank else self._common)
 
         def add_skeleton(additions: list[_Addition]) -> list[None]:
             whole = _put_together(additions)
@@ -196,10 +198,8 @@ class Divider:
         extras = {name: each for name, each in ((NOTES, notes), (STORED, stored)) if each}
         return skeleton_of(uneven) | own | extras
 
-    def _addition(
-        self, census: Census, common: dict[Any, Any], names: Collection[Any]
-    ) -> _Addition:
-        entries = self._entries(names, common)
+    def _addition(self, census: Census, names: Collection[Any]) -> _Addition:
+        entries = self._entries(names, self._common)
         notes = entries.pop(NOTES, {})
         nodes = ((each, at(entries, each.path)) for each in self._state)
         divisible = [each.path for each, node in nodes if each.is_divisible(node)]
