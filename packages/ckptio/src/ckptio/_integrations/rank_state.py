@@ -12,6 +12,7 @@ from ckptio._loader import ResumableLoader, control
 from ckptio._state.ddp import progress, wrappers
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.rng import RNGState
+from ckptio._state.tensors import innermost
 
 
 class RankState:
@@ -59,6 +60,22 @@ def capture_ddp(model: torch.nn.Module) -> dict[str, Any] | None:
 def restore_ddp(model: torch.nn.Module, record: dict[str, Any] | None) -> None:
     if record:
         progress.restore(wrappers.first_parameter(model), record, is_on_all_ranks=True)
+
+
+def statistics_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return this rank's running statistics, which differ from those that rank 0 saves."""
+    return {
+        name: innermost(buffer).to("cpu", copy=True)
+        for path, module in model.named_modules()
+        if hasattr(module, "track_running_stats")
+        for name, buffer in module.named_buffers(path, recurse=False)
+    }
+
+
+@torch.no_grad()
+def set_local(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Fill a tensor, or this rank's shard of it."""
+    innermost(tensor).copy_(value)
 
 
 def warn_inexact(reason: str) -> None:

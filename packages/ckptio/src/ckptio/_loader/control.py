@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from ckptio._loader import layout, stored
 from ckptio._loader.resumable import ResumableLoader
@@ -13,6 +13,21 @@ from ckptio._loader.source import place
 def check_state(loader: ResumableLoader, state: Mapping[str, Any]) -> None:
     """Raise `ValueError` if `load_state_dict` would."""
     stored.read(state, loader._setup_for(state))
+
+
+def stand_in(loader: DataLoader[Any]) -> ResumableLoader:
+    """Wrap a plain DataLoader for a framework, which alone decides who gets `set_epoch`."""
+    wrapper = ResumableLoader(loader)
+    wrapper._is_stand_in = True
+    source: Any = wrapper._setup.source
+    source.calls_set_epoch = False
+    source.tells_workers = False
+    return wrapper
+
+
+def stood_in_for(loader: Any) -> Any:
+    """Undo `stand_in`. Any other loader stays as it is."""
+    return loader._loader if isinstance(loader, ResumableLoader) and loader._is_stand_in else loader
 
 
 def keep_previous_state(loader: ResumableLoader) -> None:

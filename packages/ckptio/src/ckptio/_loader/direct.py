@@ -33,9 +33,11 @@ class Direct(Source):
         kept: The start of the persistent workers, and their memories after the last loop.
         workers: The persistent workers, while they run.
         calls_set_epoch: Whether the main process's dataset and sampler are told from here.
+        tells_workers: Whether the datasets in persistent workers are told too.
     """
 
     calls_set_epoch = True
+    tells_workers = True
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__()
@@ -73,7 +75,7 @@ class Direct(Source):
         self.search.root = self._loading_parts()
         self.searches["loader"].root = [self.loader.generator]
         found = self.search.find()
-        self._takers = list(layout.epoch_takers(self.loader.dataset))
+        self._takers = list(layout.epoch_takers(self.loader.dataset)) if self.tells_workers else []
         return Tape((found if self._takers else found.nearest()).with_globals(), saved)
 
     def set_epoch(self, epoch: int) -> States | None:

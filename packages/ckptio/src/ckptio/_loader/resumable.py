@@ -48,6 +48,7 @@ class ResumableLoader:
     # The state before the latest batch, which is taken once `control` asks for it.
     _previous: Record | None
     _keeps_previous: bool
+    _is_stand_in = False  # As `control.stand_in` makes it.
 
     def __init__(self, loader: Any, *, seed: int | None = None) -> None:
         self._loader = loader
@@ -209,6 +210,8 @@ class _Sampler:
         vars(self).update(_resumable=loader, _own=getattr(loader._loader, "sampler", None))
 
     def set_epoch(self, epoch: int) -> None:
+        if self._resumable._is_stand_in and hasattr(self._own, "set_epoch"):
+            self._own.set_epoch(epoch)
         self._resumable.epoch = epoch
 
     @property  # type: ignore[misc]

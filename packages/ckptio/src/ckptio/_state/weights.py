@@ -39,6 +39,16 @@ class Masks:
         for key, (value,) in zip(real, smallest, strict=True):
             self._is_mask[key] = are_sound and value == -math.inf
 
+    @torch.no_grad()
+    def finds_nan(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Check live parameters, or this rank's shards of them."""
+        real = {id(each): innermost(each) for each in parameters if _is_readable(innermost(each))}
+        extremes = as_lists([torch.stack(each.aminmax()) for each in real.values()])
+        return any(
+            not (largest < math.inf and self.allow(key, smallest))
+            for key, (smallest, largest) in zip(real, extremes, strict=True)
+        )
+
     def allow(self, key: int, smallest: float) -> bool:
         is_unbounded = smallest == -math.inf
         return self._is_mask.setdefault(key, is_unbounded) or not is_unbounded

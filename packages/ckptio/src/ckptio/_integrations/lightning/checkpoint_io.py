@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import os
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ckptio._base.memory import Capture
 from ckptio._integrations.lightning import compat
+from ckptio._integrations.lightning.sharded import ShardedFolders
 from ckptio._io import jobs, snapshot
 from ckptio._io.load import load
 from ckptio._io.save import ArchiveWriter, write_later, write_now
@@ -16,7 +18,7 @@ from ckptio._storage.locate import locate, locate_file
 from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
 
-_NOT_PICKLED = "_queue", "_trainer", "_must_land"
+_NOT_PICKLED = "_queue", "_trainer", "_must_land", "_sharded"
 
 
 class CheckpointIO(compat.CheckpointIOBase):
@@ -47,8 +49,7 @@ class CheckpointIO(compat.CheckpointIOBase):
         self._durable = durable
         self._storage_options = dict(storage_options or {})
         self._queue = jobs.JobQueue()
-        if background:
-            compat.around_saves(_saving)
+        self._install()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
@@ -57,8 +58,22 @@ class CheckpointIO(compat.CheckpointIOBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = dict(state["_storage_options"])
         vars(self).update(state, _storage_options=options, _queue=jobs.JobQueue())
+        self._install()
+
+    def _install(self) -> None:
+        compat.around_sharded_strategies(_save_sharded, _load_sharded)
         if self._background:
             compat.around_saves(_saving)
+
+    @functools.cached_property
+    def _sharded(self) -> ShardedFolders:
+        return ShardedFolders(self._queue)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._last_write_failed = True  # Until the block has ended.
+        yield
+        self._last_write_failed = False
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
@@ -67,9 +82,8 @@ class CheckpointIO(compat.CheckpointIOBase):
         file = locate_file(path, options, "write")
 
         def write(captured: Capture) -> None:
-            self._last_write_failed = True  # Until it returns.
-            ArchiveWriter(file, durable=self._durable)(captured)
-            self._last_write_failed = False
+            with self._writing():
+                ArchiveWriter(file, durable=self._durable)(captured)
 
         if self._background and not self._must_land:
             write_later(checkpoint, write, file, self._queue, max_snapshots=2)
@@ -105,12 +119,38 @@ class CheckpointIO(compat.CheckpointIOBase):
         self._trainer = None
         self._queue.wait()
         snapshot.pools.pop(self._queue, None)
+        if sharded := vars(self).pop("_sharded", None):
+            sharded.close()
         error = self._queue.take_error()
         problem = error and repr(error)
         if trainer and not trainer.interrupted:  # After an error, the ranks may never meet.
             problem = trainer.strategy.broadcast(problem)
         if error or problem:
             raise error or OSError(f"Rank 0 could not write a checkpoint: {problem}")
+
+
+def _save_sharded(
+    stock: Callable[..., None],
+    strategy: Any,
+    checkpoint: dict[str, Any],
+    filepath: PathLike,
+    storage_options: Any = None,
+) -> None:
+    plugin = strategy.checkpoint_io
+    if not (isinstance(plugin, CheckpointIO) and compat.saves_shards(strategy)) or storage_options:
+        stock(strategy, checkpoint, filepath, storage_options)
+        return
+    in_background = plugin._background and not plugin._must_land
+    path = os.fspath(filepath)
+    plugin._sharded.save(strategy, checkpoint, path, plugin._writing, in_background=in_background)
+
+
+def _load_sharded(
+    stock: Callable[..., Any], strategy: Any, checkpoint_path: PathLike, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(strategy.checkpoint_io, CheckpointIO):
+        strategy.checkpoint_io._sharded.check(os.fspath(checkpoint_path))
+    return stock(strategy, checkpoint_path, *args, **kwargs)
 
 
 @contextlib.contextmanager

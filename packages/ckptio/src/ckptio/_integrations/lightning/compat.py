@@ -1,22 +1,16 @@
-"""Both of Lightning's namespaces, and every private Lightning name that ckptio uses.
+"""Both of Lightning's namespaces, and the private names that ckptio uses outside its loops.
 
-Lightning has no public way to learn where in its loops a checkpoint was taken, nor to continue from
-exactly there: its own restart skips a due validation, epoch-end hooks and plateau steps, and starts
-the loader before a callback can restore the random state. Checked against Lightning 2.6.
+They were checked against Lightning 2.6.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
-
-from torch.utils.data import DataLoader
-
-from ckptio._state.foreign.torchdata_compat import start_iterator
 
 _NAMESPACES = [
     importlib.import_module(module)
@@ -43,20 +37,19 @@ else:
 
 __all__ = ["CallbackBase", "CheckpointIOBase"]
 
-# Where in `fit` a checkpoint was taken, named after the last event. Checkpoints store these.
-BATCH_END = "batch_end"
-VALIDATION_END = "validation_end"
-BETWEEN_BATCHES = "between_batches"
-EPOCH_END = "epoch_end"
-BETWEEN_EPOCHS = "between_epochs"
-ELSEWHERE = "elsewhere"
-MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
-
-
+META_FILE = "meta.pt"  # In a sharded checkpoint, all but the model and the optimizers.
+_LIBRARIES = {"lightning", "pytorch_lightning", "ckptio", "schedcb", "tunecb"}
+# The methods through which a ModelCheckpoint saves, each with the attribute that names the file
+# which it would replace.
+SAVING_METHODS = {
+    "_save_topk_checkpoint": "best_model_path",
+    "_save_last_checkpoint": "last_model_path",
+}
 # Below the Trainer's `fit_loop`.
 _PRIVATE_NAMES = (
     "_combined_loader",
     "_can_stop_early",
+    "_load_combined_loader_states",
     "_last_train_dl_reload_epoch",
     "_data_fetcher",
     "epoch_progress",
@@ -108,6 +101,36 @@ def around_saves(context: Callable[[Any, str], AbstractContextManager[None]]) ->
             cls.save_checkpoint = wrap(cls.save_checkpoint)
 
 
+def around_sharded_strategies(save: Callable[..., None], load: Callable[..., Any]) -> None:
+    """Send these strategies' saves and loads, with the method first, to the two functions."""
+
+    def wrap(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        vars(method)["_ckptio"] = True
+        return method
+
+    for strategies in (namespace.strategies for namespace in _NAMESPACES):
+        for cls in strategies.ModelParallelStrategy, strategies.FSDPStrategy:
+            if not hasattr(cls.save_checkpoint, "_ckptio"):
+                cls.save_checkpoint = wrap(cls.save_checkpoint, save)
+                cls.load_checkpoint = wrap(cls.load_checkpoint, load)
+
+
+def saves_shards(strategy: Any) -> bool:
+    is_fsdp = vars(strategy).get("_state_dict_type") == "sharded"
+    return is_fsdp or bool(vars(strategy).get("_save_distributed_checkpoint"))
+
+
+def take_shards(strategy: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Take the sharded parts out of a checkpoint, under the names that the strategy reads."""
+    model = "model" if "_state_dict_type" in vars(strategy) else "state_dict"
+    optimizers = enumerate(checkpoint.pop("optimizer_states", []))
+    return {model: checkpoint.pop("state_dict")} | {f"optimizer_{n}": s for n, s in optimizers}
+
+
 def model_checkpoints(trainer: Any) -> list[Any]:
     classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
     return [each for each in trainer.callbacks if isinstance(each, classes)]
@@ -127,214 +150,72 @@ def reads_after_saving(callback: Any, trainer: Any) -> bool:
     )
 
 
-def give_own_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
-    """Replace rank 0's loader states, which Lightning would load on every rank."""
+def loader_states_in(checkpoint: dict[str, Any]) -> list[Any]:
     saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-    if "combined_loader" in saved:
-        saved["combined_loader"] = [state for state in states if state is not None]
+    return list(saved.get("combined_loader", []))
+
+
+def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
+
+
+def early_stoppers(trainer: Any) -> list[Any]:
+    classes = tuple(namespace.callbacks.EarlyStopping for namespace in _NAMESPACES)
+    return [each for each in trainer.callbacks if isinstance(each, classes)]
+
+
+def has_stopped(callback: Any) -> bool:
+    return bool(callback.stopping_reason.name != "NOT_STOPPED")
+
+
+def forget_stop(callback: Any) -> None:
+    callback.stopping_reason = type(callback.stopping_reason).NOT_STOPPED
+
+
+def is_plain_callback(callback: Any) -> bool:
+    """Tell whether it is the user's own, and saves nothing by itself."""
+    bare = [namespace.Callback for namespace in _NAMESPACES]
+    classes = [each for each in type(callback).__mro__ if each not in bare]
+    if any(each.__module__.partition(".")[0] in _LIBRARIES for each in classes):
+        return False
+    return not any("state_dict" in vars(each) for each in classes)
+
+
+def is_tuned(trainer: Any) -> bool:
+    """Tell whether one of tunecb's callbacks is there, which applies changed settings itself."""
+    classes = (cls for each in trainer.callbacks for cls in type(each).__mro__)
+    return any(cls.__module__.partition(".")[0] == "tunecb" for cls in classes)
+
+
+def has_hook(module: object, hook: str) -> bool:
+    bases = [namespace.LightningModule for namespace in _NAMESPACES]
+    return getattr(type(module), hook) not in [getattr(base, hook) for base in bases]
+
+
+def calls_after_module_hooks(trainer: Any) -> dict[str, tuple[Any, str]]:
+    """Return the method that Lightning calls right after each of these hooks of the module."""
+    return {
+        "on_train_batch_end": (trainer._logger_connector, "on_batch_end"),
+        "on_validation_end": (trainer.strategy, "on_validation_end"),
+    }
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Send the calls of one object's method to `around`, with the method as its first argument."""
+    below = vars(owner).get(name)
+    replacement = functools.partial(around, getattr(owner, name))
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is replacement:
+            delattr(owner, name)
+            if below is not None:
+                setattr(owner, name, below)
 
 
 def shards_loaders(trainer: Any) -> bool:
     """Tell whether Lightning gives each rank its part of a DataLoader."""
     connector = trainer._accelerator_connector
     return trainer.world_size > 1 and bool(connector.use_distributed_sampler)
-
-
-def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
-    """Return the module's own hooks that follow a save from here, and that a resume won't call."""
-    # Callbacks come before the module, except for the monitoring ones at the end of an epoch.
-    call = next(_locals_of_calls("_call_callback_hooks"), {})
-    running = None if call.get("monitoring_callbacks") else call.get("hook_name")
-    following = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}
-    hooks = following.get(stage, [])
-    if (stage, running) in {
-        (EPOCH_END, "on_train_epoch_end"),
-        (VALIDATION_END, "on_validation_epoch_end"),
-    }:
-        hooks.insert(0, str(running))
-    bases = [namespace.LightningModule for namespace in _NAMESPACES]
-    return [h for h in hooks if getattr(type(module), h) not in [getattr(b, h) for b in bases]]
-
-
-class Loops:
-    """The loops of a Trainer that is fitting."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._fit = trainer.fit_loop
-        self._epoch = trainer.fit_loop.epoch_loop
-
-    @property
-    def loaders(self) -> list[Any]:
-        combined = self._fit._combined_loader
-        return [] if combined is None else list(combined.flattened)
-
-    @property
-    def has_fetched_ahead(self) -> bool:
-        """Whether Lightning has asked for the next batch already, as for a loader of no length."""
-        return self._fit._data_fetcher is not None and self._fit._data_fetcher.length is None
-
-    @property
-    def training_modes(self) -> dict[str, bool]:
-        """Each submodule's mode, by name, as it is outside a validation."""
-        modes = {
-            name: each.training for name, each in self._trainer.lightning_module.named_modules()
-        }
-        return modes | (self._epoch.val_loop._module_mode.mode if self._trainer.validating else {})
-
-    @property
-    def has_batches_left(self) -> bool:
-        return not self._epoch._num_ready_batches_reached()
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Whether training is stopping in the middle of an epoch."""
-        trainer = self._trainer
-        at_limit = trainer.global_step == trainer.max_steps
-        return self.has_batches_left and (
-            at_limit or bool(self._fit._can_stop_early and trainer.should_stop)
-        )
-
-    @property
-    def is_accumulating(self) -> bool:
-        return bool(self._epoch._should_accumulate())
-
-    @property
-    def epoch_averages(self) -> set[str]:
-        """The training metrics that Lightning sums up over the epoch, and does not save."""
-        return {
-            metric.meta.name for metric in self._epoch._results.values() if metric.meta.on_epoch
-        }
-
-    def position(self) -> dict[str, Any]:
-        epochs = self._fit.epoch_progress.state_dict()
-        stage = self._stage()
-        if stage in (EPOCH_END, BETWEEN_EPOCHS) and self.is_cut_short:
-            # Lightning counts an epoch that a limit has cut short as done; a longer run would not.
-            stage = BETWEEN_BATCHES
-            for counts in epochs.values():
-                counts["processed"] = counts["completed"] = counts["started"] - 1
-        return {"stage": stage, "epochs": epochs, "reloaded": self._fit._last_train_dl_reload_epoch}
-
-    def rewind(self, position: dict[str, Any]) -> None:
-        """Undo Lightning's guess of the position; call it in `on_train_start`."""
-        self._fit.epoch_progress.load_state_dict(position["epochs"])
-        self._fit._last_train_dl_reload_epoch = position["reloaded"]
-        for callback in self._trainer.checkpoint_callbacks:
-            # Mark the step as saved, so that ModelCheckpoint does not save it again while gradients
-            # are accumulated.
-            if getattr(callback, "_every_n_train_steps", 0) and callback.monitor is None:
-                callback._last_global_step_saved = self._trainer.global_step
-
-    def continue_at(
-        self, stage: str, loader_states: list[Any], restore: Callable[[], None]
-    ) -> None:
-        """Have the loops go on from `stage`, calling `restore` once nothing will disturb it."""
-
-        def start_next_epoch(begin_epoch: Callable[[], None]) -> None:
-            self._forget_restart()
-            self._load_loaders(loader_states, for_new_epoch=True)
-            restore()
-            if stage == EPOCH_END:
-                self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-                self._fit.epoch_progress.increment_completed()
-            begin_epoch()
-
-        def reenter_epoch(begin_epoch: Callable[[], None]) -> None:
-            self._fit.restarting = True
-            self._fit.update_restart_stage()  # So that on_train_epoch_start does not run twice.
-            begin_epoch()
-            _Patch(self._epoch, "reset", lambda reset: None)
-            _Patch(self._epoch, "on_run_start", finish_batch)
-
-        def finish_batch(on_run_start: Callable[[Any], None], fetcher: Any) -> None:
-            self._load_loaders(loader_states, for_new_epoch=False)
-            iter(fetcher)  # Again, now that the samplers know the epoch.
-            on_run_start(fetcher)
-            self._forget_restart()
-            restore()
-            if stage == BATCH_END:
-                self._epoch.batch_progress.increment_completed()
-                self._epoch.on_advance_end(fetcher)  # Validates, if that is due.
-            elif stage == VALIDATION_END:
-                self._epoch.update_lr_schedulers("step", update_plateau_schedulers=True)
-                self._epoch._batches_that_stepped += not self.is_accumulating
-
-        resume = reenter_epoch if stage in MID_EPOCH else start_next_epoch
-        _Patch(self._fit, "on_advance_start", resume)
-
-    def release(self) -> None:
-        """Remove the patches of `continue_at`, in case the loops never reached them."""
-        for value in [*vars(self._fit).values(), *vars(self._epoch).values()]:
-            if isinstance(value, _Patch):
-                value.remove()
-
-    def _stage(self) -> str:
-        epochs = self._fit.epoch_progress.total
-        batches = self._epoch.batch_progress.total
-        if (
-            epochs.started == 0
-            or epochs.ready > epochs.started
-            or batches.ready > batches.processed
-        ):
-            return ELSEWHERE
-        if epochs.started == epochs.processed:
-            return EPOCH_END if epochs.processed > epochs.completed else BETWEEN_EPOCHS
-        if batches.processed > batches.completed:
-            return BATCH_END
-        if not self._trainer.validating:
-            return BETWEEN_BATCHES
-        progress = self._epoch.val_loop.batch_progress
-        is_over = progress.is_last_batch and progress.current.ready == progress.current.completed
-        return VALIDATION_END if is_over else ELSEWHERE
-
-    def _forget_restart(self) -> None:
-        for loop in self._fit, self._epoch, self._epoch.val_loop:
-            loop.on_iteration_done()
-
-    def _load_loaders(self, states: list[Any], *, for_new_epoch: bool) -> None:
-        for loader, state in zip(self.loaders, states, strict=False):
-            if state is not None and hasattr(loader, "load_state_dict"):
-                loader.load_state_dict(state)
-                if for_new_epoch and isinstance(loader, DataLoader):
-                    # Lightning stops before a loader's end, so the state is of the old epoch's
-                    # empty remainder. Use that up, and the next `iter` starts a new epoch.
-                    start_iterator(loader)
-                    iter(loader)
-
-
-def _locals_of_calls(function_name: str) -> Iterator[dict[str, Any]]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == function_name:
-            yield frame.f_locals
-
-
-class _Patch:
-    """Sends the next call of a method to `replacement`, with the method as its first argument.
-
-    It keeps any patch that was there before it, and any that comes on top of it.
-    """
-
-    def __init__(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
-        self._loop = loop
-        self._name = name
-        self._replacement = replacement
-        self._below = vars(loop).get(name)
-        self._method = getattr(loop, name)
-        self._is_spent = False
-        setattr(loop, name, self)
-
-    def __call__(self, *args: Any) -> None:
-        if self._is_spent:
-            self._method(*args)
-        else:
-            self.remove()
-            self._replacement(self._method, *args)
-
-    def remove(self) -> None:
-        self._is_spent = True
-        if vars(self._loop).get(self._name) is self:
-            delattr(self._loop, self._name)
-            if self._below is not None:
-                setattr(self._loop, self._name, self._below)

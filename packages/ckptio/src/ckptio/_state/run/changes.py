@@ -109,7 +109,8 @@ def _comparable(old: dict[str, Any], new: dict[str, Any]) -> tuple[_Groups, _Gro
 
 def _unscheduled(group: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     """Leave out what a schedule of schedcb sets or adds, since it follows a change by itself."""
-    scheduled = [each.param for each in schedules_of(optimizer)]
+    scheduled = [each.spec.slot for each in vars(optimizer).get("_schedcb_runs", ())]
+    scheduled += [each.param for each in schedules_of(optimizer)]
     keys = {each if isinstance(each, str) else each[0] for each in scheduled}
     if "max_momentum" in group:
         keys |= {"momentum", "betas"}

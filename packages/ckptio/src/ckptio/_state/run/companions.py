@@ -75,6 +75,28 @@ class Companions:
         )
         return [*plans, changes]
 
+    def plan_changes_alone(self, record: dict[str, Any]) -> Plan:
+        """Plan only what follows the loading, for listed schedulers that other code loads."""
+        if len(record["groups"]) != len(self._optimizer.param_groups):
+            return Plan(lambda: None)
+        left = list(record["schedulers"])
+        pairs = []
+        for known in self._in_order():
+            twin = _take_twin(left, known, self._listed.get(id(known.get())))
+            if twin and twin["class"] == known.kind and isinstance(known.get(), LRScheduler):
+                pairs.append(Pair(known, twin))
+        has_foreign = not pairs and any(
+            "initial_lr" in each for each in self._tracker.built["groups"]
+        )
+        return plan_changes(
+            self._name,
+            self._optimizer,
+            self._tracker,
+            record,
+            pairs,
+            has_foreign_scheduler=has_foreign,
+        )
+
     def _has_foreign_scheduler(self, context: Context) -> bool:
         """Tell whether a listed object sets the rate, as timm's schedulers do."""
         attributes = (

@@ -93,14 +93,18 @@ class Tracker:
 
 
 def track(
-    optimizers: Sequence[Optimizer], listed: Collection[Any], *, is_restoring: bool
+    optimizers: Sequence[Optimizer],
+    listed: Collection[Any],
+    *,
+    is_restoring: bool,
+    searches: bool = True,
 ) -> list[Tracker]:
     """Return their trackers. The process is searched at a restore, and at the first save."""
     for optimizer in optimizers:
         if optimizer not in _trackers:
             _trackers[optimizer] = Tracker(optimizer)
     trackers: list[Tracker] = [_trackers[each] for each in optimizers]
-    if any(is_restoring or not each.has_searched_at_a_save for each in trackers):
+    if searches and any(is_restoring or not each.has_searched_at_a_save for each in trackers):
         found = _search(optimizers, listed)
     else:
         found = list(listed)
