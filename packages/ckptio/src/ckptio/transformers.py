@@ -41,7 +41,7 @@ def prepare_trainer(
         The same Trainer.
 
     Raises:
-        NotImplementedError: The Trainer uses FSDP, DeepSpeed or another way to shard its model.
+        NotImplementedError: The Trainer uses DeepSpeed, or shards its model other than by FSDP2.
     """
     store = None if mirror is None else locate(mirror, storage_options)
     prepare(trainer, Options(background, store, catchable(stop_signals)))

@@ -21,10 +21,11 @@ warnings.filterwarnings("error", category=UserWarning, module="ckptio")
 root, disk = Path(sys.argv[1]), Disk()
 
 
-def fit(*callbacks, resume=None, sampler=DistributedSampler, **options):
+def fit(*callbacks, resume=None, sampler=DistributedSampler, is_plain=False, **options):
     torch.manual_seed(dist.get_rank() + (10 if resume else 0))
     trainer = make_trainer(pl, "cpu", root, callbacks, devices=2, strategy="ddp", **options)
     loader = make_loader(resumable="noisy", workers=1, sampler=sampler)
+    loader = loader._loader if is_plain else loader
     trainer.fit(make_model(pl), loader, make_loader(shuffle=False), ckpt_path=resume)
     return trainer
 
@@ -43,6 +44,16 @@ expected = outcome(fit(ExactResume(), saver))
 for step in 1, 2, 3:
     resumed = fit(ExactResume(), resume=root / "each" / f"step={step}.ckpt")
     assert_identical(outcome(resumed), expected)
+
+# Lightning adds its own sampler, and the validations fall inside an accumulation.
+options = {"sampler": None, "is_plain": True, "accumulate_grad_batches": 2, "val_check_interval": 1}
+saver = pl.callbacks.ModelCheckpoint(root / "plain", save_top_k=-1, save_on_train_epoch_end=False)
+expected = outcome(fit(**options))
+assert_identical(outcome(fit(ExactResume(), saver, **options)), expected)
+files = sorted((root / "plain").iterdir())
+assert len(files) >= 4
+for file in files[:-1]:
+    assert_identical(outcome(fit(ExactResume(), resume=file, **options)), expected)
 
 with pytest.warns(UserWarning, match="each gets all the samples"):
     fit(ExactResume(), sampler=None, max_epochs=1)

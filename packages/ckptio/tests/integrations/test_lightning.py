@@ -154,7 +154,11 @@ CASES = {
     "validation end, own generator": (AT_VALIDATION, {"loader": {"generator": True}}),
     "validation mid-epoch": (AT_VALIDATION, {"loader": STATEFUL, "val_check_interval": 2}),
     "last batch": ({"every_n_train_steps": 4}, {}),
-    "each step": (EACH_STEP, {"loader": STATEFUL}),
+    "each step": (EACH_STEP, {}),
+    "each step, stateful": (EACH_STEP, {"loader": STATEFUL}),
+    "each step, plateau on an average": (EACH_STEP, {"model": {"monitor": "mean_loss"}}),
+    "each step, new loaders": (EACH_STEP, {"reload_dataloaders_every_n_epochs": 1}),
+    "each step, persistent workers": (EACH_STEP, {"loader": {"workers": 1, "persistent": True}}),
     "each step, resumable": (EACH_STEP, {"loader": {"resumable": "noisy", "workers": 2}}),
     "each step, resumable stream": (EACH_STEP, {"loader": {"resumable": "stream", "workers": 1}}),
     "epoch end, resumable": ({}, {"loader": {"resumable": "noisy"}, "limit_train_batches": 3}),
@@ -244,10 +248,8 @@ def test_lightning_alone_is_not_exact(fit, path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({}, "has no state_dict. Wrap it in ckptio.ResumableLoader"),
         ({"loader": STATEFUL | {"sampler": torch.utils.data.RandomSampler}}, "draws a new order"),
         ({"loader": STATEFUL | {"workers": 1}}, "random state of loader workers"),
-        ({"loader": STATEFUL, "model": {"monitor": "mean_loss"}}, "average of mean_loss"),
     ],
 )
 def test_where_it_cannot_be_exact_it_says_why(options, reason, fit, path):

@@ -13,10 +13,11 @@ import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from ckptio.lightning import CheckpointIO
-from testkit.kill import run_ranks
+from testkit.kill import run_python, run_ranks
 from testkit.trainers import make_loader, make_model, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
+SHARDS = Path(__file__).with_name("lightning_shards.py")
 
 
 @pytest.fixture
@@ -117,3 +118,15 @@ def test_rays_report_callback_reports_a_complete_file(fit, monkeypatch, tmp_path
 def test_under_ddp_each_rank_finds_the_best_model_and_a_resumable_loader_is_exact(tmp_path):
     outputs = run_ranks(2, Path(__file__).with_name("lightning_ranks.py"), tmp_path)
     assert all("checked" in output for output in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["model parallel", "fsdp"])
+def test_a_sharded_strategys_folders_are_checked_and_open_without_ckptio(kind, tmp_path):
+    outputs = run_ranks(2, SHARDS, "folders", tmp_path, kind)
+    assert all("checked" in output for output in outputs)
+
+
+@pytest.mark.slow
+def test_a_model_parallel_fit_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
+    assert "bit-identical" in run_python(SHARDS, "killed", tmp_path)

@@ -294,6 +294,25 @@ def test_the_last_good_checkpoint_outlives_the_limit_here_and_in_the_mirror(
     assert {each["step"]: each["nan_in"] for each in listed} == {2: [], 4: ["weights"]}
 
 
+def test_a_resume_goes_back_from_nan_once(make, folder):
+    def train():
+        def diverge(state, control):
+            if state.global_step == 3:
+                next(trainer.model.parameters()).data.fill_(torch.nan)
+
+        steps = []
+        count = on(step_end=lambda state, _: steps.append(state.global_step))
+        trainer = make(callbacks=[on(step_end=diverge), count], save_total_limit=1)
+        with pytest.warns(UserWarning, match="NaN"):
+            trainer.train(True)
+        return steps
+
+    assert train() == [1, 2, 3, 4]
+    assert train() == [3, 4]
+    with pytest.raises(FloatingPointError, match="pass the path of checkpoint-2"):
+        make().train(True)
+
+
 @pytest.mark.parametrize("place", ["folder", "memory"])
 def test_a_damaged_checkpoint_does_not_replace_the_mirrors(place, make, folder, tmp_path):
     def damage(state, control):
@@ -321,7 +340,18 @@ def test_a_second_train_and_model_init_work(make, folder):
     expected = outcome(trainer)
     trainer.train()
     assert_identical(outcome(trainer), expected)
-    assert names(folder) == ["3", "4"]
+    assert names(folder) == ["3", "4", "_kept-1-checkpoint-3", "_kept-1-checkpoint-4"]
+
+
+def test_a_folder_that_was_changed_on_purpose_can_be_accepted_as_the_message_says(make, folder):
+    (trainer := make()).train()
+    newest = folder / "checkpoint-4"
+    (newest / "model.safetensors").unlink()
+    trainer.model.save_pretrained(newest, max_shard_size=2000)
+    with pytest.raises(ckptio.CorruptCheckpointError, match=r"delete the ckptio\.json"):
+        make(max_steps=5).train(str(newest))
+    (newest / "ckptio.json").unlink()
+    assert make(max_steps=5).train(str(newest)).global_step == 5
 
 
 @pytest.mark.parametrize("place", ["folder", "memory", "s3", "az", "gs"])

@@ -19,9 +19,14 @@ def test_without_transformers_the_extra_is_named():
         )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_that_is_killed_again_and_again_ends_bit_identical(ranks, tmp_path):
-    assert "bit-identical" in run_python(RUNS, "killed", tmp_path, ranks)
+@pytest.mark.parametrize("setup", [[1], [2], [2, "SHARDED_STATE_DICT"]], ids=str)
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(setup, tmp_path):
+    assert "bit-identical" in run_python(RUNS, "killed", tmp_path, *setup)
+
+
+@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_under_fsdp2_it_and_the_stock_trainer_resume_each_other(kind, tmp_path):
+    assert all("checked" in output for output in run_ranks(2, RUNS, "sharded", tmp_path, kind))
 
 
 @pytest.mark.compat

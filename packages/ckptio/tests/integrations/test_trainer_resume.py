@@ -1,10 +1,12 @@
-"""A prepared Trainer resumes bit for bit, or says why it can't."""
+"""A prepared Trainer trains as a stock one, and resumes bit for bit."""
 
 import shutil
 import signal
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 pytest.importorskip("accelerate")
 pytest.importorskip("transformers")
@@ -41,6 +43,28 @@ def lora():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, lora_dropout=0.2, target_modules=["c_attn"], fan_in_fan_out=True)
     return peft.get_peft_model(make_model(), config)
+
+
+def added_adapter():
+    peft = pytest.importorskip("peft")
+    model = make_model()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    return model
+
+
+def lora_with_statistics():
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(Plain(), peft.LoraConfig(r=1, target_modules=["layers.1"]))
+
+
+class OwnIteration(torch.utils.data.DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class OwnLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        return OwnIteration(self.train_dataset, 2, shuffle=True, collate_fn=self.data_collator)
 
 
 def experts():
@@ -89,6 +113,9 @@ CASES = {
     "stream": ({"data": Stream, "max_steps": 16}, [3, 7, 9]),
     "stream, workers": ({"data": Stream, "max_steps": 16, "dataloader_num_workers": 1}, [3, 9]),
     "peft": ({"model": lora}, [3]),
+    "peft, batch norm": ({"model": lora_with_statistics, "remove_unused_columns": False}, [3]),
+    "add_adapter": ({"model": added_adapter}, [3]),
+    "a loader of its own": ({"kind": OwnLoader}, [3, 9]),
     "renamed weights": ({"model": experts}, [3]),
     "plain module": ({"model": Plain}, [3]),
     "bfloat16": ({"model": lambda: make_model().bfloat16(), "optim": "adafactor"}, [3]),
@@ -105,11 +132,34 @@ def test_a_resume_equals_the_uninterrupted_run(case, train):
         assert differences(outcome(train(step, name="again", **options)), expected) == [], step
 
 
-def test_the_skipped_batches_are_not_loaded(train):
-    first, second = Rows(), Rows()
-    train(data=lambda: first)
-    train(10, name="again", data=lambda: second)
-    assert second.loaded == first.loaded[13 + 6 :]
+@given(
+    accumulation=st.integers(1, 3),
+    evaluation=st.sampled_from([{}, {"eval_strategy": "epoch"}, {"eval_strategy": "steps"}]),
+    eval_steps=st.integers(1, 4),
+    data=st.sampled_from([Stream, lambda: Rows(is_random=True)]),
+    workers=st.integers(0, 1),
+    step=st.integers(1, 8),
+)
+@settings(max_examples=8)
+def test_stock_prepared_and_resumed_runs_are_equal(
+    accumulation, evaluation, eval_steps, data, workers, step, train, tmp_path
+):
+    options = evaluation | {"gradient_accumulation_steps": accumulation, "eval_steps": eval_steps}
+    options |= {"data": data, "dataloader_num_workers": workers, "max_steps": 9}
+    shutil.rmtree(tmp_path)
+    expected = outcome(train(name="stock", stock=True, save_strategy="no", **options))
+    assert_identical(outcome(train(name="straight", save_steps=step, **options)), expected)
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=stopping_at(step + 1, interrupt), save_steps=step, **options)
+    assert_identical(outcome(train(True, save_steps=step, **options)), expected)
+
+
+def test_only_the_last_few_skipped_batches_are_loaded_again(train):
+    first, second = Rows(count=80), Rows(count=80)
+    train(data=lambda: first, save_steps=35, max_steps=40)
+    train(35, name="again", data=lambda: second, max_steps=40)
+    assert 10 <= len(second.loaded) <= 30
+    assert second.loaded == first.loaded[-len(second.loaded) :]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +182,10 @@ def test_the_stock_trainer_is_not_exact_and_its_folders_get_a_warning(train):
     assert differences(outcome(train(3, name="b", stock=True))["weights"], expected)
     with pytest.warns(UserWarning, match="saved without prepare_trainer, and the batches are"):
         assert train(3, name="c").state.global_step == 14
+
+
+def interrupt(control):
+    raise KeyboardInterrupt
 
 
 def stopping_at(step, stop):
@@ -169,16 +223,6 @@ def test_early_stopping_keeps_its_count_and_its_verdict(train, tmp_path):
     assert_identical(outcome(train(True, **options)), expected)
 
 
-class OwnIteration(torch.utils.data.DataLoader):
-    def __iter__(self):
-        return super().__iter__()
-
-
-class OwnLoader(transformers.Trainer):
-    def get_train_dataloader(self):
-        return OwnIteration(self.train_dataset, 2, collate_fn=self.data_collator)
-
-
 class OwnLoop(transformers.Trainer):
     _run_epoch = transformers.Trainer._run_epoch
 
@@ -190,37 +234,60 @@ def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer_and_is_told(trai
         assert_identical(outcome(train(9, name="again", **options)), expected)
 
 
+class Recording(transformers.Trainer):
+    def training_step(self, model, inputs, *args):
+        self.seen = [*getattr(self, "seen", []), *inputs["labels"][:, 0].tolist()]
+        return super().training_step(model, inputs, *args)
+
+
+@pytest.mark.parametrize("step", [2, 7, 9])
+@pytest.mark.parametrize(
+    "change", [{"per_device_train_batch_size": 3}, {"gradient_accumulation_steps": 3}], ids=str
+)
+def test_another_batch_size_goes_on_from_the_same_sample(change, step, train):
+    options = {"kind": Recording, "is_random": False}
+    samples = train(**options).seen
+    changed = train(step, name="again", **options, **change)
+    assert changed.seen == samples[2 * step - (step >= 7) :]
+    assert changed.state.global_step == changed.state.max_steps
+
+
+def test_the_run_with_another_batch_size_resumes_exactly_too(train, tmp_path):
+    train(max_steps=2)
+    expected = outcome(train(True, per_device_train_batch_size=3))
+    for step in range(4, expected["step"] + 1):
+        shutil.rmtree(tmp_path / "run" / f"checkpoint-{step}")
+    assert_identical(outcome(train(True, per_device_train_batch_size=3)), expected)
+
+
+def test_another_learning_rate_takes_effect(train):
+    train(max_steps=2, lr_scheduler_type="constant")
+    resumed = train(True, max_steps=4, lr_scheduler_type="constant", learning_rate=0.5)
+    assert {group["lr"] for group in resumed.optimizer.param_groups} == {0.5}
+
+
+def larger():
+    (model := Plain()).extra = torch.nn.Buffer(torch.ones(1))
+    return model
+
+
 @pytest.mark.parametrize(
     ("first", "second", "reason"),
     [
-        ({"save_only_model": True}, {}, "saved with save_only_model"),
-        ({}, {"per_device_train_batch_size": 3}, "batch size was 2 and is now 3"),
-        ({}, {"data": lambda: Rows(count=15)}, "dataset length was 13 and is now 15"),
-        (
-            {"kind": OwnLoader},
-            {"kind": OwnLoader},
-            "loader can't be resumed.*not a plain torch DataLoader",
-        ),
+        ({"save_only_model": True}, {}, "has no optimizer"),
+        ({}, {"data": lambda: Rows(count=15)}, "length was 13 and is now 15"),
+        ({"model": Plain}, {"model": larger}, r"no weights for \['extra'\]"),
     ],
 )
-def test_where_it_cannot_be_exact_it_says_why(first, second, reason, train):
+def test_what_is_not_the_same_run_is_refused_with_a_way_out(first, second, reason, train):
     train(max_steps=3, **first)
-    with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
-        assert train(True, max_steps=9, **second).state.global_step == 9
+    with pytest.raises(ValueError, match=f"{reason}.*from_pretrained"):
+        train(True, max_steps=9, **second)
 
 
 def test_ignore_data_skip_starts_the_epoch_again(train):
     first, second = Rows(), Rows()
     train(data=lambda: first)
     train(10, name="again", data=lambda: second, ignore_data_skip=True)
-    assert second.loaded == first.loaded[13 : 13 + 8]
-
-
-def test_a_weight_that_the_folder_lacks_gets_a_warning(train):
-    def larger():
-        (model := Plain()).extra = torch.nn.Buffer(torch.ones(1))
-        return model
-
-    train(model=Plain, max_steps=1)
-    with pytest.warns(UserWarning, match=r"no weights for \['extra'\]"):
-        train(True, model=larger, max_steps=2)
+    assert second.loaded[:8] == first.loaded[13 : 13 + 8]
+    train(10, name="longer", data=lambda: Rows(count=15), ignore_data_skip=True)

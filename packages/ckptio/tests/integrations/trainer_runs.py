@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -17,16 +18,26 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from ckptio._cli import main
 from ckptio.transformers import prepare_trainer
 from testkit.compare import assert_identical
-from testkit.finetuning import Plain, Rows, Stream, make_model, make_trainer, on, outcome
+from testkit.finetuning import (
+    Plain,
+    Rows,
+    Stream,
+    fsdp_on_the_cpu,
+    make_model,
+    make_trainer,
+    on,
+    outcome,
+)
 from testkit.kill import join_ranks, leave_ranks
 
 warnings.filterwarnings("error", category=UserWarning, module="ckptio")
 KILLS = 6
+SHARDING = {}
 
 
 def join():
@@ -42,6 +53,7 @@ def fine_tune(folder, group, steps):
         join()
     options = {"dataloader_num_workers": 1, "gradient_accumulation_steps": 2, "max_steps": 30}
     options |= {"data": Rows(is_random=True, count=30), "save_total_limit": 2}
+    options |= SHARDING
     count = on(step_end=lambda state, control: setattr(steps, "value", steps.value + 1))
     trainer = make_trainer(folder, model=lambda: make_model(64), callbacks=[count], **options)
     prepare_trainer(trainer).train(resume_from_checkpoint=True)
@@ -72,7 +84,9 @@ def attempt(folder, ranks, should_kill=lambda steps: False):
     return children[0].exitcode
 
 
-def killed(root, ranks):
+def killed(root, ranks, state_dict_type=None):
+    if state_dict_type:
+        SHARDING.update(fsdp_on_the_cpu(state_dict_type))
     ranks, rng, folder, inside = int(ranks), random.Random(0), Path(root, "run"), 0
     assert attempt(Path(root, "straight"), ranks) == 0
     for name in Path(root, "straight.modules").read_text().split():
@@ -91,7 +105,7 @@ def killed(root, ranks):
             torch.load(f"{folder}-{rank}.pt"), torch.load(f"{root}/straight-{rank}.pt")
         )
     listings = [
-        sorted(path.relative_to(each) for path in each.rglob("*"))
+        sorted(re.sub(r"shard-\w+", "", str(path.relative_to(each))) for path in each.rglob("*"))
         for each in (folder, Path(root, "straight"))
     ]
     assert listings[0] == listings[1]
@@ -104,7 +118,7 @@ def is_time(folder, least, delay, steps):
     if steps < least:
         return False
     if delay is None:
-        return bool(glob.glob("_staging/*/model.safetensors", root_dir=folder))
+        return bool(glob.glob("_staging/*/*model*", root_dir=folder))
     time.sleep(delay)
     return True
 
@@ -155,6 +169,29 @@ def ranked(root):
         print("checked", error)
 
 
+def sharded(root, state_dict_type):
+    def train(name, resume=None, *, prepare=prepare_trainer):
+        trainer = make_trainer(Path(root, name), max_steps=9, is_random=False, **options)
+        prepare(trainer).train(resume and f"{root}/{resume}")
+        assert isinstance(trainer.model, FSDPModule)
+        result = outcome(trainer)
+        for group in result["optimizer"]["param_groups"]:
+            group["betas"] = list(group["betas"])  # As torch leaves them, after a broadcast.
+        return result
+
+    def stock(trainer):
+        return trainer
+
+    options = fsdp_on_the_cpu(state_dict_type) | {"save_steps": 3, "logging_steps": 1}
+    expected = train("stock", prepare=stock)
+    assert_identical(train("ours"), expected)
+    assert main(["verify", f"{root}/ours"]) == 0
+    assert_identical(train("resumed", "ours/checkpoint-6"), expected)
+    assert_identical(train("moved in", "stock/checkpoint-6"), expected)
+    assert_identical(train("moved out", "ours/checkpoint-6", prepare=stock), expected)
+    print("checked")
+
+
 if __name__ == "__main__":
     # On CPU ranks the stock Trainer loads to "cpu:0", which torch 2.6 does not know.
     torch.serialization.register_package(
@@ -164,5 +201,5 @@ if __name__ == "__main__":
         killed(*sys.argv[2:])
     else:
         join()
-        ranked(sys.argv[2])
+        globals()[sys.argv[1]](*sys.argv[2:])
         leave_ranks()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -28,6 +29,11 @@ def differences(actual: object, expected: object) -> list[str]:
     A NaN equals a NaN with the same bits, and 0.0 differs from -0.0.
     """
     return list(_Comparison().compare(actual, expected, "state"))
+
+
+def local(state: Any) -> Any:
+    """Return a state with this rank's shard in place of each DTensor."""
+    return tree_map(lambda each: each.to_local() if hasattr(each, "to_local") else each, state)
 
 
 class _Comparison:

@@ -13,6 +13,8 @@ import torch
 import transformers
 from torch.utils.data import Dataset, IterableDataset
 
+from testkit.compare import local
+
 ROWS = 13
 TOKENS = 6
 VOCABULARY = 32
@@ -116,6 +118,24 @@ def make_trainer(
     return trainer
 
 
+def fsdp_on_the_cpu(state_dict_type: str) -> dict[str, Any]:
+    """Return the arguments for FSDP2, and make accelerate use it on CPU ranks from now on."""
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    stock = AcceleratorState.__init__
+
+    def init(self: Any, *args: Any, fsdp_plugin: Any = None, **kwargs: Any) -> None:
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type = DistributedType.FSDP
+            self.fsdp_plugin = fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = init
+    return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": state_dict_type}}
+
+
 def on(**hooks: Any) -> Any:
     """Make a callback, as `on(step_end=lambda state, control: ...)`."""
 
@@ -134,8 +154,8 @@ def outcome(trainer: Any) -> dict[str, Any]:
     names = "step", "loss", "eval_loss"
     history = [each for each in trainer.state.log_history if each.keys() & {"loss", "eval_loss"}]
     return {
-        "weights": trainer.model.state_dict(),
-        "optimizer": trainer.optimizer.state_dict(),
+        "weights": local(trainer.model.state_dict()),
+        "optimizer": local(trainer.optimizer.state_dict()),
         "scheduler": trainer.lr_scheduler.state_dict(),
         "step": trainer.state.global_step,
         "history": [[entry.get(name) for name in names] for entry in history],

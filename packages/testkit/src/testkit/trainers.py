@@ -108,7 +108,7 @@ def make_loader(
         noisy = _Stream(data) if resumable == "stream" else _Noisy(data)
         loader = DataLoader(noisy, 4, **order, num_workers=workers, persistent_workers=persistent)
         return ckptio.ResumableLoader(loader)
-    return kind(data, batch_size=4, **order, generator=own, num_workers=workers)
+    return kind(data, 4, **order, generator=own, num_workers=workers, persistent_workers=persistent)
 
 
 def make_trainer(
@@ -126,6 +126,24 @@ def make_trainer(
         "enable_checkpointing": any(isinstance(c, lib.callbacks.Checkpoint) for c in callbacks),
     }
     return lib.Trainer(default_root_dir=root, callbacks=callbacks, **defaults | options)
+
+
+def sharded_strategy(kind: str, module: Any) -> Any:
+    """Return the "fsdp" or "model parallel" strategy for two CPU ranks, and set up the module."""
+    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    class OnTheCpu(FSDPStrategy):
+        def _setup_model(self, model: nn.Module) -> nn.Module:
+            return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+    def configure_model(self: Any) -> None:
+        fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+    if kind == "fsdp":
+        return OnTheCpu(state_dict_type="sharded")
+    type(module).configure_model = configure_model
+    return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
 
 
 def outcome(trainer: Any) -> dict[str, Any]:

@@ -40,10 +40,15 @@ def previous_state(loader: ResumableLoader) -> dict[str, Any]:
     return loader._with_header(loader._previous or loader._epochs.state())
 
 
-def skip_to(loader: ResumableLoader, position: int) -> None:
-    """Go to a batch of this epoch, when there is no saved state to take it from."""
-    if position != loader.position:
+def skip_to(loader: ResumableLoader, position: int) -> bool:
+    """Go to a batch of this epoch with no saved state to take it from. Tell whether it could."""
+    if position != loader.position and loader._setup.can_skip:
         loader._epochs.load(loader._epochs.state() | {"loops": [place(loader.epoch, position)]})
+    return position == loader.position
+
+
+def is_seeded(loader: ResumableLoader) -> bool:
+    return loader._setup.is_seeded
 
 
 def is_same_on_all_ranks(loader: ResumableLoader) -> bool:

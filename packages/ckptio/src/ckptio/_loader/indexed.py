@@ -1,6 +1,7 @@
 """A DataLoader over a map-style dataset, which resumes without loading what it skips."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -27,7 +28,8 @@ class Indexed(Direct):
 
     def load(self, state: Record) -> None:
         if self._first_samplers and (self.history or self._summary != sampler_summary(self.loader)):
-            self._first_samplers.put_back()
+            with self._keeping_epochs():
+                self._first_samplers.put_back()
         super().load(state)
 
     def new_reader(self, epoch: int) -> Reader:
@@ -39,6 +41,7 @@ class Indexed(Direct):
             samplers = layout.samplers(self.loader)
             self._first_samplers = Attributes(samplers, skip=self.loader.dataset)
         saved = record.get("order", {})
+        self._tell_epochs(saved.get("epochs", ()))
         tape = self.new_tape(saved.get("tape"))
         states = tape.run(lambda: self.set_epoch(told_in(record)))
         tape.generators = self._generators_of_order()
@@ -72,9 +75,25 @@ class Indexed(Direct):
         return _Loop(self, record, is_resumed=is_resumed)
 
     def _repeat(self, record: Record) -> None:
-        order, _ = self.new_order(record, twice=False)
-        order.seek(record.get("order", {}).get("drawn", 0), record)
+        with self._keeping_epochs():
+            order, _ = self.new_order(record, twice=False)
+            order.seek(record.get("order", {}).get("drawn", 0), record)
         self.remember(order, record)
+
+    def _tell_epochs(self, epochs: Sequence[int]) -> None:
+        """Repeat the `set_epoch` calls that a framework or an outer loader has made."""
+        if not self.calls_set_epoch:
+            for sampler, epoch in zip(layout.numbered_samplers(self.loader), epochs, strict=False):
+                if sampler.epoch != epoch:
+                    sampler.set_epoch(epoch)
+
+    @contextlib.contextmanager
+    def _keeping_epochs(self) -> Iterator[None]:
+        epochs = [each.epoch for each in layout.numbered_samplers(self.loader)]
+        try:
+            yield
+        finally:
+            self._tell_epochs(epochs)
 
     def _pass_over(self, record: Record) -> None:
         if record.get("start") and self.is_persistent:

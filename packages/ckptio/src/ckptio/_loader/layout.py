@@ -25,6 +25,12 @@ def samplers(loader: DataLoader[Any]) -> Iterator[Any]:
         sampler = inner.get("sampler", inner.get("batch_sampler"))
 
 
+def numbered_samplers(loader: DataLoader[Any]) -> list[Any]:
+    """Return the samplers that show which epoch `set_epoch` has told them."""
+    takers = (each for each in samplers(loader) if hasattr(each, "set_epoch"))
+    return [each for each in takers if type(getattr(each, "epoch", None)) is int]
+
+
 def distributed_sampler(loader: DataLoader[Any]) -> Any:
     """Return the sampler if ranks share out an epoch in torch's own way, and otherwise None."""
     sampler = index_sampler(loader)

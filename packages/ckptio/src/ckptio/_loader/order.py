@@ -27,6 +27,7 @@ class Order:
         self._loader = loader
         self._tape = tape
         self._summary = sampler_summary(loader)
+        self._epochs = [each.epoch for each in layout.numbered_samplers(loader)]
         self._sampler = _sampler_from(loader, offset)
         self._indices = tape.run(self._new_pass)
         self._twice = self._needs_second_pass = twice
@@ -50,6 +51,7 @@ class Order:
             self._head_checksum = checksum(self._head)
         return {
             "tape": self._tape.record(),
+            "epochs": self._epochs,
             "twice": self._twice,
             "drawn": self._drawn,
             "is_used_up": self._is_used_up,

@@ -75,13 +75,6 @@ def kind_of(loader: Any) -> str:
     return ITERABLE if isinstance(loader.dataset, IterableDataset) else MAP_STYLE
 
 
-def require_plain(loader: Any) -> None:
-    """Raise unless this is an ordinary DataLoader, perhaps in a framework's wrapper."""
-    inner = (prepared(loader) or Prepared(loader)).inner
-    if kind_of(inner) == OTHER:
-        raise TypeError(f"a {type(inner).__name__} is not a plain torch DataLoader.")
-
-
 def _wrapper_of(loader: Any, *, is_seeded: bool) -> Prepared:
     """Accelerate's wrapper loads ahead and shares generators, so only a seeded run replaces it."""
     wrapper = prepared(loader)

@@ -91,7 +91,7 @@ class Chooser:
             raise FloatingPointError(
                 f"Step {number} has NaN in its weights, and the run has already gone back to step "
                 f"{sound} once for that. Change what makes it diverge, such as the learning rate, "
-                f"and call restore(state, step={sound})."
+                f"and {self._run.folder.naming.how_to_choose.format(sound)}."
             )
         return sound
 

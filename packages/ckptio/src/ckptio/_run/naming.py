@@ -39,6 +39,7 @@ class Naming(Protocol):
         stale_hides_mirror: Whether such a step means that the mirror's copy no longer counts.
         label: What a message calls a step, with `{}` for its number.
         how_to_resume: What a message tells the user to do.
+        how_to_choose: The same for one step, with `{}` for its number.
     """
 
     prefix: str
@@ -48,6 +49,7 @@ class Naming(Protocol):
     stale_hides_mirror: bool
     label: str
     how_to_resume: str
+    how_to_choose: str
 
     def layout(self, folder: Store, name: str) -> Layout:
         """Return the step, or the shared file, of this name."""
@@ -78,6 +80,7 @@ class ManagerNaming(Naming):
     stale_hides_mirror = False  # The steps record where the run has gone back to.
     label = "step {}"
     how_to_resume = "Call restore"
+    how_to_choose = "call restore(state, step={})"
 
     def name(self, number: int, suffix: str) -> str:
         return f"step-{number:06d}{suffix}"
@@ -124,6 +127,7 @@ class TrainerNaming(Naming):
     stale_hides_mirror = True
     label = "checkpoint-{}"
     how_to_resume = "Pass resume_from_checkpoint=True"
+    how_to_choose = "pass the path of checkpoint-{} as resume_from_checkpoint"
 
     def name(self, number: int) -> str:
         return self.label.format(number)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ckptio._base.crc import crc32
-from ckptio._base.errors import damaged, unreadable
+from ckptio._base.errors import CorruptCheckpointError, damaged, unreadable
 from ckptio._storage import atomic
 from ckptio._storage.source import Source
 from ckptio._storage.store import Piece, Produce, Store, Write
@@ -23,11 +23,13 @@ class Manifest(NamedTuple):
         files: The `size` and `crc32` of each file, by its POSIX path in the folder.
         is_complete: False while the writer is still adding files.
         nan_weights: Whether the weights have gone NaN. It is stored only if so.
+        nan_retry_from: As in `StepMetadata`. It is stored only if there are any.
     """
 
     files: dict[str, dict[str, int]]
     is_complete: bool = True
     nan_weights: bool = False
+    nan_retry_from: tuple[int, ...] = ()
 
     @classmethod
     def read(cls, folder: Store) -> "Manifest | None":
@@ -42,7 +44,8 @@ class Manifest(NamedTuple):
             fields = json.loads(data)
             if fields["version"] <= _VERSION:
                 files = {_inside(name): _entry(**each) for name, each in fields["files"].items()}
-                return cls(files, fields["is_complete"], fields.get("nan_weights", False))
+                retries = tuple(map(int, fields.get("nan_retry_from", ())))
+                return cls(files, fields["is_complete"], fields.get("nan_weights", False), retries)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged(str(file), "it is not a valid manifest") from error
         raise ValueError(f"A later ckptio wrote {file}. Upgrade ckptio.")
@@ -64,16 +67,17 @@ class Manifest(NamedTuple):
                 with folder.child(name).open() as source:
                     self.check(name, source)
             except FileNotFoundError:
-                raise damaged(str(folder), f"{name} is missing") from None
+                raise _changed(str(folder), f"{name} is missing") from None
 
     def check(self, name: str, source: Source) -> None:
         if _measure(source) != self.files[name]:
-            raise damaged(source.name, "it fails its checksum")
+            raise _changed(source.name, "it fails its checksum")
 
     def _encode(self) -> bytes:
         fields = {"version": _VERSION, **self._asdict()}
-        if not self.nan_weights:
-            del fields["nan_weights"]
+        for name in "nan_weights", "nan_retry_from":
+            if not fields[name]:
+                del fields[name]
         return json.dumps(fields, indent=2).encode()
 
 
@@ -82,10 +86,13 @@ class Sealer:
 
     Attributes:
         nan_weights: What the manifest will say about the weights.
+        lacks_files: Whether other ranks have yet to add theirs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, nan_retry_from: tuple[int, ...] = ()) -> None:
         self.nan_weights = False
+        self.lacks_files = False
+        self._nan_retry_from = nan_retry_from
         self._known: dict[tuple[str, str], dict[str, int]] = {}  # By name and version.
 
     def put(self, folder: Store, name: str, size: int, produce: Produce) -> None:
@@ -116,7 +123,7 @@ class Sealer:
                 with file.open() as source:
                     self._known[name, version] = _measure(source)
             files[name] = self._known[name, version]
-        manifest = Manifest(files, is_complete, self.nan_weights)
+        manifest = Manifest(files, is_complete, self.nan_weights, self._nan_retry_from)
         if manifest != Manifest.read(folder):
             manifest.write(folder)
 
@@ -127,6 +134,14 @@ def versions_in(folder: Store) -> Iterator[tuple[str, str]]:
         name = path.relative_to(folder.address).as_posix()
         if path.is_file() and name != NAME:
             yield name, folder.child(name).stat().version
+
+
+def _changed(path: str, fact: str) -> CorruptCheckpointError:
+    return unreadable(
+        path,
+        f"is damaged: {fact}. If you have changed the checkpoint on purpose, delete the {NAME} in "
+        "its folder to accept that. Otherwise load an earlier one.",
+    )
 
 
 def _entry(size: int, crc32: int) -> dict[str, int]:

@@ -48,7 +48,12 @@ class TrainerLayout(Layout):
         """Return the manifest's checksum as the revision, and 0 if it has no valid manifest."""
         with contextlib.suppress(CorruptCheckpointError):
             if found := Manifest.read(self.store):
-                return StepMetadata({}, nan_weights=found.nan_weights, revision=found.checksum())
+                return StepMetadata(
+                    {},
+                    nan_weights=found.nan_weights,
+                    nan_retry_from=found.nan_retry_from,
+                    revision=found.checksum(),
+                )
         return StepMetadata({})
 
     def commit(self, staged: Store) -> None:

@@ -5,12 +5,15 @@ transformers 5.3 to 5.27.
 """
 
 import contextlib
-import warnings
+import importlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+
+from ckptio._state.tensors import is_sharded
 
 try:
     import safetensors.torch
@@ -63,21 +66,22 @@ def require_private_names() -> None:
 
 
 def require_supported(trainer: Any) -> None:
-    """Refuse the settings under which the Trainer does not write plain files from whole tensors."""
+    """Refuse the settings under which the Trainer writes its checkpoints in other ways."""
     kind = trainer.accelerator.distributed_type.value
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    has_fsdp = trainer.is_fsdp_enabled or trainer.args.fsdp
     uses = {
-        "FSDP": trainer.is_fsdp_enabled or trainer.args.fsdp,
+        "FSDP's first version": has_fsdp and not trainer.accelerator.is_fsdp2,
         "DeepSpeed": trainer.is_deepspeed_enabled or trainer.args.deepspeed,
-        "a sharded model": any(hasattr(each, "device_mesh") for each in _parameters(trainer)),
+        "a sharded model": not has_fsdp and any(map(is_sharded, _parameters(trainer))),
         "parallelism_config": parallelism
-        and parallelism.total_size > parallelism.dp_replicate_size,
-        kind: kind != "NO" and not kind.startswith("MULTI_"),
+        and parallelism.total_size > parallelism.data_parallel_size,
+        kind: kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"),
     }
     if name := next((name for name, is_used in uses.items() if is_used), None):
         raise NotImplementedError(
-            f"prepare_trainer supports one process and DDP, and this Trainer uses {name}. Leave it "
-            "unprepared. In a loop of your own, CheckpointManager saves FSDP2's sharded state."
+            f"prepare_trainer supports one process, DDP and FSDP2, and this Trainer uses {name}. "
+            "Leave it unprepared."
         )
     if trainer.args.enable_jit_checkpoint:
         raise ValueError(
@@ -103,9 +107,12 @@ def overrides(owner: object, base: type, *names: str) -> bool:
 
 @contextlib.contextmanager
 def diverted_writes(
-    trainer: Any, optimizer: Callable[..., bool], weights: Callable[..., bool]
+    trainer: Any,
+    optimizer: Callable[..., bool],
+    weights: Callable[..., bool],
+    shards: Callable[..., bool],
 ) -> Iterator[None]:
-    """Offer the calls of `torch.save` and of safetensors' `save_file` to these two functions.
+    """Offer these the calls of `torch.save`, safetensors' `save_file`, and the sharded `save`.
 
     One that returns True has taken over the write.
     """
@@ -114,6 +121,8 @@ def diverted_writes(
     writers: list[tuple[Any, str, Callable[..., bool]]] = []
     if not overrides(trainer, stock, "_save_optimizer_and_scheduler"):
         writers += [(torch, "save", optimizer)]
+        if trainer.is_fsdp_enabled:
+            writers += [(importlib.import_module("torch.distributed.checkpoint"), "save", shards)]
     if not (
         overrides(trainer, stock, "save_model", "_save")
         or overrides(model, modeling_utils.PreTrainedModel, "save_pretrained")
@@ -155,6 +164,29 @@ def loading_all(trainer: Any, model: Any, folder: str) -> contextlib.AbstractCon
     )
 
 
+def load_added_adapter(trainer: Any, model: Any, folder: str) -> bool:
+    """Load the adapter that `add_adapter` has put into a model. Tell whether there is one."""
+    has_file = os.path.exists(os.path.join(folder, "adapter_model.safetensors"))
+    if trainer.is_fsdp_enabled or not (has_file and vars(model).get("_hf_peft_config_loaded")):
+        return False
+    import peft
+
+    saved = peft.load_peft_weights(folder, "cpu")
+    weights = {name.removeprefix("base_model.model."): each for name, each in saved.items()}
+    (name,) = model.active_adapters()
+    if lost := sorted(peft.get_peft_model_state_dict(model, adapter_name=name).keys() - weights):
+        raise refusal(folder, f"has no weights for {lost[:5]}")
+    peft.set_peft_model_state_dict(model, weights, name)
+    return True
+
+
+def refusal(folder: str, fact: str, other_way: str = "") -> ValueError:
+    return ValueError(
+        f"{folder} {fact}, so the run can't go on from it. To start a new run from its weights, "
+        f"load them with from_pretrained, and train in another output_dir.{other_way}"
+    )
+
+
 def _load_missing(model: Any, folder: str, missing: list[str]) -> None:
     state = model.state_dict()
     loaded = {each.data_ptr() for name, each in state.items() if name not in missing}
@@ -170,8 +202,7 @@ def _load_missing(model: Any, folder: str, missing: list[str]) -> None:
         model.load_state_dict(found, strict=False)
         lost = [name for name in lost if name not in found]
     if lost:
-        problem = f"{folder} has no weights for {lost[:5]}, so they keep their initial values."
-        warnings.warn(problem, stacklevel=2)
+        raise refusal(folder, f"has no weights for {lost[:5]}")
 
 
 def _parameters(trainer: Any) -> Iterator[torch.Tensor]:

@@ -74,16 +74,26 @@ class _Inner(Trainer):  # type: ignore[misc]
             return super().train(training.checkpoint, trial, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        with compat.loading_all(
-            self, self.model if model is None else model, resume_from_checkpoint
-        ):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        own = self.model if model is None else model
+        if not compat.load_added_adapter(self, own, resume_from_checkpoint):
+            with compat.loading_all(self, own, resume_from_checkpoint):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        with compat.loading_all(self, self.model, str(self.state.best_model_checkpoint)):
-            super()._load_best_model()
+        folder = str(self.state.best_model_checkpoint)
+        if not compat.load_added_adapter(self, self.model, folder):
+            with compat.loading_all(self, self.model, folder):
+                super()._load_best_model()
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
+        epochs, *others, max_steps = super().set_initial_training_values(args, dataloader, *more)
+        if self._ckptio:
+            epochs, max_steps = self._ckptio.position.resume.fit_to(dataloader, epochs, max_steps)
+        return epochs, *others, max_steps
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self._ckptio:
+            self._ckptio.position.note_optimizer()
         with loading_as_saved(resolve({"optimizer": self.optimizer}).optimizers()):
             super()._load_optimizer_and_scheduler(checkpoint)
 
@@ -106,13 +116,14 @@ class _Inner(Trainer):  # type: ignore[misc]
         if not self._ckptio:
             super()._run_epoch(**kwargs)
             return
-        given = kwargs["train_dataloader"]
-        loader = self._ckptio.position.begin_epoch(kwargs["epoch"], given, kwargs["steps_in_epoch"])
-        with contextlib.ExitStack() as stack:
-            if loader is not given:  # The position has skipped the batches, and set the generators.
-                stack.enter_context(compat.skipping_nothing_of(loader))
-                stack.enter_context(mock.patch.object(self, "_load_rng_state"))
-            if loader is not None:
+        position = self._ckptio.position
+        length = kwargs["steps_in_epoch"]
+        loader = position.begin_epoch(kwargs["epoch"], kwargs["train_dataloader"], length)
+        if position.epoch_length != length:  # It is the rest of an epoch.
+            kwargs["steps_in_epoch"] = position.epoch_length
+            kwargs["num_update_steps_per_epoch"] = position.resume.steps_for(position.epoch_length)
+        if loader is not None:  # The position has skipped the batches, and set the generators.
+            with compat.skipping_nothing_of(loader), mock.patch.object(self, "_load_rng_state"):
                 super()._run_epoch(**kwargs | {"train_dataloader": loader})
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -153,6 +164,7 @@ class _Events(TrainerCallback):  # type: ignore[misc]
         self._load_stock_rng = load_stock_rng
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._training.position.note_optimizer()
         if self._training.checkpoint:
             self._training.position.resume_training(self._load_stock_rng)
 

@@ -29,6 +29,7 @@ class OutputFolder:
         store: The folder.
         staging: Where checkpoints are built.
         writer: Prunes the folder, and feeds the mirror.
+        nan_retry_from: As in `StepMetadata`.
     """
 
     def __init__(
@@ -42,6 +43,9 @@ class OutputFolder:
         self._resumed_from: int | None = None
         self._has_saved = False
         self._has_nan = False
+        self._has_left_nan = False
+        self._is_new_run = False
+        self.nan_retry_from: tuple[int, ...] = ()
 
     def checkpoint(self, step: int) -> Store:
         return self.store.child(TRAINER.name(step))
@@ -64,6 +68,9 @@ class OutputFolder:
         """Return the newest whole step up to `last`, and fetch it if the mirror has it."""
         chooser = Chooser(self._run, ALONE, last=last)
         while candidate := chooser.propose():
+            if chooser.go_back_if_nan(candidate):
+                self._has_left_nan = True
+                continue
             try:
                 if candidate.is_mirrored:
                     self._fetch(self._run.store_of(candidate), candidate.number)
@@ -77,6 +84,10 @@ class OutputFolder:
     def start_from(self, step: int | None, limit: int | None) -> None:
         """Bring the folder and the mirror level, as of the resumed `step`."""
         self._resumed_from = step
+        self._is_new_run = step is None
+        if step is not None:
+            retries = TrainerLayout(self.checkpoint(step)).metadata().nan_retry_from
+            self.nan_retry_from = (*retries, step) if self._has_left_nan else retries
         mirror = self.writer.mirror
         if self._run.mirror is None:
             return
@@ -108,6 +119,9 @@ class OutputFolder:
         """Rename a staged checkpoint into place. It takes over from any at or after its step."""
         self._owned.ownership.require()
         self._owned.scan()
+        if self._is_new_run:  # The folder's checkpoints are another run's.
+            self._owned.set_aside(self._owned.steps, for_good=True)
+            self._is_new_run = False
         self._owned.set_aside(number for number in self._owned.steps if number > step)
         TrainerLayout(self.checkpoint(step)).commit(self.staged(step))
         self.staging.remove()

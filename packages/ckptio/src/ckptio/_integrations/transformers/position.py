@@ -1,24 +1,30 @@
 """`Position`: where the Trainer is in its epochs, and all else that its own files leave out."""
 
+import collections
+import contextlib
 import functools
-import os
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ckptio._base.ranks import Ranks
-from ckptio._integrations.rank_state import RankState, capture_ddp, restore_ddp, warn_inexact
+from ckptio._integrations.optimizer_settings import OptimizerSettings
+from ckptio._integrations.rank_state import (
+    RankState,
+    capture_ddp,
+    restore_ddp,
+    set_local,
+    statistics_of,
+    warn_inexact,
+)
 from ckptio._integrations.transformers import compat
-from ckptio._io.load import load
-from ckptio._loader import ResumableLoader
+from ckptio._integrations.transformers.resuming import VERSION, Resume
+from ckptio._loader import ResumableLoader, control, layout
 from ckptio._loader.checksum import checksum
-from ckptio._loader.control import skip_to
-from ckptio._loader.sources import require_plain
+from ckptio._loader.generators import Generators
 from ckptio._state.rng import RNGState
-
-RESUME_STATE = "ckptio_resume.pt"
-_VERSION = 1
 
 
 class Position:
@@ -31,29 +37,20 @@ class Position:
     def __init__(self, trainer: Any, ranks: Ranks, folder: str | None) -> None:
         self._trainer = trainer
         self._ranks = ranks
-        self._folder = folder
-        self._saved: dict[str, Any] | None = None
+        self.resume = Resume(trainer, folder)
+        self._optimizers: OptimizerSettings | None = None
         self._load_stock_rng: Callable[[], None] = lambda: None
         self._is_resuming = folder is not None
         self._given: Any = None
         self._loader: ResumableLoader | None = None
-        self._no_loader_reason = "the Trainer's class has a training loop of its own"
         self._epoch = 0
         self._batches = 0
-        self._epoch_length = 0
+        self.epoch_length = 0
+        self._skipped = 0  # As `Resume` has it, for this epoch.
+        self._unskipped = 0  # The batches that the loader can only pass by loading them.
         self._is_over = False  # Whether the epoch has no more batches.
         self._has_ended = False  # Whether the Trainer has ended an epoch that is cut short.
         self._rng_at_cut: dict[str, Any] | None = None
-        file = os.path.join(folder or "", RESUME_STATE)
-        if folder and os.path.exists(file):
-            saved = load(file, "cpu")
-            self._saved = saved
-            if saved["version"] > _VERSION:
-                raise ValueError(f"A later ckptio wrote {file}. Upgrade ckptio.")
-            for reason in saved["inexact_reasons"]:
-                warn_inexact(reason)
-        elif folder and not os.path.exists(os.path.join(folder, "optimizer.pt")):
-            warn_inexact("the checkpoint has no optimizer")
 
     @property
     def is_cut_short(self) -> bool:
@@ -62,13 +59,9 @@ class Position:
 
     def start(self, epoch: int, batches: int, batches_per_epoch: int) -> tuple[int, int]:
         """Return the epoch and the batch to begin at, given the Trainer's own arithmetic."""
-        saved = self._saved
+        saved = self.resume.saved
         args = self._trainer.args
-        changed = self._changed_settings(saved) if saved else ""
-        if changed:
-            warn_inexact(changed)
-            self._saved = None
-        elif saved and saved["epoch"] is None:
+        if saved and saved["epoch"] is None:
             pass  # The Trainer's class has its own loop, so its own arithmetic holds.
         elif saved and args.ignore_data_skip:
             epoch = saved["epoch"] + saved["is_over"]
@@ -78,6 +71,8 @@ class Position:
             batches = saved["batches"]
             self._is_over = saved["is_over"]
             self._has_ended = saved["has_ended"]
+            if self.resume.is_changed:
+                batches = batches_per_epoch if self._is_over else 0
         elif epoch and not batches and not (args.save_strategy == "epoch" or args.ignore_data_skip):
             epoch -= 1
             batches = batches_per_epoch
@@ -86,19 +81,27 @@ class Position:
         self._batches = batches
         return epoch, batches
 
+    def note_optimizer(self) -> None:
+        """Call it once the optimizer and the scheduler are built, before they are restored."""
+        trainer = self._trainer
+        if self._optimizers is None:
+            self._optimizers = OptimizerSettings([trainer.optimizer], [trainer.lr_scheduler])
+
     def resume_training(self, load_stock_rng: Callable[[], None]) -> None:
         """Restore what the Trainer resets when it begins."""
         self._load_stock_rng = load_stock_rng
-        if own := self._own():
+        if own := self.resume.own():
             compat.set_unlogged_loss(self._trainer, own["loss"])
             restore_ddp(self._trainer.model, own.get("ddp"))
+            for name, value in own.get("statistics", {}).items():
+                set_local(self._trainer.model.get_buffer(name), value)
         if not self._trainer.args.restore_callback_states_from_checkpoint:
             _restore_callbacks(self._trainer)
         if not self._batches:
             self.restore_rng()  # Before `on_epoch_begin`, which may draw from it.
 
     def restore_rng(self) -> None:
-        if own := self._own():
+        if own := self.resume.own():
             RankState([]).restore_random_state(own)
         else:
             self._load_stock_rng()
@@ -107,9 +110,15 @@ class Position:
         """Return the loader for the Trainer's epoch, or None if the run has ended already."""
         is_first = self._is_resuming
         self._is_resuming = False
-        self._epoch_length = length
+        self._skipped = self.resume.skipped if is_first else 0
+        if self._skipped:
+            given = self.resume.remainder
+            length = layout.length(given) or length
+        self.epoch_length = length
+        if is_first and self._optimizers and self.resume.saved:
+            self._optimizers.apply(self.resume.saved.get("optimizers", []))
         if given is not self._given:
-            self._loader = self._wrap(given)
+            self._loader = ResumableLoader(given)
             self._given = given
         if not is_first:
             self._epoch = epoch
@@ -120,8 +129,7 @@ class Position:
             if self._has_ended or not self._batches:
                 return None
         self._has_ended = False
-        if self._loader is None:
-            return given
+        assert self._loader is not None
         if is_first:
             self._place_loader(self._loader)
         else:
@@ -130,9 +138,9 @@ class Position:
 
     def end_step(self) -> None:
         control = self._trainer.control
-        self._batches = round((self._trainer.state.epoch - self._epoch) * self._epoch_length)
+        self._batches = round((self._trainer.state.epoch - self._epoch) * self.epoch_length)
         has_moved_on = self._loader is not None and self._loader.epoch > self._epoch
-        self._is_over = has_moved_on or self._batches >= self._epoch_length
+        self._is_over = has_moved_on or self._batches >= self.epoch_length
         self._is_over |= control.should_epoch_stop
 
     def note_stop(self) -> None:
@@ -146,6 +154,7 @@ class Position:
         else:
             self._epoch += 1
             self._batches = 0
+            self._skipped = 0
             self._is_over = False
             if self._loader is not None:
                 self._loader.epoch = self._epoch
@@ -154,89 +163,75 @@ class Position:
         """Return what a resume from this moment needs. All ranks call it."""
 
         def own() -> dict[str, Any]:
+            model = self._trainer.model
             record = RankState([self._loader]).capture()
+            is_left_out = self._ranks.size > 1 or hasattr(model, "peft_config")
             return {
                 "loader": record["loaders"][0],
                 "rng": self._rng_at_cut or record["rng"],
                 "loss": compat.unlogged_loss(self._trainer),
-                "ddp": capture_ddp(self._trainer.model),
+                "ddp": capture_ddp(model),
+                "statistics": statistics_of(model) if is_left_out else {},
             }
 
         return {
-            "version": _VERSION,
+            "version": VERSION,
             "epoch": None if self._given is None else self._epoch,
             "batches": self._batches,
             "is_over": self._is_over,
             "has_ended": self._has_ended,
-            "settings": self._settings(),
+            "skipped": self._skipped,
+            "step_shift": self.resume.step_shift,
+            "settings": self.resume.settings(),
+            "optimizers": self._optimizers.capture() if self._optimizers else [],
             "inexact_reasons": list(self._inexact_reasons()),
             "ranks": self._ranks.each(own),
         }
 
-    def _own(self) -> Any:
-        return self._saved and self._saved["ranks"][self._ranks.rank]
-
-    def _settings(self) -> dict[str, int]:
-        return {
-            "number of ranks": self._ranks.size,
-            "batch size": compat.batch_size(self._trainer),
-            "gradient_accumulation_steps": self._trainer.args.gradient_accumulation_steps,
-        }
-
-    def _changed_settings(self, saved: dict[str, Any]) -> str:
-        return ", and ".join(
-            f"the {name} was {saved['settings'][name]} and is now {value}"
-            for name, value in self._settings().items()
-            if saved["settings"][name] != value
-        )
-
-    def _wrap(self, given: Any, seed: int | None = None) -> ResumableLoader | None:
-        args = self._trainer.args
-        own_seed = args.seed if args.data_seed is None else args.data_seed
-        try:
-            require_plain(given)
-            return ResumableLoader(given, seed=own_seed if seed is None else seed)
-        except (TypeError, ValueError) as error:
-            self._no_loader_reason = f"the training loader can't be resumed: {error}".rstrip(".")
-            return None
-
     def _place_loader(self, loader: ResumableLoader) -> None:
-        own = self._own()
-        if own and own["loader"]:
-            try:
+        resume = self.resume
+        own = resume.own()
+        if own and own["loader"] and not resume.is_changed:
+            with contextlib.ExitStack() as stack:
+                if self._trainer.args.ignore_data_skip:  # The dataset may be another.
+                    stack.enter_context(contextlib.suppress(ValueError))
+                stack.enter_context(Generators.globals().preserved())
                 loader.load_state_dict(own["loader"])
-            except ValueError as error:
-                warn_inexact(str(error).partition(". ")[0])
-        elif (
-            not os.path.exists(os.path.join(str(self._folder), RESUME_STATE)) and self._is_random()
-        ):
+        elif resume.saved is None and self._is_random():
             warn_inexact("it was saved without prepare_trainer, and the batches are random")
         if not self._is_over:
             loader.epoch = self._epoch
-            skip_to(loader, self._batches)
+            if not control.skip_to(loader, self._batches):
+                self._unskipped = self._batches
         if self._batches:
             self.restore_rng()
 
     def _is_random(self) -> bool:
         """Tell whether the first batch depends on the seed that a `ResumableLoader` gives it."""
-        loaders = (self._wrap(self._given, seed) or () for seed in (1, 2))
+        try:
+            loaders = [ResumableLoader(self._given, seed=seed) for seed in (1, 2)]
+        except TypeError:
+            return False
         return len({checksum(next(iter(loader), None)) for loader in loaders}) > 1
 
     def _rest_of_epoch(self, loader: ResumableLoader) -> Iterator[Any]:
         if self._is_over or self._trainer.control.should_training_stop:
             return
-        is_reused = self._given.persistent_workers and self._epoch
-        if not (self._batches or is_reused) and self._given.generator is None:
-            # torch draws a seed for the workers. Do so too, and dropout stays as it is without us.
-            torch.empty((), dtype=torch.int64).random_()
-        yield from loader
+        if control.is_seeded(loader):  # The run is from 0.2.0, which drew the workers' seed here.
+            is_reused = self._given.persistent_workers and self._epoch
+            if not (self._batches or is_reused) and self._given.generator is None:
+                torch.empty((), dtype=torch.int64).random_()
+        batches = iter(loader)
+        if self._unskipped:
+            collections.deque(itertools.islice(batches, self._unskipped), maxlen=0)
+            self._unskipped = 0
+            self.restore_rng()
+        yield from batches
 
     def _inexact_reasons(self) -> Iterator[str]:
         trainer = self._trainer
-        if trainer.args.save_only_model:
-            yield "the checkpoint was saved with save_only_model"
         if self._loader is None:
-            yield self._no_loader_reason
+            yield "the Trainer's class has a training loop of its own"
         if any(each.grad is not None and each.grad.any() for each in trainer.model.parameters()):
             yield "the checkpoint is from between two optimizer steps, and the gradients are lost"
         has_plateau = hasattr(trainer.lr_scheduler, "num_bad_epochs")

@@ -1,7 +1,9 @@
 """`Saver`: have the Trainer write into a staging folder, and then commit that folder."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +16,7 @@ from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.output import OutputFolder, step_of
-from ckptio._integrations.transformers.position import RESUME_STATE
+from ckptio._integrations.transformers.resuming import RESUME_STATE
 from ckptio._io import snapshot
 from ckptio._io.jobs import JobQueue
 from ckptio._io.save import ArchiveWriter, queue_snapshot
@@ -22,8 +24,13 @@ from ckptio._run.retention import TotalLimit
 from ckptio._state.handlers import resolve
 from ckptio._state.tensors import tensors_in
 from ckptio._state.weights import Masks, Weights
+from ckptio._step.layout import CapturedStep
 from ckptio._step.manifest import Sealer, versions_in
+from ckptio._step.plain_shards import capture_shards, write_shards
+from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._step.trainer_layout import TRAINER_STATE
+
+_TORCH_FILES = "optimizer.pt", "optimizer.bin", "pytorch_model_fsdp.bin"
 
 
 class Saver:
@@ -56,7 +63,7 @@ class Saver:
 
     def reserve(self) -> None:
         """Get the snapshot's memory in the background. Call it once the optimizer has a state."""
-        if not (self._background and self._is_writer):
+        if not (self._background and self._is_writer) or self._trainer.is_fsdp_enabled:
             return
         model = self._trainer.model
         weights = [] if hasattr(model, "peft_config") else list(model.parameters())
@@ -83,11 +90,17 @@ class Saver:
         step = self._trainer.state.global_step
         earlier_error = self._queue.take_error()
         self.on_writers(self._folder.staging.remove)
-        captures = self._ranks.together(self._stage, step, write)
+        captures, shards = self._ranks.together(self._stage, step, write)
         best = self._point_to_best(step)
         retention = TotalLimit(self._trainer.args.save_total_limit, step, best)
-        self._sealer = Sealer()
+        self._sealer = Sealer(self._folder.nan_retry_from)
         self._unfinished = retention if is_read else None
+        is_queued = self._background and not is_read
+        if self._trainer.is_fsdp_enabled:
+            trained = (each for each in self._trainer.model.parameters() if each.requires_grad)
+            self._sealer.nan_weights = self._ranks.any(self._masks.finds_nan(trained))
+        if shards:
+            self._write_shards(step, shards, is_queued=is_queued)
 
         def start() -> None:
             self._add_own_files(step, resume_state)
@@ -97,7 +110,9 @@ class Saver:
             commit = functools.partial(
                 self._commit, retention, list(captures), weights, is_complete=not is_extended
             )
-            if self._background and not is_read:
+            if is_queued and shards:  # The shards have the snapshot, and their job comes first.
+                self._queue.submit(lambda: commit(live), self._folder.checkpoint(step))
+            elif is_queued:
                 queue_snapshot(live, commit, self._folder.checkpoint(step), self._queue)
             else:
                 commit(live)
@@ -136,13 +151,39 @@ class Saver:
                 self._folder.staging.remove()
         self._queue.raise_error()
 
-    def _stage(self, step: int, write: Callable[[], None]) -> dict[str, Capture]:
-        """Run the Trainer's save, and return the large files that were captured, by name."""
+    def _write_shards(self, step: int, shards: dict[str, CapturedStep], *, is_queued: bool) -> None:
+        """Every rank writes its part of each sharded folder into the staged checkpoint."""
+        ranks = self._ranks.in_background if is_queued else self._ranks
+        live = [each for part in shards.values() for each in part.captures]
+        counts = [len(part.captures) for part in shards.values()]
+        parts = {name: dataclasses.replace(part, captures=[]) for name, part in shards.items()}
+        sealer = self._sealer
+        sealer.lacks_files = True
+
+        def write(captures: list[Capture]) -> None:
+            rest = iter(captures)
+            for (name, part), count in zip(parts.items(), counts, strict=True):
+                own = dataclasses.replace(part, captures=list(itertools.islice(rest, count)))
+                write_shards(ranks, ShardedLayout(self._folder.staged(step).child(name)), own)
+            sealer.lacks_files = False
+
+        if is_queued:
+            queue_snapshot(live, write, self._folder.staging, self._queue, ranks=self._ranks)
+        else:
+            write(live)
+
+    def _stage(
+        self, step: int, write: Callable[[], None]
+    ) -> tuple[dict[str, Capture], dict[str, CapturedStep]]:
+        """Run the Trainer's save. Return the large files and the folders that were captured."""
         captures: dict[str, Capture] = {}
+        shards: dict[str, CapturedStep] = {}
         staged = Path(self._folder.staged(step).address)
         staged.mkdir(parents=True, exist_ok=True)
 
-        def take(path: object, suffix: str, make: Callable[[], Capture | None]) -> bool:
+        def take(
+            path: object, suffix: str | tuple[str, ...], make: Callable[[], Capture | None]
+        ) -> bool:
             if not isinstance(path, str | os.PathLike) or Path(path).parent != staged:
                 return False
             name = Path(path).name
@@ -152,14 +193,20 @@ class Saver:
             return name in captures
 
         def optimizer(obj: object, f: object = None, *args: Any, **kwargs: Any) -> bool:
-            return take(f, "optimizer.pt", lambda: capture(obj))
+            return take(f, _TORCH_FILES, lambda: capture(obj))
 
         def weights(tensors: Any, filename: object, metadata: Any = None) -> bool:
             return take(filename, ".safetensors", lambda: safetensors.capture(tensors, metadata))
 
-        with self._redirected(), compat.diverted_writes(self._trainer, optimizer, weights):
+        def sharded(state_dict: dict[str, Any], *, storage_writer: Any = None, **_: Any) -> bool:
+            path = Path(getattr(storage_writer, "path", ""))
+            if path.parent == staged:
+                shards[path.name] = capture_shards(self._ranks, state_dict, self._trainer.model)
+            return path.parent == staged
+
+        with self._redirected(), compat.diverted_writes(self._trainer, optimizer, weights, sharded):
             write()
-        return captures
+        return captures, shards
 
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
@@ -195,10 +242,8 @@ class Saver:
         """Locate the weights for the commit to check. Check those that are not captured now."""
         state = resolve({"model": self._trainer.model, "optimizer": self._trainer.optimizer})
         if not any(name.endswith(".safetensors") for name in captures):
-            live = [
-                capture([each for each in self._trainer.model.parameters() if each.requires_grad])
-            ]
-            self._sealer.nan_weights = Weights(state, (), live).have_nan(live, self._masks)
+            trained = (each for each in self._trainer.model.parameters() if each.requires_grad)
+            self._sealer.nan_weights |= self._masks.finds_nan(trained)
         return Weights(state, (), list(captures.values()))
 
     def _commit(
@@ -212,6 +257,9 @@ class Saver:
     ) -> None:
         """Write the captured files, commit the folder, and prune unless `finish` will."""
         staged = self._folder.staged(retention.newest)
+        if self._sealer.lacks_files:  # The shards' job has failed, and has the error.
+            self._folder.staging.remove()
+            return
         try:
             self._sealer.nan_weights |= weights.have_nan(captures, self._masks)
             for name, captured in zip(names, captures, strict=True):

@@ -17,6 +17,7 @@ from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.output import OutputFolder, step_of
 from ckptio._integrations.transformers.position import Position
 from ckptio._integrations.transformers.saving import Saver
+from ckptio._manager.termination import Termination
 from ckptio._state.rng import RNGState
 from ckptio._step.trainer_layout import TrainerLayout
 from ckptio._storage.local import LocalStore
@@ -61,6 +62,7 @@ class Training:
             mirror = mirror.child(trial)
         self._ranks = Ranks(dist.group.WORLD if trainer.args.world_size > 1 else None)
         self._poll = Poll()
+        self._termination = Termination()
         self._warnings: list[str] = []
         self._folder = OutputFolder(
             store, mirror, self._warnings.append, feeds_mirror=self._ranks.rank == 0
@@ -79,6 +81,7 @@ class Training:
             stack.callback(self._ranks.disconnect)
             self._stop = StopFlag(self._options.stop_signals)
             stack.callback(self._stop.close)
+            stack.callback(self._termination.close)
             stack.callback(self._folder.close)
             self.saver.on_writers(self._folder.open)
             with contextlib.ExitStack() as on_error:
@@ -132,7 +135,8 @@ class Training:
         state = self.position.collect()
         self._saved_step = self._trainer.state.global_step
         self._rng_at_save = RNGState().state_dict()
-        self.saver.save(write, state, is_read=is_read, is_extended=is_extended)
+        with self._termination.saving():
+            self.saver.save(write, state, is_read=is_read, is_extended=is_extended)
 
     def path(self, step: int) -> str:
         return self._folder.checkpoint(step).address
