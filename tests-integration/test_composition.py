@@ -102,3 +102,14 @@ def test_a_private_name_that_lightning_lacks_is_named_at_once(name, monkeypatch,
     message = f"_num_ready_batches_reached, which Lightning {pl.__version__} lacks. Upgrade {name}"
     with pytest.raises(RuntimeError, match=message), StubTrial(tmp_path).attempt():
         fit([name], "validation_end")
+
+
+def test_a_plateau_on_a_training_average_resumes_inside_an_epoch(tmp_path, monkeypatch):
+    plateau = {"monitor": "mean_loss", "factor": 0.5, "patience": 0, "threshold": 0.999}
+    monkeypatch.setitem(
+        CALLBACKS, "schedcb", lambda on: ScheduleCallback(schedcb.ReduceLROnPlateau(**plateau))
+    )
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
+    straight, _ = fit(["schedcb", "ckptio"], None, saver)
+    resumed, _ = fit(["schedcb", "ckptio"], None, resume=tmp_path / "step=2.ckpt")
+    assert_identical(*(each.callbacks[1].state_dict() for each in (resumed, straight)))

@@ -30,6 +30,13 @@ def fit(*callbacks, resume=None, sampler=DistributedSampler, is_plain=False, **o
     return trainer
 
 
+class SaveAtValidation(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        if not trainer.sanity_checking:
+            batch = trainer.fit_loop.total_batch_idx
+            trainer.save_checkpoint(root / "plain" / f"{batch}.ckpt")
+
+
 background = {"plugins": [CheckpointIO(background=True)], "max_epochs": 1}
 disk.hold(2)
 trainer = fit(pl.callbacks.ModelCheckpoint(root / "best"), **background)
@@ -47,11 +54,10 @@ for step in 1, 2, 3:
 
 # Lightning adds its own sampler, and the validations fall inside an accumulation.
 options = {"sampler": None, "is_plain": True, "accumulate_grad_batches": 2, "val_check_interval": 1}
-saver = pl.callbacks.ModelCheckpoint(root / "plain", save_top_k=-1, save_on_train_epoch_end=False)
 expected = outcome(fit(**options))
-assert_identical(outcome(fit(ExactResume(), saver, **options)), expected)
+assert_identical(outcome(fit(ExactResume(), SaveAtValidation(), **options)), expected)
 files = sorted((root / "plain").iterdir())
-assert len(files) >= 4
+assert len(files) == 6
 for file in files[:-1]:
     assert_identical(outcome(fit(ExactResume(), resume=file, **options)), expected)
 

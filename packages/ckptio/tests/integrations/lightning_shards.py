@@ -1,11 +1,10 @@
 """The fits under Lightning's sharded strategies that test_lightning_callers.py runs."""
 
+import functools
 import glob
-import multiprocessing
-import os
 import random
+import signal
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import torch.distributed as dist
 import ckptio
 from ckptio.lightning import CheckpointIO, ExactResume
 from testkit.compare import assert_identical
-from testkit.kill import join_ranks, leave_ranks
+from testkit.kill import fork_and_kill, join_ranks, leave_ranks
 from testkit.trainers import make_loader, make_model, make_trainer, sharded_strategy
 
 warnings.filterwarnings("error", category=UserWarning, module="ckptio")
@@ -72,36 +71,13 @@ def folders(root, kind):
     print("checked")
 
 
-def rank_of_attempt(folder, group, steps):
-    class Count(pl.Callback):
-        def on_train_batch_end(self, *args):
-            steps.value += 1
+def attempt(folder, *should_kill):
+    def work(tick):
+        count = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: tick())
+        weights = fit("model parallel", folder, count, max_epochs=15)
+        torch.save(weights, f"{folder}-{dist.get_rank()}.pt")
 
-    sys.argv.append(group)
-    join_ranks()
-    weights = fit("model parallel", folder, Count(), max_epochs=15)
-    torch.save(weights, f"{folder}-{dist.get_rank()}.pt")
-    leave_ranks()
-
-
-def attempt(folder, should_kill=lambda steps: False):
-    context = multiprocessing.get_context("fork")
-    steps = [context.Value("i", 0, lock=False) for _ in range(2)]
-    store = f"{folder}-{time.time_ns()}"
-    ranks = [
-        context.Process(target=rank_of_attempt, args=(folder, f"{rank},2,{store}", steps[rank]))
-        for rank in range(2)
-    ]
-    for each in ranks:
-        each.start()
-    while any(each.is_alive() for each in ranks) and not should_kill(steps[0].value):
-        assert not any(each.exitcode for each in ranks)
-        time.sleep(0.0005)
-    for each in ranks:
-        each.kill()
-    for each in ranks:
-        each.join()
-    return ranks[0].exitcode
+    return fork_and_kill(2, work, *should_kill)
 
 
 def killed(root):
@@ -111,16 +87,19 @@ def killed(root):
         shards = glob.glob("last*.ckpt/*-0.distcp", root_dir=folder)
         return len(shards) > 1 or bool(glob.glob(".*.partial", root_dir=folder))
 
+    def is_time(number, least, steps):
+        return steps >= least and (number % 2 or is_in_a_save())
+
     inside = 0
     for number in range(KILLS):
-        least = rng.randint(2, 3)
-        assert attempt(folder, lambda n: n >= least and (number % 2 or is_in_a_save())) < 0  # noqa: B023
+        moment = functools.partial(is_time, number, rng.randint(2, 3))
+        assert attempt(folder, moment) == -signal.SIGKILL
         inside += is_in_a_save()
     assert inside >= 1
     assert attempt(folder) == attempt(Path(root, "straight")) == 0
     for rank in range(2):
         assert_identical(*(torch.load(f"{root}/{name}-{rank}.pt") for name in ("run", "straight")))
-    print("bit-identical", os.listdir(folder))
+    print("bit-identical")
 
 
 if __name__ == "__main__":

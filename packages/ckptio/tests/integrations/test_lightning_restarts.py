@@ -22,17 +22,13 @@ pytestmark = [
 ]
 
 
-class Killed(Exception):
-    pass
-
-
 class Kill(pl.Callback):
     def __init__(self, step):
         self.step = step
 
     def on_train_batch_start(self, trainer, *args):
         if trainer.global_step == self.step:
-            raise Killed
+            raise InterruptedError
 
 
 @pytest.fixture
@@ -76,7 +72,7 @@ def test_stock_added_and_resumed_runs_are_equal(
     shutil.rmtree(tmp_path, ignore_errors=True)
     expected = outcome(run(name="stock", stock=True, **options))
     assert_identical(outcome(run(name="straight", **options)), expected)
-    with pytest.raises(Killed):
+    with pytest.raises(InterruptedError):
         run(Kill(step), **options)
     assert_identical(outcome(run(**options)), expected)
 
@@ -101,7 +97,7 @@ def update_average(module, *args):
 )
 def test_what_hooks_did_before_the_save_is_kept(callbacks, hooks, run):
     expected = outcome(run(*callbacks(), name="stock", stock=True, hooks=hooks))
-    with pytest.raises(Killed):
+    with pytest.raises(InterruptedError):
         run(*callbacks(), Kill(5), hooks=hooks)
     assert_identical(outcome(run(*callbacks(), hooks=hooks)), expected)
 

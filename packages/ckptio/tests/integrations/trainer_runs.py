@@ -4,7 +4,6 @@ import contextlib
 import functools
 import glob
 import importlib
-import multiprocessing
 import os
 import random
 import re
@@ -33,11 +32,10 @@ from testkit.finetuning import (
     on,
     outcome,
 )
-from testkit.kill import join_ranks, leave_ranks
+from testkit.kill import fork_and_kill, join_ranks, leave_ranks
 
 warnings.filterwarnings("error", category=UserWarning, module="ckptio")
 KILLS = 6
-SHARDING = {}
 
 
 def join():
@@ -46,60 +44,35 @@ def join():
     join_ranks()
 
 
-def fine_tune(folder, group, steps):
+def fine_tune(folder, sharding, tick):
     """The one command for the first run and for each restart."""
-    if group:
-        sys.argv.append(group)
-        join()
     options = {"dataloader_num_workers": 1, "gradient_accumulation_steps": 2, "max_steps": 30}
-    options |= {"data": Rows(is_random=True, count=30), "save_total_limit": 2}
-    options |= SHARDING
-    count = on(step_end=lambda state, control: setattr(steps, "value", steps.value + 1))
+    options |= {"data": Rows(is_random=True, count=30), "save_total_limit": 2} | sharding
+    count = on(step_end=lambda state, control: tick())
     trainer = make_trainer(folder, model=lambda: make_model(64), callbacks=[count], **options)
     prepare_trainer(trainer).train(resume_from_checkpoint=True)
     torch.save(outcome(trainer), f"{folder}-{trainer.args.process_index}.pt")
     Path(f"{folder}.modules").write_text(" ".join(sys.modules))
-    if group:
-        leave_ranks()
-
-
-def attempt(folder, ranks, should_kill=lambda steps: False):
-    """Fork the ranks, and SIGKILL them when `should_kill` says. Forking saves the imports."""
-    context, store = multiprocessing.get_context("fork"), f"{folder}-{time.time_ns()}"
-    steps = [context.Value("i", 0, lock=False) for _ in range(ranks)]
-    groups = [f"{rank},{ranks},{store}" if ranks > 1 else None for rank in range(ranks)]
-    children = [
-        context.Process(target=fine_tune, args=(folder, group, count))
-        for group, count in zip(groups, steps, strict=True)
-    ]
-    for child in children:
-        child.start()
-    while any(child.is_alive() for child in children) and not should_kill(steps[0].value):
-        assert not any(child.exitcode for child in children)
-        time.sleep(0.0005)
-    for child in children:
-        child.kill()
-    for child in children:
-        child.join()
-    return children[0].exitcode
 
 
 def killed(root, ranks, state_dict_type=None):
-    if state_dict_type:
-        SHARDING.update(fsdp_on_the_cpu(state_dict_type))
+    def attempt(folder, *should_kill):
+        return fork_and_kill(ranks, functools.partial(fine_tune, folder, sharding), *should_kill)
+
+    sharding = fsdp_on_the_cpu(state_dict_type) if state_dict_type else {}
     ranks, rng, folder, inside = int(ranks), random.Random(0), Path(root, "run"), 0
-    assert attempt(Path(root, "straight"), ranks) == 0
+    assert attempt(Path(root, "straight")) == 0
     for name in Path(root, "straight.modules").read_text().split():
         with contextlib.suppress(Exception):
             importlib.import_module(name)  # Or each attempt would.
     for number in range(KILLS):
         delay = None if number % 2 else rng.uniform(0, 0.02)
         moment = functools.partial(is_time, folder, rng.randint(1, 3), delay)
-        assert attempt(folder, ranks, moment) == -signal.SIGKILL
+        assert attempt(folder, moment) == -signal.SIGKILL
         inside += (folder / "_staging").exists()
         assert all(main(["verify", str(each)]) == 0 for each in folder.glob("checkpoint-*"))
     assert inside >= 2
-    assert attempt(folder, ranks) == 0
+    assert attempt(folder) == 0
     for rank in range(ranks):
         assert_identical(
             torch.load(f"{folder}-{rank}.pt"), torch.load(f"{root}/straight-{rank}.pt")

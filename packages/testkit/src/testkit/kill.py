@@ -211,6 +211,46 @@ def fork_ranks(count: int, work: Callable[..., Any], *arguments: object) -> list
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
+def fork_and_kill(
+    count: int, work: Job, should_kill: Callable[[int], object] = lambda ticks: False
+) -> int | None:
+    """Fork `work(tick)` on each rank, and SIGKILL all once `should_kill(rank 0's ticks)` holds.
+
+    Return rank 0's exit code. One rank alone joins no group.
+    """
+    context = multiprocessing.get_context("fork")
+    ticks = context.Value("i", 0, lock=False)
+
+    def run(rank: int, store: str) -> None:
+        def tick() -> None:
+            if rank == 0:
+                ticks.value += 1
+
+        if count > 1:
+            sys.argv.append(f"{rank},{count},{store}")
+            os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(count)}
+            join_ranks()
+        work(tick)
+        if count > 1:
+            leave_ranks()
+
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=run, args=[n, f"{folder}/store"]) for n in range(count)]
+        for each in ranks:
+            each.start()
+        while any(each.is_alive() for each in ranks) and not should_kill(ticks.value):
+            if any(each.exitcode for each in ranks):
+                break
+            time.sleep(0.0005)
+        for each in ranks:
+            each.kill()
+        for each in ranks:
+            each.join()
+    if any(each.exitcode not in (0, -signal.SIGKILL) for each in ranks):
+        raise RuntimeError("A rank failed.")
+    return ranks[0].exitcode
+
+
 def join_ranks(backend: str = "gloo") -> None:
     """In a child of `start_ranks`: take the last argument, and join the group over loopback."""
     import torch.distributed as dist

@@ -143,7 +143,7 @@ class LightningCallback(compat.CallbackBase):
             _catch_up(trainer)
             self._has_trained = True
         if self._measurements:
-            self._measurements.begin_batch()
+            self._measurements.begin_batch(trainer)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._measurements and not self._is_evaluating:

@@ -25,12 +25,12 @@ class MetricTracker:
     pending: dict[str, Any] | None = None  # The "epoch" and "metric" of the pending step.
     needs_metric: bool = False  # The scheduler has had no metric since the latest batch began.
     is_validated: bool = False  # A validation has finished since the latest batch began.
+    needs_average: bool = False  # The checkpoint is from inside the epoch that the metric averages.
 
     def load(self, saved: dict[str, Any]) -> None:
         self.pending = saved["debt"]
         self.needs_metric = saved["debt"] is not None
-        if saved["is_partial"]:
-            self._warn("Lightning does not save its average over the epoch so far")
+        self.needs_average = saved["is_partial"]
 
     def state(self, trainer: Any) -> dict[str, Any]:
         pending = self.pending
@@ -59,7 +59,10 @@ class MetricTracker:
             self.pending = None
             self.needs_metric = False
 
-    def begin_batch(self) -> None:
+    def begin_batch(self, trainer: Any) -> None:
+        if self.needs_average and not compat.is_training_average(trainer, self.name):
+            self._warn("Lightning does not save its average over the epoch so far")
+        self.needs_average = False
         self.needs_metric = True
         self.is_validated = False
 

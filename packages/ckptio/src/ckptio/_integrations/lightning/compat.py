@@ -66,6 +66,7 @@ _PRIVATE_NAMES = (
     "epoch_loop.on_advance_end",
     "epoch_loop.update_lr_schedulers",
     "epoch_loop.val_loop._module_mode",
+    "trainer._logger_connector._first_loop_iter",
 )
 
 

@@ -122,6 +122,8 @@ class Loops:
     def restore_averages(self, averages: list[dict[str, Any]]) -> None:
         results = self._epoch._results
         strategy = self._trainer.strategy
+        if averages:  # Or the next batch would count as the epoch's first, and reset them.
+            self._trainer._logger_connector._first_loop_iter = False
         for saved in averages:
             options = saved["options"]
             should_sync, rank_zero_only = saved["sync"]

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ckptio._base.memory import Capture
 from ckptio._base.ranks import Ranks
+from ckptio._base.trees import KeyPath, rebuild
 from ckptio._format import safetensors
 from ckptio._format.pickles.pickling import capture
 from ckptio._format.zip.writer import Archive
@@ -22,7 +25,7 @@ from ckptio._io.jobs import JobQueue
 from ckptio._io.save import ArchiveWriter, queue_snapshot
 from ckptio._run.retention import TotalLimit
 from ckptio._state.handlers import resolve
-from ckptio._state.tensors import tensors_in
+from ckptio._state.tensors import storage_of, storages_in, tensors_in
 from ckptio._state.weights import Masks, Weights
 from ckptio._step.layout import CapturedStep
 from ckptio._step.manifest import Sealer, versions_in
@@ -110,7 +113,7 @@ class Saver:
             commit = functools.partial(
                 self._commit, retention, list(captures), weights, is_complete=not is_extended
             )
-            if is_queued and shards:  # The shards have the snapshot, and their job comes first.
+            if is_queued and self._trainer.is_fsdp_enabled:  # See `_apart_from_live`.
                 self._queue.submit(lambda: commit(live), self._folder.checkpoint(step))
             elif is_queued:
                 queue_snapshot(live, commit, self._folder.checkpoint(step), self._queue)
@@ -193,10 +196,13 @@ class Saver:
             return name in captures
 
         def optimizer(obj: object, f: object = None, *args: Any, **kwargs: Any) -> bool:
-            return take(f, _TORCH_FILES, lambda: capture(obj))
+            return take(f, _TORCH_FILES, lambda: capture(self._apart_from_live(obj)))
 
         def weights(tensors: Any, filename: object, metadata: Any = None) -> bool:
-            return take(filename, ".safetensors", lambda: safetensors.capture(tensors, metadata))
+            def make() -> Capture | None:
+                return safetensors.capture(self._apart_from_live(tensors), metadata)
+
+            return take(filename, ".safetensors", make)
 
         def sharded(state_dict: dict[str, Any], *, storage_writer: Any = None, **_: Any) -> bool:
             path = Path(getattr(storage_writer, "path", ""))
@@ -207,6 +213,19 @@ class Saver:
         with self._redirected(), compat.diverted_writes(self._trainer, optimizer, weights, sharded):
             write()
         return captures, shards
+
+    def _apart_from_live(self, contents: Any) -> Any:
+        """What FSDP has gathered is a copy already. Copy the rest, in place of a snapshot."""
+        trainer = self._trainer
+        if not trainer.is_fsdp_enabled:
+            return contents
+        model = trainer.model
+        live = storages_in([*model.parameters(), *model.buffers(), trainer.optimizer.state])
+
+        def on_host(path: KeyPath, node: Any, twin: Any) -> Any:
+            return node.to("cpu", copy=storage_of(node) in live) if torch.is_tensor(node) else node
+
+        return rebuild(contents, contents, on_host)
 
     @contextlib.contextmanager
     def _redirected(self) -> Iterator[None]:
