@@ -28,6 +28,7 @@ except ImportError as error:
 
 _METHODS = (
     "_init_training_state",
+    "_prepare_for_training",
     "_run_epoch",
     "_maybe_log_save_evaluate",
     "_finalize_training",

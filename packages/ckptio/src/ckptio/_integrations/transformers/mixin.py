@@ -91,6 +91,12 @@ class _Inner(Trainer):  # type: ignore[misc]
             epochs, max_steps = self._ckptio.position.resume.fit_to(dataloader, epochs, max_steps)
         return epochs, *others, max_steps
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._ckptio:  # Before the callbacks, as in a resumed run.
+            self._ckptio.position.note_optimizer()
+        return prepared
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self._ckptio:
             self._ckptio.position.note_optimizer()
@@ -164,7 +170,6 @@ class _Events(TrainerCallback):  # type: ignore[misc]
         self._load_stock_rng = load_stock_rng
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._training.position.note_optimizer()
         if self._training.checkpoint:
             self._training.position.resume_training(self._load_stock_rng)
 
