@@ -162,6 +162,13 @@ def servers(session: nox.Session) -> None:
     session.run(*npm, "azurite@3.37.0", env=server_settings())
 
 
+@nox.session(default=False)
+def models(session: nox.Session) -> None:
+    """Download GPT-2 into Hugging Face's cache, for the test that takes real weights."""
+    session.install("huggingface-hub")
+    session.run("hf", "download", "openai-community/gpt2", "config.json", "model.safetensors")
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run every suite on the CPU. After `--` come a package's name or arguments for pytest."""

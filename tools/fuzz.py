@@ -13,9 +13,6 @@ FINDINGS = Path(__file__).resolve().parent.parent / "packages/ckptio/tests/forma
 
 def main(name: str, folder: str, *flags: str) -> None:
     with atheris.instrument_imports(include=["ckptio"]):
-        import ckptio._cli.contents
-        import ckptio._io.load
-        import ckptio._io.verify  # noqa: F401
         from testkit.parsers import targets
 
     target = targets()[name]

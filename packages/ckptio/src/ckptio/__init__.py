@@ -13,6 +13,7 @@ if _typing.TYPE_CHECKING:
     from ckptio._io.verify import Verification, verify
     from ckptio._loader import ResumableLoader
     from ckptio._manager.manager import CheckpointManager
+    from ckptio._moving.load_into import load_into
     from ckptio._state.rng import RNGState
     from ckptio._storage.locate import get_filesystem
 else:
@@ -36,6 +37,7 @@ __all__ = [
     "atomic_save",
     "get_filesystem",
     "load",
+    "load_into",
     "release_buffers",
     "save",
     "save_async",

@@ -11,6 +11,7 @@ from ckptio._io.save import atomic_save, release_buffers, save, save_async
 from ckptio._io.verify import Verification, verify
 from ckptio._loader import ResumableLoader
 from ckptio._manager.manager import CheckpointManager
+from ckptio._moving.load_into import load_into
 from ckptio._state.rng import RNGState
 from ckptio._storage.locate import get_filesystem
 

@@ -15,6 +15,7 @@ from ckptio._state.entries import State
 from ckptio._state.tensors import storages_in, tensors_in
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
+from ckptio._step.layout import FileLayout
 from ckptio._step.ranks_record import Seat
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
@@ -77,6 +78,7 @@ def restore(
 ) -> None:
     """Load what `save` wrote into `state`, on any number of ranks. The arguments are `save`'s.
 
+    It also takes a manager's single file, and a folder of `torch.distributed.checkpoint`.
     With `strict=False` it loads the parts that fit, and warns with those that it has left out.
 
     Raises:
@@ -85,7 +87,8 @@ def restore(
     """
     checkpointer = Checkpointer(per_rank, weights_only=weights_only)
     ranks = _ranks_of(process_group)
-    layout = ShardedLayout(locate(path, storage_options))
+    store = locate(path, storage_options)
+    layout = FileLayout(store) if ranks.first(store.kind) == "file" else ShardedLayout(store)
     resolved = checkpointer.resolve(ranks, state, is_restoring=True)
     seat = Seat(ranks.rank, ranks.size)
     _, restoration = checkpointer.restore(ranks, seat, layout, resolved, strict=strict)

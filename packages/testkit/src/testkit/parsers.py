@@ -16,8 +16,8 @@ import torch
 
 import ckptio
 from ckptio._cli import inspect
-from ckptio._cli.contents import contents_of
 from ckptio._format.pickles.keys import UnknownKeyError
+from ckptio._step.contents.files import contents_of
 from ckptio._storage.source import FileSource
 
 

@@ -140,15 +140,32 @@ def loads_no_data() -> bool:
 WRAPPER_ATTRIBUTES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
+def without_storage(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """Return a tensor of a subclass whose `__torch_dispatch__` supplies the values."""
+    return _torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+
+
+def plain_dispatch() -> contextlib.AbstractContextManager[None]:
+    """Leave `__torch_function__` out. The inherited one would make each result a subclass too."""
+    context: contextlib.AbstractContextManager[None] = _torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
 def customizes_loading(module: torch.nn.Module) -> bool:
-    """Tell whether a module may accept other keys or shapes than its `state_dict` has."""
+    """Tell whether a module may accept other keys or shapes than its `state_dict` has.
+
+    FSDP2's own hooks convert nothing.
+    """
     methods = "load_state_dict", "_load_from_state_dict"
     is_overridden = any(
         getattr(type(module), m) is not getattr(torch.nn.Module, m) for m in methods
     )
-    return is_overridden or bool(
-        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    hooks = (
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
     )
+    owners = (getattr(getattr(each, "hook", each), "__module__", "") for each in hooks)
+    return is_overridden or not all("fsdp._fully_shard" in str(each) for each in owners)
 
 
 def is_extra_state(key: object) -> bool:

@@ -4,12 +4,15 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptio import __version__
 from ckptio._cli.output import EXPECTED_ERRORS, FINE, FOUND, TROUBLE, say
 
-_CHECKPOINT = "a file, a sharded step, or a run's folder"
+if TYPE_CHECKING:
+    from ckptio._storage.store import Store
+
+_CHECKPOINT = "a file, a sharded or Hugging Face folder, or a run's folder"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,6 +67,15 @@ def _parser() -> argparse.ArgumentParser:
         "--keys", nargs="+", default=[], metavar="KEY", help="keep only these, as model or a/b/0"
     )
     convert.add_argument("--force", action="store_true", help="replace the target if it exists")
+    export = add("export", _export)
+    add_step(export)
+    export.add_argument("source", help=_CHECKPOINT)
+    export.add_argument("folder", help="where the weights go; its other files stay")
+    export.add_argument("--key", help="the model's entry, as model or a/b (default: the only one)")
+    export.add_argument("--dtype", help="cast the floating-point tensors, as to bfloat16")
+    export.add_argument(
+        "--max-shard-size", default="5GB", metavar="SIZE", help="as 500MB or 2GiB (default: 5GB)"
+    )
     rehearse = add("rehearse", _rehearse)
     rehearse.usage = "ckptio rehearse [-h] [--saves N] SCRIPT [ARG ...]"
     rehearse.add_argument(
@@ -92,11 +104,13 @@ def _list(options: argparse.Namespace) -> int:
 
 def _inspect(options: argparse.Namespace) -> int:
     """Show a checkpoint's keys, shapes, dtypes, sizes and metrics."""
-    from ckptio._cli import checkpoints, inspect
+    from ckptio._cli import inspect
+    from ckptio._moving import sources
+    from ckptio._step.contents.opening import open_contents
 
-    found = checkpoints.choose(options.file, options.step)
-    with checkpoints.open_contents(found) as contents:
-        inspect.show(contents, checkpoints.metrics_of(found), options.depth, in_json=options.json)
+    found = sources.choose(_store(options.file), options.step)
+    with open_contents(found) as contents:
+        inspect.show(contents, sources.metrics_of(found), options.depth, in_json=options.json)
     return FINE
 
 
@@ -109,11 +123,12 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _compare(options: argparse.Namespace) -> int:
     """List the tensors and values that differ between two checkpoints, and by how much."""
-    from ckptio._cli import checkpoints, diff
+    from ckptio._cli import diff
+    from ckptio._step.contents.opening import open_contents
 
-    first, second = checkpoints.choose_two(options.files, options.step or [])
+    first, second = diff.choose_two(list(map(_store, options.files)), options.step or [])
     status = FINE
-    with checkpoints.open_contents(first) as left, checkpoints.open_contents(second) as right:
+    with open_contents(first) as left, open_contents(second) as right:
         for name, how in diff.differences(left, right):
             say(f"{name}: {how}")
             status = FOUND
@@ -122,20 +137,32 @@ def _compare(options: argparse.Namespace) -> int:
 
 def _convert_file(options: argparse.Namespace) -> int:
     """Make one whole file of a step, convert to or from safetensors, or keep only some keys."""
-    from ckptio._cli import checkpoints, convert
-    from ckptio._storage.locate import locate
+    from ckptio._cli import convert
+    from ckptio._moving import sources
+    from ckptio._step.contents.opening import open_contents
 
-    target = locate(options.target, absolute=False)
+    target = _store(options.target)
     if not options.force and target.kind() is not None:
         raise FileExistsError(f"{target} exists. Pass --force to replace it.")
-    with checkpoints.open_contents(checkpoints.choose(options.source, options.step)) as contents:
-        keys = [convert.parse_key(text, contents.tree) for text in options.keys]
-        if not str(target).endswith(".safetensors"):
-            convert.to_torch(contents, keys, target)
-        elif left_out := convert.to_safetensors(contents, keys, target):
-            names = ", ".join(left_out[:10]) + (", ..." if len(left_out) > 10 else "")
-            say(f"Left out {len(left_out)} values that are no tensors: {names}", to=sys.stderr)
+    write = convert.to_safetensors if str(target).endswith(".safetensors") else convert.to_torch
+    with open_contents(sources.choose(_store(options.source), options.step)) as contents:
+        write(contents, [convert.parse_key(text, contents.tree) for text in options.keys], target)
     return FINE
+
+
+def _export(options: argparse.Namespace) -> int:
+    """Write a model's weights as safetensors shards with an index, for from_pretrained."""
+    from ckptio._cli.export import export
+
+    stores = _store(options.source), _store(options.folder)
+    export(*stores, options.step, options.key, options.dtype, options.max_shard_size)
+    return FINE
+
+
+def _store(path: str) -> "Store":
+    from ckptio._storage.locate import locate
+
+    return locate(path, absolute=False)
 
 
 def _rehearse(options: argparse.Namespace) -> int:

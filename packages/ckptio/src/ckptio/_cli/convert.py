@@ -1,24 +1,20 @@
 """Write a checkpoint, or parts of it, again as a torch file or as safetensors."""
 
+import sys
 from typing import Any
-
-import torch
 
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
 from ckptio._base.trees import KeyPath
-from ckptio._cli.contents import Contents
-from ckptio._cli.leaves import walk
+from ckptio._cli.output import say
 from ckptio._format import safetensors
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.inert import StorageRef
 from ckptio._format.pickles.keys import children, prune
 from ckptio._io.save import ArchiveWriter
-from ckptio._storage.progress import Progress
+from ckptio._moving.export import Exporter, named_tensors
+from ckptio._step.contents.files import Contents
 from ckptio._storage.store import Store
-
-# Sparse, quantized, nested and meta tensors, and those of wrapper subclasses such as DTensor.
-_SPECIAL_TENSOR = ("<torch._utils._rebuild", "<torch._tensor._rebuild")
 
 
 def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
@@ -40,29 +36,22 @@ def to_torch(contents: Contents, keys: list[KeyPath], target: Store) -> None:
     ArchiveWriter(target, progress=None)(Capture(pickled, blobs))
 
 
-def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> list[str]:
-    """Write the tensors, named by their keys joined with dots; return the names left out.
-
-    A single chosen dict becomes the top level, so that the file is a state dict for a model.
-    """
+def to_safetensors(contents: Contents, keys: list[KeyPath], target: Store) -> None:
+    """A single chosen dict becomes the top level, so that the file is a state dict for a model."""
     tree = _chosen(contents, keys)
-    skipped = len(keys[0]) if len(keys) == 1 else 0
-    tensors: dict[str, torch.Tensor] = {}
-    left_out = []
-    for node in walk(tree):
-        name = ".".join(map(str, node.path[skipped:] or node.path)) or "tensor"
-        if node.text.startswith(_SPECIAL_TENSOR) or name in tensors:
-            why = "has the same name as another" if name in tensors else "is no dense tensor"
-            raise ValueError(f"{node.name} {why}, which safetensors can't hold. Use --keys.")
-        if node.tensor is not None:
-            tensors[name] = node.tensor.read(contents).contiguous()
-        elif not node.is_container:
-            left_out.append(node.name)
-    data = safetensors.serialize(tensors)
-    with Progress(None, target) as progress:
-        progress.begin(len(data))
-        target.put(len(data), lambda write: write([data]), progress)
-    return left_out
+    try:
+        tensors, left_out = named_tensors(tree, len(keys[0]) if len(keys) == 1 else 0)
+        exporter = Exporter(contents, tensors)
+    except ValueError as error:
+        raise ValueError(f"{error} Use --keys.") from None
+    exporter.to_file(target)
+    say_left_out(left_out)
+
+
+def say_left_out(names: list[str]) -> None:
+    if names:
+        shown = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+        say(f"Left out {len(names)} values that are no tensors: {shown}", to=sys.stderr)
 
 
 def _chosen(contents: Contents, keys: list[KeyPath]) -> Any:

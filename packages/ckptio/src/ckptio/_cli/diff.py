@@ -4,10 +4,22 @@ from collections.abc import Iterator
 
 import torch
 
-from ckptio._cli.contents import Contents
-from ckptio._cli.leaves import Node, walk
+from ckptio._moving import sources
+from ckptio._step.contents.files import Contents
+from ckptio._step.contents.leaves import Node, walk
+from ckptio._step.contents.opening import Checkpoint
+from ckptio._storage.store import Store
 
 _CHUNK_ELEMENTS = 1 << 22
+
+
+def choose_two(stores: list[Store], steps: list[int]) -> list[Checkpoint]:
+    """Give each run's folder among `stores` its own step, or all of them the same."""
+    runs = [position for position, each in enumerate(stores) if sources.is_run(each)]
+    if len(steps) > len(runs):
+        raise ValueError("Give --step at most once for each argument that is a run's folder.")
+    by_position = dict(zip(runs, steps * 2, strict=False))
+    return [sources.choose(each, by_position.get(position)) for position, each in enumerate(stores)]
 
 
 def differences(left: Contents, right: Contents) -> Iterator[tuple[str, str]]:
@@ -35,7 +47,7 @@ def _compare(first: Node, left: Contents, second: Node, right: Contents) -> str:
         return "" if (first.text, first.tensor) == (second.text, second.tensor) else change
     if first.tensor.shape != second.tensor.shape:
         return change
-    count, largest = _measure(first.tensor.read(left), second.tensor.read(right))
+    count, largest = _measure(left.tensor(first.tensor), right.tensor(second.tensor))
     facts = [change] if first.tensor.dtype != second.tensor.dtype else []
     if count:
         by = "" if largest is None else f", by at most {largest:.6g}"

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from ckptio._base.trees import KeyPath
-from ckptio._cli.contents import Contents
 from ckptio._cli.diff import describe
-from ckptio._cli.leaves import Node, walk
 from ckptio._cli.output import metrics_text, say, size_text
+from ckptio._step.contents.files import Contents
+from ckptio._step.contents.leaves import Node, walk
 from ckptio._step.metadata import as_json
 
 

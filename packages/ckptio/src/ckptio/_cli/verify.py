@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from ckptio._base.errors import CorruptCheckpointError
-from ckptio._cli.checkpoints import checkpoint_at
 from ckptio._cli.output import EXPECTED_ERRORS, FINE, FOUND, TROUBLE, say
+from ckptio._moving.sources import checkpoint_at
 from ckptio._run.naming import MANAGER
 from ckptio._step import manifest
+from ckptio._step.contents import weight_index
+from ckptio._step.contents.opening import Checkpoint
 from ckptio._step.frozen_index import FrozenIndex
 from ckptio._step.layout import FileLayout, Layout, StateLayout
-from ckptio._step.shard_index import SHARD_FILE
 from ckptio._step.trainer_layout import STAGING, STALE, TrainerLayout
 from ckptio._storage.locate import locate
 from ckptio._storage.store import Store
@@ -57,7 +58,7 @@ def _with_manifest(store: Store) -> TrainerLayout | None:
     return TrainerLayout(store) if has_one else None
 
 
-def _below(folder: Store, entered: set[str]) -> Iterator[Layout]:
+def _below(folder: Store, entered: set[str]) -> Iterator[Layout | Checkpoint]:
     """Yield the checkpoints at any depth, but for those in hidden folders or set aside."""
     entered.add(folder.identity())  # A link may lead back up.
     for name in sorted(folder.list_names()):
@@ -65,13 +66,17 @@ def _below(folder: Store, entered: set[str]) -> Iterator[Layout]:
         if child.kind() != "directory":
             if name.endswith(_SUFFIXES):
                 yield FileLayout(child)
+            elif name.removesuffix(weight_index.SUFFIX).endswith(_SUFFIXES):
+                yield weight_index.WeightIndex(child)
         elif not (name.startswith(_HIDDEN) or ".stale" in name or child.identity() in entered):
             sharded = checkpoint_at(child)
             if listed := _with_manifest(child):
                 yield listed
-            elif sharded and (
-                MANAGER.step.fullmatch(name) or any(map(SHARD_FILE.match, child.list_names()))
-            ):
+            elif sharded and (MANAGER.step.fullmatch(name) or _has_shards(child)):
                 yield sharded
             else:
                 yield from _below(child, entered)
+
+
+def _has_shards(folder: Store) -> bool:
+    return any(name.endswith(".distcp") for name in folder.list_names())

@@ -1,11 +1,12 @@
-"""Read and write safetensors files, through the library of that name."""
+"""Read and write safetensors files. A whole file is loaded by the library of that name."""
 
 import contextlib
 import importlib
 import json
+import math
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +39,7 @@ _DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _PAIRED = {"F4": "float4_e2m1fn_x2"}  # The header counts values, and torch counts pairs of them.
+_CODES = {getattr(torch, name, None): code for code, name in (_DTYPES | _PAIRED).items()}
 
 
 def load(
@@ -86,12 +88,39 @@ def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
     return inert.put_together(tree, 2, lambda ref: ref.fields), starts
 
 
-def serialize(tensors: dict[str, torch.Tensor]) -> bytes:
-    library = _library("safetensors.torch", "The target")
-    try:
-        return bytes(library.save(tensors, {"format": "pt"}))
-    except KeyError as error:
-        raise ValueError(f"safetensors has no dtype for {error}. Use --keys.") from error
+class Form(NamedTuple):
+    """What a header says about a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def header_for(
+    forms: Mapping[str, Form], metadata: dict[str, str] | None
+) -> tuple[bytes, list[str]]:
+    """Return the start of a file, and the order in which the tensors' bytes must follow."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    # The widest dtypes come first, so that every tensor is aligned.
+    names = sorted(forms, key=lambda name: (-forms[name].dtype.itemsize, name))
+    end = 0
+    for name in names:
+        dtype, shape = forms[name]
+        if dtype not in _CODES:
+            raise ValueError(
+                printable(f"{name} is a {dtype}, and safetensors has no dtype for it.")
+            )
+        if _CODES[dtype] in _PAIRED:
+            shape = *shape[:-1], 2 * shape[-1]
+        start = end
+        end += forms[name].nbytes
+        header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, names
 
 
 def capture(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None) -> Capture | None:
@@ -99,24 +128,16 @@ def capture(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None) -
 
     The library's own writer holds the GIL, so it would stop training from a background thread.
     """
-    codes = {getattr(torch, name, None): code for code, name in _DTYPES.items()}
-    if not all(_is_dense(each) and each.dtype in codes for each in tensors.values()):
+    if not all(_is_dense(each) and each.dtype in _CODES for each in tensors.values()):
         return None
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    forms = {name: Form(each.dtype, each.shape) for name, each in tensors.items()}
+    header, names = header_for(forms, metadata)
     blobs: list[Blob] = []
-    end = 0
-    # The widest dtypes come first, so that every tensor is aligned.
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):
+    for name in names:
         tensor = tensors[name].detach().resolve_conj().contiguous()
-        start = end
-        end += tensor.nbytes
-        shape = list(tensor.shape)
-        header[name] = {"dtype": codes[tensor.dtype], "shape": shape, "data_offsets": [start, end]}
         storage = (tensor.clone() if tensor.storage_offset() else tensor).untyped_storage()
         blobs.append((view_of if tensor.is_cpu else DeviceBytes)(storage, tensor.nbytes))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    return Capture(len(text).to_bytes(_LENGTH_BYTES, "little") + text, blobs)
+    return Capture(header, blobs)
 
 
 def size_of(captured: Capture) -> int:

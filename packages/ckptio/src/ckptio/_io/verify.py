@@ -1,6 +1,6 @@
 """`verify`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -45,6 +45,14 @@ def verify(
         CorruptCheckpointError: The file is damaged, or is not a checkpoint.
     """
     return verify_file(locate_file(path_or_url, storage_options, "read"))
+
+
+def total(reports: Iterable[Verification]) -> Verification:
+    reports = list(reports)
+    return Verification(
+        records=sum(each.records for each in reports),
+        unchecked=sum(each.unchecked for each in reports),
+    )
 
 
 def verify_file(file: File) -> Verification:

@@ -25,6 +25,7 @@ from ckptio._run.following import Follower
 from ckptio._run.naming import MANAGER
 from ckptio._run.retention import LastAndBest, last_good, require_count
 from ckptio._run.run import Candidate, Run
+from ckptio._run.strangers import require_no_strangers
 from ckptio._state.entries import RUN
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
@@ -273,12 +274,14 @@ class CheckpointManager:
         weights are NaN, it warns and takes the last sound ones.
 
         If an entry does not fit, it raises a `ValueError` and changes nothing. With `strict=False`
-        it loads the parts that fit, and warns with those that it has left out.
+        it loads the parts that fit, and warns with those that it has left out. If none fits,
+        it raises all the same.
 
         Returns:
             The step restored, or None if the folder has none.
 
         Raises:
+            FileExistsError: The folder has no step, but it has another tool's checkpoints.
             FloatingPointError: The run has gone NaN again after it went back to that step.
         """
         if step is not None:
@@ -310,6 +313,7 @@ class CheckpointManager:
                     self._writer.masks.learn(resolved.weights(), are_sound=is_sound)
                 self._go_on_from(candidate, saved, chooser, ranks, was_chosen=step is not None)
                 return candidate.number
+            ranks.first(require_no_strangers, self._run.folder)
             self._watch.begin(resolved, 0)
             if is_run:
                 self._writer.masks.learn(resolved.weights())

@@ -110,6 +110,10 @@ class Handler:
     def arrange(self, saved: Saved, state: "State") -> None:
         """Give its node in `saved` the keys and the order of `capture()`, as far as that fits."""
 
+    def can_defer(self, keys: KeyPath) -> bool:
+        """Tell whether `plan` takes a `Deferred` at `keys` in its saved node."""
+        return False
+
     def is_divisible(self, node: Any) -> bool:
         """Tell whether ranks may hold different keys of `node`, as a pipeline's stages do."""
         return False

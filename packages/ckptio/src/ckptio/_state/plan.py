@@ -8,6 +8,7 @@ import torch
 
 from ckptio._base.trees import KeyPath
 from ckptio._format.zip.mapped import MappedRecords
+from ckptio._state.deferred import Deferred
 from ckptio._state.placement import Placement
 
 _SHOWN = 3
@@ -42,6 +43,8 @@ class Saved:
         elsewhere: The entries that other ranks restore.
         problems: Why some saved values can't be given to this rank, by their object's path.
         left_out: The paths of the objects of which nothing is restored for that reason.
+        deferred: The tensors that are still in their files, and not yet checked.
+        advice: What else a message about a mismatch should suggest.
     """
 
     name: str
@@ -56,6 +59,8 @@ class Saved:
     elsewhere: set[Any] = field(default_factory=set)
     problems: dict[KeyPath, str] = field(default_factory=dict)
     left_out: set[KeyPath] = field(default_factory=set)
+    deferred: list[Deferred] = field(default_factory=list)
+    advice: str = ""
 
     def first_place(self, path: KeyPath) -> KeyPath:
         """Return where the object at `path` is stored, which differs if that is an alias."""
@@ -92,6 +97,8 @@ class Plan(NamedTuple):
             live ones.
         warning: What the caller should be told at once.
         stands_in_for: The paths of entries that it restores, though only one side lists them.
+        hollow: The live tensors on the meta device, which need memory before `apply`.
+        is_empty: Whether nothing of the entry fits.
     """
 
     apply: Callable[[], object]
@@ -101,11 +108,13 @@ class Plan(NamedTuple):
     reread: Sequence[torch.Tensor] = ()
     warning: str = ""
     stands_in_for: Sequence[KeyPath] = ()
+    hollow: Sequence[torch.Tensor] = ()
+    is_empty: bool = False
 
 
 def refused(reason: str) -> Plan:
     """Return the plan for an entry of which nothing fits."""
-    return Plan(lambda: None, [reason])
+    return Plan(lambda: None, [reason], is_empty=True)
 
 
 def describe(value: object) -> str:

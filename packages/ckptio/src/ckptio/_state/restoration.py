@@ -7,6 +7,7 @@ from collections.abc import Collection
 from ckptio._base.errors import MismatchError, printable
 from ckptio._base.trees import label, with_node
 from ckptio._state.entries import Context, Handler, State, is_hidden
+from ckptio._state.meta import materialize
 from ckptio._state.optimizer_loading import loading_as_saved
 from ckptio._state.plan import Plan, Saved, first_few
 from ckptio._state.values.classes import Names
@@ -17,12 +18,16 @@ _logger = logging.getLogger("ckptio")
 class Restoration:
     """Checks on construction that `saved` is intact, and fits all objects but the `skipped`.
 
+    Tensors on the meta device get memory if it `fills_meta`, and are refused otherwise.
+
     Attributes:
         file: What messages call the checkpoint.
         unused: The checkpoint's entries that nothing in the state takes.
         placeholders: The entries that were None, which the caller takes from the mapping.
         warnings: What the caller should be told at once.
         casts: The tensors that were saved in another dtype than they have now.
+        details: What does not fit, if that is allowed.
+        is_empty: Whether nothing fits.
 
     Raises:
         MismatchError: Something does not fit, and `strict` is set.
@@ -36,6 +41,7 @@ class Restoration:
         *,
         strict: bool,
         trusts_file: bool,
+        fills_meta: bool = False,
     ) -> None:
         self._state = state
         self._saved = saved
@@ -56,7 +62,13 @@ class Restoration:
         taken |= {(name,) for name in saved.elsewhere}
         self.unused = [n for n in saved.entries if (n,) not in taken and not is_hidden(n)]
         missing = [each.name for each in wanted if each not in plans and each.path not in covered]
-        self._report(missing, strict=strict)
+        self._hollow = list({id(t): t for each in plans.values() for t in each.hollow}.values())
+        self._require_memory(fills_meta=fills_meta)
+        self.details = self._report(missing, strict=strict)
+        listed = (plan for each, plan in plans.items() if not is_hidden(each.name))
+        self.is_empty = bool(self.details) and all(each.is_empty for each in listed)
+        for tensor in () if self.is_empty else saved.deferred:
+            tensor.stored.check()
         for file in saved.mapped:
             file.check(
                 adopted=(tensor for each in plans.values() for tensor in each.adopted),
@@ -66,6 +78,7 @@ class Restoration:
     def apply(self) -> None:
         """Load the objects in the state's order, and the random state last."""
         try:
+            materialize(self._hollow)
             self._apply_plans()
         finally:
             # Free all that no object has kept, or `detach` would copy it.
@@ -91,7 +104,20 @@ class Restoration:
                     _logger.error(problem, label(entry.path), self.file)
                     raise
 
-    def _report(self, missing: list[str], *, strict: bool) -> None:
+    def _require_memory(self, *, fills_meta: bool) -> None:
+        filled = set(map(id, self._hollow)) if fills_meta else set()
+        for handler, plan in self._plans.items():
+            tensors = *plan.hollow, *handler.trained()
+            if any(each.is_meta and id(each) not in filled for each in tensors):
+                raise MismatchError(
+                    printable(
+                        f"{label(handler.path)} is on the meta device, where nothing can be "
+                        "loaded. Nothing was changed. Call the model's to_empty first, or load "
+                        "the model with ckptio.load_into."
+                    )
+                )
+
+    def _report(self, missing: list[str], *, strict: bool) -> str:
         problems = [
             ("" if is_hidden(each.name) else f"{label(each.path)}: ")
             + f"{first_few(plan.mismatches)}."
@@ -103,14 +129,23 @@ class Restoration:
             names = [name for name in self._saved.entries if not is_hidden(name)]
             problems.insert(0, f"It has no entry for {missing}; it has {names}.")
         if not problems:
-            return
+            return ""
         details = " ".join(problems)
         if strict:
-            advice = "Nothing was changed. To load the parts that fit, pass strict=False."
+            advice = (
+                f"Nothing was changed. {self._saved.advice}To load the parts that fit, pass "
+                "strict=False."
+            )
             message = f"{self.file} does not fit the state. {details} {advice}"
             raise MismatchError(printable(message))
         message = f"Parts of the state were not restored from {self.file}. {details}"
         self.warnings.append(printable(message))
+        return details
+
+
+def nothing_fits(restoration: Restoration) -> MismatchError:
+    message = f"No part of {restoration.file} fits the state. {restoration.details}"
+    return MismatchError(printable(f"{message} Nothing was changed."))
 
 
 def _take_apart_pickles(state: State, saved: Saved) -> None:

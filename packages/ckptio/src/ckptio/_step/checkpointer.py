@@ -17,11 +17,13 @@ from ckptio._io.switches import is_restricted
 from ckptio._state import settings
 from ckptio._state.entries import RUN, SETTINGS, Handler, State
 from ckptio._state.handlers import resolve
-from ckptio._state.restoration import Restoration
+from ckptio._state.restoration import Restoration, nothing_fits
 from ckptio._state.run.handler import with_run
 from ckptio._state.tensors import is_sharded
 from ckptio._state.values.classes import name_of
+from ckptio._step.contents.foreign_shards import ForeignShards
 from ckptio._step.dividing import Divider
+from ckptio._step.importing import Importer
 from ckptio._step.layout import CapturedStep, StateLayout
 from ckptio._step.ranks_record import Seat
 from ckptio._step.reading import SavedStep, StepReader
@@ -93,14 +95,24 @@ class Checkpointer:
     ) -> tuple[SavedStep, Restoration]:
         """Change `state` only after every rank has read and checked `step`, and it fits."""
         has_folder = any(isinstance(each, ShardedLayout) for each in (step, step.shared))
-        wants = wants_of(ranks, state, list(state) if has_folder else [], self.own_names(state))
+        needs_twins = has_folder or has_shards(state.weights())
+        wants = wants_of(ranks, state, list(state) if needs_twins else [], self.own_names(state))
         with contextlib.ExitStack() as open_files:
             restricted = is_restricted(self._weights_only)
             reader = StepReader(state, wants, seat, open_files, weights_only=restricted)
-            saved = ranks.together(retrying, lambda: reader.read(step), on=ReplacedError)
+
+            def read() -> SavedStep:
+                if not (isinstance(step, ShardedLayout) and step.is_foreign()):
+                    return reader.read(step)
+                contents = open_files.enter_context(ForeignShards(step.store).open_contents())
+                return Importer(contents, state, wants).read()
+
+            saved = ranks.together(retrying, read, on=ReplacedError)
             wants.peeks.clear()  # They may be copies.
             with collector_paused():
                 restoration = ranks.together(self._plan, seat, state, saved, strict=strict)
+            if not strict and not ranks.any(not restoration.is_empty):
+                raise nothing_fits(restoration)
             live = _settings_of(state)
             kept = () if saved.is_own else self.per_rank
             restored = settings.settings_in(saved.entries, state)
@@ -179,7 +191,7 @@ class Checkpointer:
         return capture(entries, first_key=first_key)
 
 
-def has_shards(contents: dict[str, Any]) -> bool:
+def has_shards(contents: object) -> bool:
     if "torch.distributed.tensor" not in sys.modules or not is_distributed():  # They need both.
         return False
     return any(map(is_sharded, walk(contents)))

@@ -43,7 +43,7 @@ class Manifest(NamedTuple):
         try:
             fields = json.loads(data)
             if fields["version"] <= _VERSION:
-                files = {_inside(name): _entry(**each) for name, each in fields["files"].items()}
+                files = {inside(name): _entry(**each) for name, each in fields["files"].items()}
                 retries = tuple(map(int, fields.get("nan_retry_from", ())))
                 return cls(files, fields["is_complete"], fields.get("nan_weights", False), retries)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -155,8 +155,8 @@ def _measure(source: Source) -> dict[str, int]:
     return _entry(source.size, checksum)
 
 
-def _inside(name: str) -> str:
-    """Return a path from a manifest, which must not lead out of its folder."""
+def inside(name: str) -> str:
+    """Return a path from a list of files, which must not lead out of its folder."""
     if os.path.isabs(name) or ".." in PurePosixPath(name.replace(os.sep, "/")).parts:
-        raise ValueError(name)
+        raise ValueError(f"{name!r} leads out of the folder")
     return name

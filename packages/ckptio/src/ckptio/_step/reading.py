@@ -21,6 +21,7 @@ from ckptio._io.load import load_source
 from ckptio._state.entries import NOTES, State
 from ckptio._state.placement import Placement
 from ckptio._state.plan import Parameter, Saved
+from ckptio._state.tensors import is_sharded
 from ckptio._step.frozen_index import FrozenIndex
 from ckptio._step.layout import StateLayout
 from ckptio._step.metadata import StepMetadata
@@ -28,7 +29,8 @@ from ckptio._step.ranks_record import RANKS, STORED, RanksRecord, Seat, rank_rec
 from ckptio._step.shard_index import Item
 from ckptio._step.shard_reading import fill
 from ckptio._step.sharded_layout import ShardedLayout
-from ckptio._step.twins import LiveTensors
+from ckptio._step.skeleton import map_tensors
+from ckptio._step.twins import LiveTensors, sharded_like
 from ckptio._step.views import View, Wants
 from ckptio._storage.source import FileSource, Source
 
@@ -81,7 +83,9 @@ class StepReader:
             source, items = stack.enter_context(step.open())
             if identify(source) is not Format.ZIP:
                 contents = load_source(source, placement.to_device, weights_only=self.weights_only)
-                return SavedStep(name, _as_entries(contents, name), placement), set()
+                saved = SavedStep(name, _as_entries(contents, name), placement)
+                self._shard_whole_tensors(saved)
+                return saved, set()
             reader = stack.enter_context(open_archive(source))
             saved = self._read_first_part(name, reader, placement)
             view = self._read_own_part(saved, reader, step, items)
@@ -90,9 +94,22 @@ class StepReader:
             if isinstance(step, ShardedLayout):
                 live = LiveTensors(self.state, self.wants.peeks, saved.ranks.forms)
                 fill(saved, view.origins, self.state, live, step, items)
+            else:
+                self._shard_whole_tensors(saved)
             if saved.mapped:
                 self.open_files.enter_context(stack.pop_all())
         return saved, view.given_away
+
+    def _shard_whole_tensors(self, saved: SavedStep) -> None:
+        """Cut this rank's shards out of a file's tensors, where the live ones are sharded."""
+        if not any(map(is_sharded, self.state.weights() if self.wants.peeks else ())):
+            return
+        live = LiveTensors(self.state, self.wants.peeks, {})
+
+        def shard(path: KeyPath, tensor: torch.Tensor) -> torch.Tensor:
+            return sharded_like(tensor, live.find(path, tensor))
+
+        saved.entries = dict(map_tensors(saved.entries, shard))
 
     def _read_first_part(self, name: str, reader: Reader, placement: Placement) -> SavedStep:
         saved = SavedStep(
@@ -101,7 +118,7 @@ class StepReader:
             placement=placement,
             metadata=StepMetadata.read(reader),
             frozen=FrozenIndex.read(reader),
-            parameters=_read_parameters(reader),
+            parameters=read_parameters(reader),
         )
         saved.entries, mapped = _read_entries(reader, self.state, placement, self.weights_only)
         saved.mapped = [mapped] if mapped else []
@@ -181,7 +198,7 @@ def _as_entries(contents: object, name: str) -> dict[str, Any]:
     return contents
 
 
-def _read_parameters(reader: Reader) -> dict[str, list[Parameter]]:
+def read_parameters(reader: Reader) -> dict[str, list[Parameter]]:
     record = reader.records.get(PARAMETERS_RECORD)
     if record is None:
         return {}

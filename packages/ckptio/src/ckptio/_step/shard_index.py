@@ -10,7 +10,7 @@ import struct
 from typing import Any, NamedTuple
 
 from ckptio._base.crc import crc32
-from ckptio._base.errors import damaged, unreadable
+from ckptio._base.errors import damaged
 from ckptio._format.zip.reader import open_archive
 from ckptio._storage.source import Slice, Source
 
@@ -19,7 +19,7 @@ SHARD_FILE = re.compile(r"shard-([0-9a-f]{16})-([0-9]+|[0-9]+-spare|part)\.distc
 _FORMAT = 2
 _RECORD = "ckptio/shards.json"
 _FOOTER = struct.Struct("<Q8s")
-_FOOTER_MAGIC = b"ckptio\r\n"
+FOOTER_MAGIC = b"ckptio\r\n"
 
 
 class Item(NamedTuple):
@@ -59,16 +59,15 @@ def as_records(torch_metadata: bytes, items: list[Item]) -> dict[str, bytes]:
 
 
 def footer(archive_size: int) -> bytes:
-    return _FOOTER.pack(archive_size, _FOOTER_MAGIC)
+    return _FOOTER.pack(archive_size, FOOTER_MAGIC)
 
 
 def parse(whole: Source) -> tuple[Source, list[Item]]:
     """Return our archive in the file, and the items."""
     end = whole.size - _FOOTER.size
     size, magic = _FOOTER.unpack(Slice(whole, end, _FOOTER.size).read(0, _FOOTER.size))
-    if magic != _FOOTER_MAGIC:
-        problem = "is cut off, or is not from ckptio. Try torch.distributed.checkpoint."
-        raise unreadable(whole.name, problem)
+    if magic != FOOTER_MAGIC:
+        raise damaged(whole.name, "it is cut off")
     source = Slice(whole, end - size, size)
     with open_archive(source) as reader:
         if _RECORD not in reader.records:

@@ -35,7 +35,7 @@ def fill(
 
     This reads on its own rank only, and changes nothing in `state`.
     """
-    wanted = _entries_needed(state, saved)
+    wanted = entries_needed(state, saved)
     parts = set(state.parts_kept_as_loaded(saved.entries))
     reader = _Reader(saved.placement)
     stored = {item.name for item in items}
@@ -61,9 +61,9 @@ def fill(
     saved.entries = dict(map_tensors(saved.entries, replace))
 
 
-def _entries_needed(state: State, saved: Saved) -> set[object]:
+def entries_needed(state: State, saved: Saved) -> set[Any]:
     """Return the names of the state's entries, and of those that store an object for them."""
-    names: set[object] = {each.path[0] for each in state}
+    names: set[Any] = {each.path[0] for each in state}
     aliases = {(path[0], note["of"][0]) for path, note in saved.notes.items() if "of" in note}
     while more := {first for name, first in aliases if name in names} - names:
         names |= more
@@ -102,14 +102,14 @@ class _Reader:
             self._kept.add(name)
 
     def needs(self, item: Item) -> bool:
-        return any(_overlap(item, chunk) is not None for chunk in self._chunks.get(item.name, ()))
+        return any(overlap_of(item, chunk) is not None for chunk in self._chunks.get(item.name, ()))
 
     def take(self, item: Item, source: Source) -> None:
         placement = self._placement
         is_kept = item.name in self._kept
         stored = load_source(source, placement.to_device if is_kept else placement.to_host)
         for chunk in self._chunks[item.name]:
-            overlap = _overlap(item, chunk)
+            overlap = overlap_of(item, chunk)
             if overlap is None:
                 continue
             is_whole = stored.shape == chunk.tensor.shape and item.offsets == list(chunk.offsets)
@@ -131,7 +131,7 @@ class _Reader:
                 raise damaged(file, f"the chunks of {name} don't add up to it")
 
 
-def _overlap(item: Item, chunk: Chunk) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+def overlap_of(item: Item, chunk: Chunk) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
     """Return what they have in common, as an index into the item and one into the chunk."""
     if item.offsets is None or item.sizes is None:
         return None

@@ -16,9 +16,10 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptio._base.errors import CorruptCheckpointError, damaged
+from ckptio._format.zip.reader import Reader
 from ckptio._io.jobs import open_source
 from ckptio._step import shard_index
 from ckptio._step.layout import CapturedStep, FileLayout, StateLayout
@@ -31,7 +32,10 @@ if TYPE_CHECKING:
     from ckptio._io.verify import Verification
     from ckptio._step.shard_writing import ShardPlan, Written
 
+_T = TypeVar("_T")
+
 _LARGE_BYTES = 16 << 20  # A smaller item is fetched in one piece.
+_LARGE_LOCAL_BYTES = 256 << 10
 
 _logger = logging.getLogger("ckptio")
 
@@ -99,6 +103,22 @@ class ShardedLayout(StateLayout):
         except NotADirectoryError:
             return False
 
+    def is_foreign(self) -> bool:
+        """Tell whether `torch.distributed.checkpoint` itself has written the folder."""
+        if self.commit_bytes.endswith(shard_index.FOOTER_MAGIC):
+            return False
+        names = self.store.list_names()
+        has_others = any(name.endswith(".distcp") for name in names)
+        return has_others and not any(map(shard_index.token_of, names))
+
+    def read_record(self, read: Callable[[Reader], _T]) -> _T | None:
+        try:
+            return super().read_record(read)
+        except CorruptCheckpointError:
+            if self.is_foreign():
+                return None
+            raise
+
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Source, list[Item]]]:
         if self.commit_bytes:
@@ -142,16 +162,13 @@ class ShardedLayout(StateLayout):
 
     def verify(self) -> Verification:
         """On one node's disk, this checks the part that belongs there."""
-        from ckptio._io.verify import Verification, verify_source
+        from ckptio._io.verify import total, verify_source
 
         with self.open() as (source, items):
             reports = [verify_source(source)]
         items = _part_in(self.store, items) or items
         self.read_each(items, lambda _, source: reports.append(verify_source(source)))
-        return Verification(
-            records=sum(report.records for report in reports),
-            unchecked=sum(report.unchecked for report in reports),
-        )
+        return total(reports)
 
     def remove(self) -> None:
         """Delete our files, the commit first. Delete the folder too if that leaves it empty."""
@@ -245,11 +262,12 @@ def _by_file(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
 
 def _sources(file: Store, items: list[Item]) -> Iterator[tuple[Item, Source]]:
     with open_source(file) as shard:
-        small = (item for item in items if item.length <= _LARGE_BYTES)
+        limit = _LARGE_LOCAL_BYTES if shard.is_parallel else _LARGE_BYTES
+        small = (item for item in items if item.length <= limit)
         shard.expect((item.start, item.start + item.length) for item in small)
         for item in items:
             source: Source = Slice(shard, item.start, item.length)
-            if item.length <= _LARGE_BYTES:
+            if item.length <= limit:
                 source = FileSource(io.BytesIO(source.read(0, item.length)), "")
             source.name = f"{file} ({item.name})"
             yield item, source

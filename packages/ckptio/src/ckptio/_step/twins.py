@@ -11,7 +11,7 @@ from ckptio._base.trees import KeyPath, children
 from ckptio._state.entries import Handler, State
 from ckptio._state.tensors import is_sharded
 from ckptio._state.wrappers import unwrapped
-from ckptio._step.chunks import form_of
+from ckptio._step.chunks import Sharding, form_of
 
 
 class LiveTensors:
@@ -77,6 +77,17 @@ def empty_like(meta: torch.Tensor, live: Any, *, on_host: bool) -> Any:
         device = "cpu" if on_host else live.device
         return torch.empty_like(live, dtype=meta.dtype, device=device, requires_grad=False)
     return _empty_dtensor(meta, live.device_mesh, None)
+
+
+def sharded_like(whole: torch.Tensor, live: Any) -> torch.Tensor:
+    """Return this rank's part of a plain tensor, if `live` is sharded."""
+    if type(whole) is not torch.Tensor or not is_sharded(live):
+        return whole
+    result: torch.Tensor = empty_like(whole, live, on_host=True)
+    for corner, part in Sharding().chunks_of(result):
+        sides = zip(corner, part.shape, strict=True)
+        part.copy_(whole[tuple(slice(start, start + size) for start, size in sides)])
+    return result
 
 
 def _empty_dtensor(meta: torch.Tensor, mesh: Any, placements: Any) -> Any:

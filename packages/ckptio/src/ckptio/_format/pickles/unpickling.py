@@ -82,23 +82,25 @@ def raise_if_damaged(error: Exception, found: Scan, name: str, map_location: Map
         raise damaged(name, fact) from error
 
 
-def refusal(name: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
+def refusal(
+    name: str, error: pickle.UnpicklingError, advice: str = _TRUST_ADVICE
+) -> pickle.UnpicklingError:
     """Reword a refusal by torch's restricted unpickler: the file, the class and the ways out."""
     reason = str(error)
     blocked = re.search(r"GLOBAL (\S+)", reason)
     if blocked is None:
         reason = reason.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        problem = f"is refused by weights_only=True: {reason}. If you trust it, {_TRUST_ADVICE}."
+        problem = f"is refused by weights_only=True: {reason}. If you trust it, {advice}."
     elif "is blocked" in reason:
         problem = (
             f"needs {blocked[1]}, which weights_only=True never allows. If you trust the file, "
-            f"{_TRUST_ADVICE}."
+            f"{advice}."
         )
     else:
         problem = (
             f"needs {blocked[1]}, which weights_only=True does not allow. If you trust the file, "
             f"load it inside `with torch.serialization.safe_globals([{blocked[1]}]):`, or "
-            f"{_TRUST_ADVICE}."
+            f"{advice}."
         )
     return pickle.UnpicklingError(printable(f"{name} {problem}"))
 

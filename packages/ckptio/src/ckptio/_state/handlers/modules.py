@@ -11,6 +11,7 @@ from torch import nn
 from ckptio._base import torch_compat
 from ckptio._base.trees import KeyPath, children, updated
 from ckptio._format.zip.mapped import can_fill
+from ckptio._state.deferred import Deferred
 from ckptio._state.entries import Context, Role
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, describe, refused
@@ -35,15 +36,17 @@ class ModuleHandler(StatefulHandler):
         saved = with_keys_of(live, saved)
         mismatches = dict(_mismatches(live, saved))
         hooked = _prefixes_with_hooks(module)
+        has_meta = any(getattr(each, "is_meta", False) for each in live.values())
         # Loading may resolve them, as a hook for old keys does.
         may_convert = all(
             _is_below(key, hooked) or _is_copyable(live.get(key), saved.get(key))
             for key in mismatches
         )
-        if mismatches and may_convert and _accepts(module, saved):
+        if mismatches and may_convert and not has_meta and _accepts(module, saved):
             mismatches = {}
         fitting = [key for key in live if key in saved and key not in mismatches]
         casts = [key for key in fitting if _dtype(live[key]) != _dtype(saved[key])]
+        hollow, unsaved = _on_meta(module, saved, fitting) if has_meta else ([], [])
         if mismatches:
             saved = updated(live, {key: saved[key] for key in fitting})
         # A hook may want the old values, or may not load the new ones, so its tensors are its own.
@@ -60,11 +63,16 @@ class ModuleHandler(StatefulHandler):
         theirs = [value for key, value in saved.items() if torch_compat.is_extra_state(key)]
         return Plan(
             apply,
-            list(mismatches.values()),
+            [*mismatches.values(), *unsaved],
             casts,
             adopted=list(tensors_in(theirs)),
             reread=[saved[key] for key in pairs],
+            hollow=hollow,
+            is_empty=bool(mismatches) and not fitting,
         )
+
+    def can_defer(self, keys: KeyPath) -> bool:
+        return len(keys) == 1 and not torch_compat.is_extra_state(keys[0])
 
     def is_divisible(self, node: Any) -> bool:
         return isinstance(node, dict)
@@ -107,13 +115,31 @@ def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[t
             yield key, f"{key} was not saved"
         elif not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
             continue
-        elif _class(tensor) is not _class(saved[key]):
+        elif _class(saved[key]) not in (_class(tensor), Deferred):
             was = _class(saved[key]).__name__
             yield key, f"{key} is of class {_class(tensor).__name__}, and was saved as {was}"
         elif tensor.shape != saved[key].shape:
             sizes = f"is {tuple(tensor.shape)} and was saved as {tuple(saved[key].shape)}"
             yield key, f"size mismatch for {key}, which {sizes}"
     yield from ((key, f"{key} is not in the module") for key in saved if key not in live)
+
+
+def _on_meta(
+    module: nn.Module, saved: Mapping[str, Any], fitting: list[str]
+) -> tuple[list[torch.Tensor], list[str]]:
+    """Return the meta tensors that will get values, and a complaint for each buffer that can't."""
+    live = module.state_dict(keep_vars=True)
+    hollow = [
+        live[key]
+        for key in fitting
+        if getattr(live[key], "is_meta", False) and not getattr(saved[key], "is_meta", True)
+    ]
+    listed = set(map(id, live.values()))
+    return hollow, [
+        f"the buffer {name} is on the meta device and in no checkpoint, so give it its values first"
+        for name, buffer in module.named_buffers()
+        if hollow and buffer.is_meta and id(buffer) not in listed
+    ]
 
 
 def _prefixes_with_hooks(module: nn.Module) -> tuple[str, ...]:

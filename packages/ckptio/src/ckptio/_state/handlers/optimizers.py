@@ -16,8 +16,9 @@ import torch
 from torch.optim import Optimizer
 
 from ckptio._base import torch_compat
-from ckptio._base.trees import KeyPath, at, children, with_node
+from ckptio._base.trees import KeyPath, at, children, updated, with_node
 from ckptio._state import optimizer_keys
+from ckptio._state.deferred import Deferred
 from ckptio._state.entries import Context, Role, State
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.optimizer_loading import can_reuse, numbered
@@ -42,6 +43,9 @@ class OptimizerHandler(StatefulHandler):
 
     def is_divisible(self, node: Any) -> bool:
         return optimizer_keys.is_standard(node)
+
+    def can_defer(self, keys: KeyPath) -> bool:
+        return len(keys) == 3 and keys[0] == "state" and keys[2] != "step"
 
     def role_of(self, keys: KeyPath, tensor: torch.Tensor) -> Role:
         return Role.WEIGHT
@@ -146,8 +150,26 @@ def record_parameters(state: State) -> dict[str, list[Parameter]]:
 def _load(optimizer: Optimizer, saved: Any) -> None:
     with torch.inference_mode(False):  # Or its next step could not update what it has copied.
         before = _dicts(optimizer)
-        optimizer.load_state_dict(saved)
+        optimizer.load_state_dict(_with_deferred_read(optimizer, saved))
         _keep_gpu_tensors(before, _dicts(optimizer))
+
+
+@torch.no_grad()
+def _with_deferred_read(optimizer: Optimizer, saved: Any) -> Any:
+    """Read each into the tensor that it replaces, or else onto its parameter's device."""
+    if not optimizer_keys.is_standard(saved):
+        return saved
+    states = dict(saved["state"])
+    for number, parameter in numbered(optimizer, saved).items():
+        for key, value in children(states.get(number)).items():
+            if type(value) is Deferred:
+                live = optimizer.state.get(parameter, {}).get(key)
+                if describe(live) == describe(value):
+                    tensor = live.copy_(value)
+                else:
+                    tensor = value.stored.read().to(parameter.device if value.ndim else "cpu")
+                states[number] = updated(states[number], {key: tensor})
+    return saved | {"state": states}
 
 
 def _dicts(optimizer: Optimizer) -> dict[object, Any]:

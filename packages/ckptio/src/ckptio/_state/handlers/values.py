@@ -34,7 +34,12 @@ class TensorHandler(Handler):
         if describe(self.value) != describe(saved):  # `copy_` would silently broadcast or cast.
             return refused(f"it is {describe(self.value)}, but the file has {describe(saved)}")
         reread = [saved] if can_fill(self.value, saved) else []
-        return Plan(functools.partial(_fill, self.value, saved, context.saved), reread=reread)
+        hollow = [self.value] if self.value.is_meta and not saved.is_meta else []
+        fill = functools.partial(_fill, self.value, saved, context.saved)
+        return Plan(fill, reread=reread, hollow=hollow)
+
+    def can_defer(self, keys: KeyPath) -> bool:
+        return True
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         return []

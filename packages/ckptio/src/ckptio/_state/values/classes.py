@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Protocol
 
+import torch
+
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 _HOLD_NOTHING = object, Generic, Protocol, contextlib.AbstractContextManager, types.SimpleNamespace
@@ -58,7 +60,7 @@ def name_of(code: Any) -> str:
 def is_code(cls: type) -> bool:
     # A manager may be an attribute of a listed object. It has credentials, and no state of the run.
     is_ours = any(str(each.__module__).partition(".")[0] == "ckptio" for each in cls.__mro__)
-    if is_ours and not hasattr(cls, "state_dict"):
+    if is_ours and not (hasattr(cls, "state_dict") or issubclass(cls, torch.Tensor)):
         return True
     return issubclass(cls, _CODE) or cls is object or cls.__module__ == "typing"
 

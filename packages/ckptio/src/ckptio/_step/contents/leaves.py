@@ -1,14 +1,13 @@
 """Walk a tree of stand-ins down to its tensors and plain values."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ckptio._base.trees import KeyPath
-from ckptio._cli.contents import Contents
 from ckptio._format.pickles.inert import Call, Global, StorageRef
 from ckptio._format.pickles.keys import children
 
@@ -32,9 +31,31 @@ class Dense:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self, contents: Contents) -> torch.Tensor:
+    @property
+    def span(self) -> int:
+        """How many elements of the storage lie between its first and its last, inclusive."""
+        steps = zip(self.shape, self.stride, strict=True)
+        return 1 + sum((size - 1) * step for size, step in steps) if all(self.shape) else 0
+
+    def is_contiguous(self) -> bool:
+        dims = enumerate(zip(self.shape, self.stride, strict=True))
+        return all(n == 1 or step == math.prod(self.shape[dim + 1 :]) for dim, (n, step) in dims)
+
+    def is_inside_its_storage(self) -> bool:
+        if len(self.shape) != len(self.stride) or min([self.offset, *self.shape, *self.stride]) < 0:
+            return False
+        end = (self.offset + self.span) * self.dtype.itemsize
+        return not self.span or end <= self.storage.claim.nbytes
+
+    def part(self, corner: Sequence[int], shape: Sequence[int]) -> "Dense":
+        """Return the block of this `shape` that starts at `corner`."""
+        skipped = sum(start * step for start, step in zip(corner, self.stride, strict=True))
+        return replace(self, shape=tuple(shape), offset=self.offset + skipped)
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """Return the tensor, given its storage's bytes."""
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
-        tensor.set_(contents.read(self.storage), self.offset, self.shape, self.stride)
+        tensor.set_(storage, self.offset, self.shape, self.stride)
         tensor = tensor.conj().resolve_conj() if "conj" in self.flags else tensor
         return -tensor if "neg" in self.flags else tensor
 

@@ -1,0 +1,114 @@
+"""Turn a part of a tree of stand-ins into real values, with its dense tensors `Deferred`."""
+
+import collections
+import pickle
+from typing import Any
+
+import torch
+
+from ckptio._base import torch_compat
+from ckptio._format.pickles import inert
+from ckptio._format.pickles.hardening import restricted_unpickler
+from ckptio._format.pickles.unpickling import refusal
+from ckptio._state.deferred import Deferred
+from ckptio._step.chunks import Chunk, Sharding
+from ckptio._step.contents.files import Contents
+from ckptio._step.contents.leaves import Dense, as_dense
+from ckptio._step.skeleton import meta
+from ckptio._step.twins import empty_like
+
+
+class StoredTensor:
+    """A dense tensor in a checkpoint.
+
+    Attributes:
+        twin: The live tensor that it is meant for, once that is known.
+    """
+
+    def __init__(self, contents: Contents, tensor: Dense, sharding: Sharding) -> None:
+        self.twin: Any = None
+        self._contents = contents
+        self._tensor = tensor
+        self._sharding = sharding
+
+    def check(self) -> None:
+        tensor = self._tensor
+        target = self.twin if self._has_twin() else meta(tensor.shape, tensor.dtype)
+        for chunk in self._chunks_of(target):
+            self._contents.check(tensor, chunk)
+
+    def copy_into(self, target: torch.Tensor) -> None:
+        for chunk in () if target.is_meta else self._chunks_of(target):
+            self._contents.fill(self._tensor, chunk)
+        torch.autograd.graph.increment_version(target)
+
+    def read(self) -> torch.Tensor:
+        tensor = self._tensor
+        if self._has_twin() and type(self.twin) in (torch.Tensor, torch.nn.Parameter):
+            # A fused optimizer needs its state to have the parameter's strides.
+            new = torch.empty_like(self.twin, dtype=tensor.dtype, device="cpu", requires_grad=False)
+        else:
+            new = empty_like(meta(tensor.shape, tensor.dtype), self.twin, on_host=False)
+        self.copy_into(new)
+        return new
+
+    def _has_twin(self) -> bool:
+        is_tensor = torch.is_tensor(self.twin) and not torch.nn.parameter.is_lazy(self.twin)
+        return is_tensor and self.twin.shape == self._tensor.shape
+
+    def _chunks_of(self, target: torch.Tensor) -> list[Chunk]:
+        return [Chunk(at, part.detach()) for at, part in self._sharding.chunks_of(target)]
+
+
+class Builder:
+    """What is shared in the checkpoint is shared among the values that one builder returns."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._sharding = Sharding()
+        self._built: dict[int, tuple[Any, Any]] = {}  # With the stand-in, which keeps its id.
+
+    def build(self, node: Any) -> Any:
+        if id(node) in self._built:
+            return self._built[id(node)][0]
+        kind = type(node)
+        if kind is tuple:
+            return tuple(map(self.build, node))
+        if kind not in (dict, collections.OrderedDict, list):
+            return self._leaf(node)
+        result: Any = kind()
+        self._built[id(node)] = result, node
+        if kind is list:
+            result += map(self.build, node)
+        else:
+            result.update((self.build(key), self.build(value)) for key, value in node.items())
+        if kind is collections.OrderedDict:
+            vars(result).update(self.build(vars(node)))  # A state dict's `_metadata`.
+        return result
+
+    def _leaf(self, node: Any) -> Any:
+        if type(node) is inert.Call and (tensor := as_dense(node)):
+            stored = StoredTensor(self._contents, tensor, self._sharding)
+            return Deferred.of(stored, tensor.shape, tensor.dtype)
+        stand_ins = inert.Call, inert.Global, inert.StorageRef, inert.LargeValue
+        return self._unpickled(node) if type(node) in stand_ins else node
+
+    def _unpickled(self, node: Any) -> Any:
+        """Leave any other object to torch's restricted unpickler."""
+        refs: list[inert.StorageRef] = []
+
+        def number(ref: inert.StorageRef) -> tuple[Any, ...]:
+            refs.append(ref)
+            return *ref.fields[:2], len(refs) - 1
+
+        def storage(fields: tuple[Any, ...]) -> object:
+            ref = refs[fields[2]]
+            return torch_compat.typed(self._contents.read(ref), ref.claim.dtype)
+
+        unpickler = restricted_unpickler(inert.put_together(node, 2, number))
+        unpickler.persistent_load = storage
+        try:
+            with torch_compat.rebuilding_tensors("cpu", weights_only=True):
+                return unpickler.load()
+        except pickle.UnpicklingError as error:
+            raise refusal(self._contents.name, error, "read that entry with ckptio.load") from None

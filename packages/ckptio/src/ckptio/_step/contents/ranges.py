@@ -1,0 +1,153 @@
+"""Copy a block of a stored tensor into a live one, through a few megabytes of memory at most."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from ckptio._base import buffers, linux, memory
+from ckptio._base.errors import damaged
+from ckptio._base.threads import ThreadPool, usable_cores
+from ckptio._format.pickles.inert import StorageRef
+from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
+from ckptio._format.zip.index import Record
+from ckptio._format.zip.reader import Reader
+from ckptio._step.chunks import Chunk
+from ckptio._step.contents.leaves import Dense
+from ckptio._storage.source import Source
+
+_PIECE_BYTES = 4 << 20
+_MAX_THREADS = 8
+
+
+class Storages(Protocol):
+    """The storages of one file, or of one sharded folder."""
+
+    def read(self, ref: StorageRef) -> torch.UntypedStorage:
+        """Return a whole storage in new memory."""
+
+    def check(self, tensor: Dense, chunk: Chunk) -> None:
+        """Raise if `fill` would find damage. It does not touch the chunk's memory."""
+
+    def fill(self, tensor: Dense, chunk: Chunk) -> None:
+        """Copy into the chunk its part of `tensor`, to any device and dtype."""
+
+
+class Ranges:
+    """Storages that lie in a file as they are. `start_of` gives the offset of each."""
+
+    def __init__(self, source: Source, start_of: Callable[[StorageRef], int]) -> None:
+        self._source = source
+        self._start_of = start_of
+
+    def read(self, ref: StorageRef) -> torch.UntypedStorage:
+        size = ref.claim.nbytes
+        storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
+        self._read_bytes(memory.view_of(storage, size), self._start_of(ref))
+        return storage
+
+    def check(self, tensor: Dense, chunk: Chunk) -> None:
+        if not tensor.is_inside_its_storage():
+            raise damaged(self._source.name, "a tensor is larger than its storage")
+
+    def fill(self, tensor: Dense, chunk: Chunk) -> None:
+        self.check(tensor, chunk)
+        part = tensor.part(chunk.offsets, chunk.tensor.shape)
+        if self._needs_decoding(tensor):
+            chunk.tensor.copy_(part.on(self.read(tensor.storage)))
+        else:
+            self._copy(part, chunk.tensor, self._start_of(tensor.storage))
+
+    def _needs_decoding(self, tensor: Dense) -> bool:
+        return bool(tensor.flags)
+
+    def _copy(self, part: Dense, target: torch.Tensor, start: int) -> None:
+        size = part.span * part.dtype.itemsize
+        offset = start + part.offset * part.dtype.itemsize
+        if _takes_bytes_of(target, part):
+            self._read_bytes(_bytes_of(target), offset)
+        elif size <= _PIECE_BYTES:
+            scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self._read_bytes(_bytes_of(scratch), offset)
+            target.copy_(dataclasses.replace(part, offset=0).on(scratch.untyped_storage()))
+        else:
+            long_dims = (dim for dim, length in enumerate(part.shape) if length > 1)
+            outermost = max(long_dims, key=part.stride.__getitem__)
+            corner = [0] * target.ndim
+            for half in target.chunk(2, outermost):
+                self._copy(part.part(corner, half.shape), half, start)
+                corner[outermost] += half.shape[outermost]
+
+    def _read_bytes(self, view: memoryview, offset: int) -> None:
+        source = self._source
+        source.expect([(offset, offset + len(view))])
+
+        def read(start: int) -> None:
+            piece = view[start : start + _PIECE_BYTES]
+            linux.prefault(piece)
+            source.read_into(piece, offset + start)
+
+        starts = range(0, len(view), _PIECE_BYTES)
+        threads = min(usable_cores(), _MAX_THREADS, len(starts)) if source.is_parallel else 1
+        with ThreadPool(threads - 1) as pool:
+            tasks = [pool.submit(read, start) for start in starts]
+            for task in tasks:
+                if task.run() and task.error:
+                    break
+            for task in tasks:
+                task.result()
+
+
+class Records(Ranges):
+    """The storages of a torch archive. A part can be trusted once its whole record is checked."""
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader.source, lambda ref: reader.data_offset(self._record_of(ref)))
+        self._reader = reader
+        self._is_swapped = is_swapped(reader)
+        self._checked: set[str] = set()
+
+    def read(self, ref: StorageRef) -> torch.UntypedStorage:
+        record = self._record_of(ref)
+        self._reader.expect([record])
+        storage = read_storage(self._reader, record)
+        if self._is_swapped:
+            storage.byteswap(ref.claim.dtype)
+        return storage
+
+    def check(self, tensor: Dense, chunk: Chunk) -> None:
+        super().check(tensor, chunk)
+        record = self._record_of(tensor.storage)
+        if self._reader.verifies and record.name not in self._checked:
+            self._reader.expect([record])
+            if self._reader.source.is_parallel:  # Through the page cache, for `fill` to find.
+                self._reader.read_many([(record, None)], cache=True)
+            else:
+                self._reader.check_expected()
+            self._checked.add(record.name)
+
+    def fill(self, tensor: Dense, chunk: Chunk) -> None:
+        record = self._record_of(tensor.storage)
+        is_whole = chunk.tensor.nbytes == record.size and not self._needs_decoding(tensor)
+        if is_whole and tensor.is_inside_its_storage() and _takes_bytes_of(chunk.tensor, tensor):
+            self._reader.expect([record])
+            self._reader.read_into(record, _bytes_of(chunk.tensor))  # It checks on the way.
+        else:
+            super().fill(tensor, chunk)
+
+    def _record_of(self, ref: StorageRef) -> Record:
+        return find_record(self._reader, ref.claim)
+
+    def _needs_decoding(self, tensor: Dense) -> bool:
+        return bool(tensor.flags or self._is_swapped or self._record_of(tensor.storage).is_deflated)
+
+
+def _takes_bytes_of(target: torch.Tensor, part: Dense) -> bool:
+    is_alike = (target.dtype, target.shape) == (part.dtype, part.shape) and part.is_contiguous()
+    is_plain = target.is_cpu and not (target.is_conj() or target.is_neg())
+    return is_alike and is_plain and target.is_contiguous()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return buffers.view_at(tensor.data_ptr(), tensor.nbytes, tensor)
