@@ -24,7 +24,8 @@ nav:
       - how-to/accelerate.md
       - how-to/mirror.md
       - how-to/evaluator.md
-      - how-to/partial-load.md
+      - how-to/bring.md
+      - how-to/publish.md
       - how-to/averaging.md
       - how-to/cooldown.md
       - how-to/loss-spikes.md
@@ -36,6 +37,7 @@ nav:
           - reference/manager.md
           - reference/long-runs.md
           - reference/restoring.md
+          - reference/load-into.md
           - reference/loader.md
           - reference/lightning.md
           - reference/trainer.md

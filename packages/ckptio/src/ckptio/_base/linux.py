@@ -74,6 +74,15 @@ def prefault(memory: memoryview) -> None:
         libc.madvise(address - lead, lead + len(memory), _MADV_POPULATE_WRITE)
 
 
+def has_pages(memory: memoryview) -> bool:
+    """Tell by its last page whether memory has been used. `prefault` would then only take time."""
+    if not libc:
+        return True
+    last = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + len(memory) - 1
+    status = ctypes.create_string_buffer(1)
+    return libc.mincore(last - last % mmap.PAGESIZE, 1, status) == 0 and bool(status.raw[0] & 1)
+
+
 def release_free_memory() -> None:
     """Make malloc hand its free pages back to the system."""
     if libc and hasattr(libc, "malloc_trim"):  # musl has none, and needs none.

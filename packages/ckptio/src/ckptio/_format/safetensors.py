@@ -1,6 +1,7 @@
 """Read and write safetensors files. A whole file is loaded by the library of that name."""
 
 import contextlib
+import functools
 import importlib
 import json
 import math
@@ -40,6 +41,7 @@ _DTYPES = {
 }
 _PAIRED = {"F4": "float4_e2m1fn_x2"}  # The header counts values, and torch counts pairs of them.
 _CODES = {getattr(torch, name, None): code for code, name in (_DTYPES | _PAIRED).items()}
+_global_named = functools.cache(inert.global_named)  # Each is a new class, which takes time.
 
 
 def load(
@@ -64,8 +66,8 @@ def count_tensors(source: Source) -> int:
         return len(file.keys())
 
 
-def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
-    """Describe the file as torch would pickle it, and say where each storage's bytes start.
+def describe(source: Source) -> tuple[dict[str, inert.Call], dict[str, int]]:
+    """Return stand-ins for what torch would pickle, and say where each storage's bytes start.
 
     The library can't do this from a header alone, as it must be for a file behind a URL.
     """
@@ -82,10 +84,10 @@ def as_pickle(source: Source) -> tuple[bytes, dict[str, int]]:
                 if not 0 <= start <= end <= source.size - data_start:
                     raise ValueError(f"{name} lies outside the file")
                 starts[name] = data_start + start
-                tree[name] = _stand_in(name, entry["dtype"], entry["shape"], end - start)
+                tree[name] = _stand_in(source.name, name, entry, end - start)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise _broken(source, error) from error
-    return inert.put_together(tree, 2, lambda ref: ref.fields), starts
+    return tree, starts
 
 
 class Form(NamedTuple):
@@ -160,10 +162,12 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.layout is torch.strided and not tensor.is_meta
 
 
-def _stand_in(key: str, code: str, shape: list[int], nbytes: int) -> inert.Call:
-    named = inert.global_named
+def _stand_in(file: str, key: str, entry: dict[str, Any], nbytes: int) -> inert.Call:
+    code = entry["dtype"]
+    shape = entry["shape"]
+    named = _global_named
     fields = "storage", named("torch.storage", "UntypedStorage"), key, "cpu", nbytes
-    storage = inert.StorageRef(fields, Claim(key, torch.uint8, nbytes))
+    storage = inert.StorageRef(fields, Claim(key, torch.uint8, nbytes), file)
     dtype = (_DTYPES | _PAIRED).get(code, "")
     if not hasattr(torch, dtype) or (code in _PAIRED and shape[-1] % 2):
         return named(*NO_DTYPE.split("."))(code, str(shape), storage)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ckptio._base.errors import unreadable
+from ckptio._base.threads import ThreadPool
 from ckptio._format import legacy, safetensors
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles import inert
@@ -16,7 +17,7 @@ from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._step.chunks import Chunk
 from ckptio._step.contents.leaves import Dense
-from ckptio._step.contents.ranges import Ranges, Records, Storages
+from ckptio._step.contents.ranges import Ranges, Records, Storages, reading_pool
 from ckptio._storage.source import Source
 
 
@@ -55,22 +56,30 @@ class Contents:
 
 
 @contextlib.contextmanager
-def contents_of(source: Source, *, verify: bool = True) -> Iterator[Contents]:
+def contents_of(
+    source: Source, *, verify: bool = True, pool: ThreadPool | None = None
+) -> Iterator[Contents]:
+    """Files that are open at the same time should share a `pool`."""
     with contextlib.ExitStack() as stack:
         kind = identify(source)
-        archive = None
-        storages: Storages
         if kind is Format.LEGACY_TAR:
             problem = "is in torch's first format, a tar archive, which only torch.load can open."
             raise unreadable(source.name, problem)
+        pool = pool or stack.enter_context(reading_pool())
+        if kind is Format.SAFETENSORS:
+            tree, starts = safetensors.describe(source)
+            ranges = Ranges(source, pool, lambda ref: starts[ref.claim.key])
+            yield Contents(source.name, tree, {source.name: ranges})
+            return
+        archive = None
+        storages: Storages
         if kind is Format.ZIP:
             archive = stack.enter_context(open_archive(source, verify=verify))
             pickled = read_pickle(archive)
-            storages = Records(archive)
+            storages = Records(archive, pool)
         else:
-            describe = legacy.read_pickle if kind is Format.LEGACY else safetensors.as_pickle
-            pickled, starts = describe(source)
-            storages = Ranges(source, lambda ref: starts[ref.claim.key])
+            pickled, starts = legacy.read_pickle(source)
+            storages = Ranges(source, pool, lambda ref: starts[ref.claim.key])
         tree = stand_ins(source.name, pickled)
         protocol = inert.protocol_of(pickled)
         del pickled  # It may be large.

@@ -18,7 +18,16 @@ from ckptio._step.contents.leaves import Dense
 from ckptio._storage.source import Source
 
 _PIECE_BYTES = 4 << 20
+_LEAST_SHARE_BYTES = 512 << 10
 _MAX_THREADS = 8
+
+
+def reading_pool() -> ThreadPool:
+    return ThreadPool(_thread_count() - 1)
+
+
+def _thread_count() -> int:
+    return min(usable_cores(), _MAX_THREADS)
 
 
 class Storages(Protocol):
@@ -37,8 +46,11 @@ class Storages(Protocol):
 class Ranges:
     """Storages that lie in a file as they are. `start_of` gives the offset of each."""
 
-    def __init__(self, source: Source, start_of: Callable[[StorageRef], int]) -> None:
+    def __init__(
+        self, source: Source, pool: ThreadPool, start_of: Callable[[StorageRef], int]
+    ) -> None:
         self._source = source
+        self._pool = pool
         self._start_of = start_of
 
     def read(self, ref: StorageRef) -> torch.UntypedStorage:
@@ -83,27 +95,30 @@ class Ranges:
         source = self._source
         source.expect([(offset, offset + len(view))])
 
-        def read(start: int) -> None:
-            piece = view[start : start + _PIECE_BYTES]
-            linux.prefault(piece)
+        def read(start: int, size: int) -> None:
+            piece = view[start : start + size]
+            if not linux.has_pages(piece):
+                linux.prefault(piece)
             source.read_into(piece, offset + start)
 
-        starts = range(0, len(view), _PIECE_BYTES)
-        threads = min(usable_cores(), _MAX_THREADS, len(starts)) if source.is_parallel else 1
-        with ThreadPool(threads - 1) as pool:
-            tasks = [pool.submit(read, start) for start in starts]
-            for task in tasks:
-                if task.run() and task.error:
-                    break
-            for task in tasks:
-                task.result()
+        if not source.is_parallel or len(view) < 2 * _LEAST_SHARE_BYTES:
+            source.read_into(view, offset)
+            return
+        size = min(_PIECE_BYTES, max(_LEAST_SHARE_BYTES, -(-len(view) // _thread_count())))
+        tasks = [self._pool.submit(read, start, size) for start in range(0, len(view), size)]
+        for task in tasks:  # Take part, and don't wait while there is work left.
+            task.run()
+        for task in tasks:
+            task.wait()  # None may still write once an error is raised.
+        for task in tasks:
+            task.result()
 
 
 class Records(Ranges):
     """The storages of a torch archive. A part can be trusted once its whole record is checked."""
 
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(reader.source, lambda ref: reader.data_offset(self._record_of(ref)))
+    def __init__(self, reader: Reader, pool: ThreadPool) -> None:
+        super().__init__(reader.source, pool, lambda ref: reader.data_offset(self._record_of(ref)))
         self._reader = reader
         self._is_swapped = is_swapped(reader)
         self._checked: set[str] = set()

@@ -10,7 +10,7 @@ from ckptio._base.errors import damaged
 from ckptio._format.pickles.keys import children
 from ckptio._io.verify import Verification, total, verify_file
 from ckptio._step.contents.files import Contents, contents_of
-from ckptio._step.contents.ranges import Storages
+from ckptio._step.contents.ranges import Storages, reading_pool
 from ckptio._step.manifest import inside
 from ckptio._storage.source import Source
 from ckptio._storage.store import Store
@@ -58,8 +58,9 @@ class WeightIndex:
         storages: dict[str, Storages] = {}
         shards = {}
         with contextlib.ExitStack() as stack:
+            pool = stack.enter_context(reading_pool())
             for file in dict.fromkeys(files.values()):
-                shards[file] = stack.enter_context(contents_of(self._open(file, stack)))
+                shards[file] = stack.enter_context(contents_of(self._open(file, stack), pool=pool))
                 storages |= shards[file].storages
             tree = {name: self._node(shards[file], name) for name, file in files.items()}
             yield Contents(str(self.store.parent()), tree, storages)
