@@ -148,7 +148,7 @@ def test_damage_in_the_last_tensor_changes_nothing(source, path):
 def test_a_mismatch_changes_nothing(where, path):
     WRITERS["safetensors"](make_model(), path)
     model = make_model(1, where, classes=9)
-    with pytest.raises(ValueError, match=r"size mismatch for 3\.weight.*rename="):
+    with pytest.raises(ValueError, match=r"size mismatch for 3\.weight"):
         ckptio.load_into(model, path)
     assert_identical(model.state_dict(), make_model(1, where, classes=9).state_dict())
 
@@ -174,6 +174,15 @@ def test_key_and_rename_choose_the_tensors(path):
         ckptio.load_into(layer, path, key="modle")
     with pytest.raises(ValueError, match="rename gives weight to"):
         ckptio.load_into(layer, path, key="model", rename=lambda name: name[2:])
+
+
+def test_an_error_shows_what_the_checkpoint_has(path):
+    torch.save({"net.weight": torch.ones(1, 1)}, path)
+    with pytest.raises(ValueError, match=r"weight was not saved.*such as net\.weight.*rename="):
+        ckptio.load_into(nn.Linear(1, 1), path)
+    torch.save(nn.Linear(1, 1), path)
+    with pytest.raises(ValueError, match=r"holds a pickled .*Linear"):
+        ckptio.load_into(nn.Linear(1, 1), path)
 
 
 def test_of_two_state_dicts_none_is_guessed(path):

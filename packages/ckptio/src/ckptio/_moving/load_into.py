@@ -73,7 +73,6 @@ def load_into(
             root = _place_of(state[_LONE], contents)
         importer = Importer(contents, state, wants, rename or (lambda name: name))
         saved = importer.read(root, _LONE if is_lone else None)
-        saved.advice = "If names differ, pass rename=. "
         restoration = Restoration(
             state, saved, (), strict=strict, trusts_file=False, fills_meta=True
         )

@@ -52,7 +52,9 @@ class Importer:
             place = saved.first_place(handler.path)
             node = at(saved.entries, place)
             if isinstance(handler, ModuleHandler) and isinstance(node, dict):
-                saved.entries = with_node(saved.entries, place, self._for_module(handler, node))
+                saved.entries = with_node(
+                    saved.entries, place, self._for_module(handler, node, saved)
+                )
             elif isinstance(handler, OptimizerHandler) and isinstance(node, dict):
                 node = self._for_optimizer(handler, node, saved)
                 saved.entries = with_node(saved.entries, place, node)
@@ -114,7 +116,7 @@ class Importer:
         is_tensor = type(node) is Call and repr(node.function).startswith("torch.")
         return is_tensor or unwrapped(key) in self.wants.own.get(module.path, [unwrapped(key)])
 
-    def _for_module(self, handler: Handler, node: dict[Any, Any]) -> Any:
+    def _for_module(self, handler: Handler, node: dict[Any, Any], saved: SavedStep) -> Any:
         live = handler.value.state_dict(keep_vars=True)
         renamed: Any = collections.OrderedDict()
         for key, value in node.items():
@@ -126,6 +128,10 @@ class Importer:
         has_versions = hasattr(node, "_metadata") and list(renamed) == list(node)
         renamed._metadata = getattr(node if has_versions else live, "_metadata", {})
         renamed = with_keys_of(live, renamed)
+        if unknown := [key for key in renamed if key not in live]:
+            saved.advice = (
+                f"It has names such as {unknown[0]}, which load_into's rename= can change. "
+            )
         loaded = {id(live[key]) for key in live.keys() & renamed.keys()}
         for key, tensor in live.items():  # A tied weight may be saved under one of its names.
             if key not in renamed and torch.is_tensor(tensor) and id(tensor) in loaded:

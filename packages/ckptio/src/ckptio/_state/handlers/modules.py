@@ -136,7 +136,7 @@ def _on_meta(
     ]
     listed = set(map(id, live.values()))
     return hollow, [
-        f"the buffer {name} is on the meta device and in no checkpoint, so give it its values first"
+        f"the buffer {name} is on the meta device and in no checkpoint, so build it on a real one"
         for name, buffer in module.named_buffers()
         if hollow and buffer.is_meta and id(buffer) not in listed
     ]

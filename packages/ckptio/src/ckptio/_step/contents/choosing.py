@@ -5,6 +5,7 @@ from typing import Any
 
 from ckptio._base.errors import printable
 from ckptio._base.trees import KeyPath
+from ckptio._format.pickles.inert import Call
 from ckptio._format.pickles.keys import children, prune
 from ckptio._step.contents.files import Contents
 from ckptio._step.contents.leaves import as_dense
@@ -33,6 +34,9 @@ def weights_in(contents: Contents, how_to_choose: str) -> KeyPath:
             found.append((key,))
     if len(found) == 1:
         return found[0]
+    if not top and isinstance(contents.tree, Call):
+        kind = repr(contents.tree.function)
+        raise ValueError(printable(f"{contents.name} holds a pickled {kind}, and no state dict."))
     if not found and top and all(map(as_dense, top.values())):
         return ()
     keys = [path[0] if path else "" for path in found] or list(top)[:20]
