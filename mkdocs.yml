@@ -37,6 +37,7 @@ nav:
           - reference/manager.md
           - reference/long-runs.md
           - reference/restoring.md
+          - reference/resume-check.md
           - reference/load-into.md
           - reference/loader.md
           - reference/lightning.md

@@ -18,7 +18,7 @@ from tunecb import TuneReportCheckpointCallback
 
 pytestmark = [
     pytest.mark.filterwarnings(
-        "ignore::UserWarning", "ignore:.*LeafSpec", "error:The (resumed run|schedule|run is)"
+        "ignore::UserWarning", "ignore:.*LeafSpec", "error:The (resume from|schedule|run is)"
     ),
     pytest.mark.compat,
 ]

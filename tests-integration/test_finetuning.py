@@ -48,3 +48,11 @@ def test_both_resume_bit_for_bit(order, strategy, tmp_path, device):
         assert_identical(train(str(step), f"{tmp_path}/straight/checkpoint-{step}"), expected)
     assert train("stopped", stop_at=9)["step"] == 9
     assert_identical(train("stopped"), expected)
+
+
+def test_another_learning_rate_takes_effect_under_a_schedule(tmp_path, device):
+    for steps, rate in (2, 0.01), (4, 0.5):
+        trainer = make_trainer(tmp_path, device, max_steps=steps, learning_rate=rate)
+        schedcb.transformers.prepare_trainer(trainer, schedcb.ExponentialLR(0.5, interval="step"))
+        ckptio.transformers.prepare_trainer(trainer).train(True)
+    assert trainer.optimizer.param_groups[0]["lr"] == 0.5 * 0.5**4

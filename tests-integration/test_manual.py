@@ -134,7 +134,7 @@ def test_the_install_lines_work_as_written(repository, tmp_path):
 
 @pytest.mark.slow
 def test_the_tutorial_goes_as_it_says():
-    faulty, (_, verdict, new_state, last_verdict) = (
+    faulty, (warning, verdict, new_state, last_verdict) = (
         blocks_in("python", TUTORIAL)[1],
         blocks_in("text", TUTORIAL),
     )
@@ -145,10 +145,13 @@ def test_the_tutorial_goes_as_it_says():
         shutil.rmtree("runs")
         Path("train.py").write_text(script)
         with Child("-u", "train.py") as child:
-            child.kill_when(lambda: "epoch 3 done" in child.output)
-        first, *_, last = run_python("train.py").splitlines()
+            child.kill_when(lambda: "epoch 4 done" in child.output)
+        output = run_python("-u", "train.py")
+        first, *_, last = output.splitlines()
         assert first != "starting after step 0"
         assert (last == straight) == (script == fixed)
+        advice = " ".join(warning.partition("Look for")[2].partition("epoch")[0].split())
+        assert (advice in output) == (script == faulty)
         command = sys.executable, "-m", "ckptio", "rehearse", "train.py"
         output = subprocess.run(command, capture_output=True, text=True).stdout
         assert shown == f"$ ckptio rehearse train.py\n{output}"

@@ -13,7 +13,7 @@ from testkit.compare import assert_identical
 from testkit.trainers import make_loader, make_model, make_trainer, outcome
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "ignore:.*LeafSpec", "error:The (resumed run|schedule|run is)"
+    "ignore::UserWarning", "ignore:.*LeafSpec", "error:The (resume from|schedule|run is)"
 )
 orders = pytest.mark.parametrize("order", [1, -1], ids=["ExactResume first", "ExactResume last"])
 

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import time
-import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -20,8 +19,6 @@ from testkit.compare import assert_identical, differences
 from testkit.disk import Disk
 from testkit.trainers import make_loader, make_model, make_trainer, outcome
 from tunecb import TuneReportCheckpointCallback as Report
-
-pytestmark = pytest.mark.filterwarnings("error:The resumed run may not be")
 
 
 @pytest.fixture
@@ -67,7 +64,6 @@ def test_without_exact_resume_the_random_state_is_lost(trial):
 
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_start"])
 def test_with_exact_resume_a_new_batch_size_skips_and_repeats_no_epoch(on, trial):
-    warnings.filterwarnings("ignore", "The resumed run may not be")
     for batch_size, stop_after in (4, 1), (2, None):
         with trial.attempt(stop_after=stop_after):
             data = torch.utils.data.DataLoader(torch.ones(8, 4), batch_size)

@@ -4,6 +4,7 @@ These runs are forked from a process that has imported torch, which saves second
 test_rehearse_processes.py starts them as the command does.
 """
 
+import json
 import multiprocessing
 import os
 import runpy
@@ -16,7 +17,7 @@ import torch
 
 import ckptio
 from ckptio._cli import main
-from ckptio._rehearse import fingerprints, probe, runs
+from ckptio._rehearse import fingerprints, libraries, probe, runs
 from testkit.bench import extra_memory
 from testkit.zoo import ZOO
 
@@ -306,3 +307,49 @@ def test_a_fingerprint_takes_bounded_memory():
 def test_bad_arguments_are_refused(capsys, arguments, says):
     assert main(["rehearse", *arguments]) == 2
     assert says in capsys.readouterr().err
+
+
+OWN_SCRIPT = """
+import torch, ckptio
+{setup}
+torch.manual_seed(0)
+model = torch.nn.Linear(1, 1)
+with ckptio.CheckpointManager("run") as manager:
+    for step in range((manager.restore(state := {{"model": model}}) or 0) + 1, 9):
+        {update}
+        manager.save(step, state)
+"""
+
+
+def verdict_on(setup, update, capsys):
+    Path("train.py").write_text(OWN_SCRIPT.format(setup=setup, update=update))
+    return main(["rehearse", "train.py"]), "".join(capsys.readouterr())
+
+
+@pytest.mark.slow
+def test_weights_that_never_change_give_no_verdict(rehearse, capsys):
+    status, text = verdict_on("", "model.bias.data += step > 6", capsys)
+    assert status == 2
+    assert "no weight has changed up to step 4" in text
+
+
+@pytest.mark.slow
+def test_a_value_that_starts_as_a_class_attribute_is_found(rehearse, capsys):
+    setup = "class Annealer:\n    count = 0\nannealer = Annealer()"
+    status, text = verdict_on(
+        setup, "annealer.count += 1; model.bias.data += annealer.count", capsys
+    )
+    assert status == 1
+    assert "After the restore, `annealer.count`" in text
+
+
+def test_layered_environments_and_editable_installs_are_libraries(tmp_path, monkeypatch):
+    for name in "library", "project":
+        (info := tmp_path / "site" / f"{name}-1.dist-info").mkdir(parents=True)
+        origin = {"url": (tmp_path / name).as_uri(), "dir_info": {"editable": True}}
+        (info / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr(sys, "argv", [str(tmp_path / "project" / "train.py")])
+    monkeypatch.setattr(libraries, "_folders", libraries._folders.__wrapped__)
+    files = "library/a.py", "base/site-packages/torch/a.py", "project/src/a.py"
+    assert [libraries.is_library(str(tmp_path / each)) for each in files] == [True, True, False]

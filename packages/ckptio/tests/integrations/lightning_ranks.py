@@ -56,7 +56,7 @@ for step in 1, 2, 3:
 options = {"sampler": None, "is_plain": True, "accumulate_grad_batches": 2, "val_check_interval": 1}
 expected = outcome(fit(**options))
 assert_identical(outcome(fit(ExactResume(), SaveAtValidation(), **options)), expected)
-files = sorted((root / "plain").iterdir())
+files = sorted((root / "plain").glob("*.ckpt"))
 assert len(files) == 6
 for file in files[:-1]:
     assert_identical(outcome(fit(ExactResume(), resume=file, **options)), expected)

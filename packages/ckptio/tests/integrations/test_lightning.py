@@ -1,6 +1,7 @@
 """`CheckpointIO` and `ExactResume` under real Trainers."""
 
 import argparse
+import contextlib
 import functools
 import importlib
 import os
@@ -19,7 +20,6 @@ from testkit.trainers import make_loader, make_model, make_trainer, outcome
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(many workers|exists and is not empty|GPU available|LeafSpec|set_vital|fork)",
     "ignore:.*(Be aware that when using|shuffling enabled|NO_WEIGHTS_ONLY|is not resumable)",
-    "error:The resumed run may not be",
 )
 both_namespaces = pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 
@@ -198,7 +198,7 @@ def test_a_resume_from_each_checkpoint_equals_the_uninterrupted_run(case, fit, p
     saving, options = CASES[case]
     callback = pl.callbacks.ModelCheckpoint(path.parent, "{step:02}", save_top_k=-1, **saving)
     expected = outcome(fit(ExactResume(), callback, **options))
-    files = sorted(path.parent.iterdir())[:-1]
+    files = sorted(path.parent.glob("*.ckpt"))[:-1]
     assert len(files) >= 2
     for file in files:
         resumed = fit(ExactResume(), seed=1, resume=file, **options)
@@ -240,23 +240,20 @@ def test_progress_bars_and_early_stopping_cope_with_a_replayed_epoch_end(bar, fi
 
 def test_lightning_alone_is_not_exact(fit, path):
     expected = outcome(fit(pl.callbacks.ModelCheckpoint(path.parent, save_top_k=-1)))
-    with pytest.warns(UserWarning, match="saved without this callback"):
-        resumed = fit(ExactResume(), resume=min(path.parent.iterdir()))
+    resumed = fit(ExactResume(), resume=min(path.parent.glob("*.ckpt")))
     assert differences(outcome(resumed), expected)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"loader": STATEFUL | {"sampler": torch.utils.data.RandomSampler}}, "draws a new order"),
-        ({"loader": STATEFUL | {"workers": 1}}, "random state of loader workers"),
-    ],
-)
-def test_where_it_cannot_be_exact_it_says_why(options, reason, fit, path):
-    callback = pl.callbacks.ModelCheckpoint(path.parent, "{step:02}", save_top_k=-1, **EACH_STEP)
-    fit(ExactResume(), callback, max_epochs=1, **options)
-    with pytest.warns(UserWarning, match=f"may not be bit-identical.*{reason}"):
-        assert fit(ExactResume(), resume=min(path.parent.iterdir()), **options).global_step == 12
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_resume_is_compared_with_the_old_run(stateful, fit, path, caplog):
+    """Torch's sampler has no state, and ExactResume leaves a loader with a state to itself."""
+    loader = {"stateful": stateful, "sampler": torch.utils.data.RandomSampler}
+    callback = pl.callbacks.ModelCheckpoint(path.parent, every_n_train_steps=5)
+    fit(ExactResume(), callback, max_epochs=2, loader=loader)
+    expected = pytest.warns(UserWarning, match="resume from step 5 is not the old run")
+    with caplog.at_level("INFO", "ckptio"), expected if stateful else contextlib.nullcontext():
+        fit(ExactResume(), resume=callback.best_model_path, max_epochs=2, loader=loader)
+    assert ("from step 5 is identical" in caplog.text) != stateful
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1, "persistent": True}], ids=str)
@@ -291,9 +288,9 @@ def test_a_save_from_any_hook_resumes_exactly_or_warns(hook, base, fit, path, mo
     monkeypatch.setattr("testkit.trainers._Regression." + hook, draw, raising=False)
     expected = outcome(fit(ExactResume(), type("Save", (base,), {hook: save})(), loader=STATEFUL))
     with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "The resumed run")
+        warnings.filterwarnings("always", ".*is not the old run")
         resumed = outcome(fit(ExactResume(), seed=1, resume=path, loader=STATEFUL))
-    has_warned = any("may not be bit-identical" in str(each.message) for each in caught)
+    has_warned = any("is not the old run" in str(each.message) for each in caught)
     assert has_warned == bool(differences(resumed, expected))
 
 
@@ -304,7 +301,7 @@ def test_a_checkpoint_from_inside_a_batch_warns_and_still_resumes(fit, path):
                 trainer.save_checkpoint(path)
 
     fit(ExactResume(), SaveInside())
-    with pytest.warns(UserWarning, match="inside a batch"):
+    with pytest.warns(UserWarning, match="is not the old run"):
         assert fit(ExactResume(), resume=path).global_step == 12
 
 
@@ -328,7 +325,7 @@ def test_a_generator_that_is_passed_in_continues(fit, path):
     straight, resumed = Draw(0), Draw(1)
     saving = pl.callbacks.ModelCheckpoint(path.parent, save_top_k=-1)
     fit(straight, ExactResume(straight.generator), saving)
-    fit(resumed, ExactResume(resumed.generator), resume=min(path.parent.iterdir()))
+    fit(resumed, ExactResume(resumed.generator), resume=min(path.parent.glob("*.ckpt")))
     assert_identical(resumed.last, straight.last)
 
 

@@ -10,7 +10,7 @@ from testkit.compare import assert_identical
 from testkit.trainers import make_loader, make_trainer
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "ignore:.*LeafSpec", "error:The resumed run may not be"
+    "ignore::UserWarning", "ignore:.*LeafSpec", "error:.*is not the old run"
 )
 
 

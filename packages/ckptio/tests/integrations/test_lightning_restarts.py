@@ -16,7 +16,6 @@ pytestmark = [
     pytest.mark.filterwarnings(
         "ignore:.*(many workers|exists and is not empty|GPU available|LeafSpec|set_vital|fork)",
         "ignore:.*(last checkpoint|before the epoch ended)",
-        "error:The resumed run may not be",
     ),
     pytest.mark.compat,
 ]

@@ -58,7 +58,7 @@ def test_a_loader_with_no_state_is_refused_by_its_key(framework, tmp_path, devic
 
 def test_random_samples_that_accelerate_loads_ahead_get_a_warning(tmp_path, device):
     train("accelerate", {"noise": True}, tmp_path, device=device)
-    with pytest.warns(UserWarning, match="loaded a batch ahead.*ResumableLoader"):
+    with pytest.warns(UserWarning, match="from step 2 is not the old run"):
         train("accelerate", {"noise": True}, tmp_path, resume=2, device=device)
 
 

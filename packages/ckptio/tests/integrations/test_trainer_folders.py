@@ -47,7 +47,8 @@ def make(folder, device):
 
 
 def names(folder):
-    return sorted(name.removeprefix("checkpoint-") for name in os.listdir(folder))
+    """Leave out the folder of leases and witnesses."""
+    return sorted(name.removeprefix("checkpoint-") for name in {*os.listdir(folder)} - {"_ckptio"})
 
 
 def flip_a_bit(file):
@@ -93,7 +94,7 @@ def test_training_goes_on_while_a_save_is_written_and_deletions_stay_behind(make
 
     options = {"save_steps": 2, "save_total_limit": 1, "max_steps": 6}
     (trainer := make(callbacks=[on(step_end=step_end)], **options)).train()
-    assert seen == ["2", "_ckptio", "_staging"]
+    assert seen == ["2", "_staging"]
     assert names(folder) == ["6"]
 
 
@@ -438,4 +439,4 @@ def test_checkpoints_that_the_run_never_saw_are_never_deleted(make, tmp_path, mo
     remote.is_down = True
     with pytest.warns(UserWarning, match="mirror"):
         make(max_steps=3, callbacks=[on(step_end=come_back)], **options).train(True)
-    assert sorted(os.listdir(remote.folder)) == ["_kept-1-checkpoint-5", "checkpoint-3"]
+    assert names(remote.folder) == ["3", "_kept-1-checkpoint-5"]

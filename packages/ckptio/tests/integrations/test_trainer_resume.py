@@ -177,11 +177,30 @@ def test_the_stock_trainer_resumes_its_folders(train):
     assert_identical(outcome(train(3, name="b", stock=True, is_random=False))["weights"], expected)
 
 
-def test_the_stock_trainer_is_not_exact_and_its_folders_get_a_warning(train):
+def test_the_stock_trainer_is_not_exact_and_its_folders_are_unchecked(train, caplog):
     expected = outcome(train(stock=True))["weights"]
     assert differences(outcome(train(3, name="b", stock=True))["weights"], expected)
-    with pytest.warns(UserWarning, match="saved without prepare_trainer, and the batches are"):
+    with caplog.at_level("INFO", "ckptio"):
         assert train(3, name="c").state.global_step == 14
+    assert "from step 3 is unchecked" in caplog.text
+
+
+class Annealing(transformers.Trainer):
+    count = 0
+
+    def compute_loss(self, *args, **kwargs):
+        self.count += 1
+        return super().compute_loss(*args, **kwargs) / self.count
+
+
+def test_a_resume_is_compared_with_the_old_run(train, caplog):
+    train(save_steps=5)
+    with caplog.at_level("INFO", "ckptio"):
+        train(5, name="again")
+    assert "from step 5 is identical to the old run in its next 3 steps" in caplog.text
+    train(kind=Annealing, save_steps=5, max_grad_norm=0)
+    with pytest.warns(UserWarning, match="from step 5 is not the old run.*the gradients differ"):
+        train(5, name="annealing", kind=Annealing, max_grad_norm=0)
 
 
 def interrupt(control):
@@ -227,11 +246,10 @@ class OwnLoop(transformers.Trainer):
     _run_epoch = transformers.Trainer._run_epoch
 
 
-def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer_and_is_told(train):
+def test_a_class_with_its_own_loop_resumes_as_the_stock_trainer(train):
     options = {"kind": OwnLoop, "is_random": False, "eval_strategy": "epoch", "logging_steps": 1}
     expected = outcome(train(**options))
-    with pytest.warns(UserWarning, match="training loop of its own"):
-        assert_identical(outcome(train(9, name="again", **options)), expected)
+    assert_identical(outcome(train(9, name="again", **options)), expected)
 
 
 class Recording(transformers.Trainer):

@@ -78,11 +78,14 @@ def killed(root, ranks, state_dict_type=None):
             torch.load(f"{folder}-{rank}.pt"), torch.load(f"{root}/straight-{rank}.pt")
         )
     listings = [
-        sorted(re.sub(r"shard-\w+", "", str(path.relative_to(each))) for path in each.rglob("*"))
+        sorted(
+            re.sub(r"shard-\w+", "", str(path.relative_to(each)))
+            for path in each.glob("checkpoint-*/**/*")
+        )
         for each in (folder, Path(root, "straight"))
     ]
     assert listings[0] == listings[1]
-    assert sorted(os.listdir(folder)) == ["checkpoint-29", "checkpoint-30"]
+    assert sorted(os.listdir(folder)) == ["_ckptio", "checkpoint-29", "checkpoint-30"]
     print("bit-identical")
 
 

@@ -23,7 +23,7 @@ def test_kills_change_no_bit_and_leave_no_stray_file(kind, kills, device, tmp_pa
     assert sorted(os.listdir(killed / "run")) == sorted(os.listdir(calm / "run"))
     # A run that started from scratch each time would end the same, so check that it resumed.
     assert len(re.findall(r"^step 1$", output, re.MULTILINE)) <= kills // 4 + 1
-    assert "may not be bit-identical" not in output
+    assert "is not the old run" not in output
 
 
 @pytest.mark.slow

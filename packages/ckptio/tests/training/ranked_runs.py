@@ -394,7 +394,7 @@ def lightning():
     from ckptio.lightning import CheckpointIO, ExactResume
     from testkit.trainers import make_loader, make_model, make_trainer, outcome
 
-    warnings.filterwarnings("error", "The resumed run may not be")
+    warnings.filterwarnings("error", ".*is not the old run")
 
     def fit(seed, loader, *callbacks, resume=None):
         torch.manual_seed(seed + RANK)

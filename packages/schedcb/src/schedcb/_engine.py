@@ -125,7 +125,8 @@ class Engine:
         """Apply `state` to the run, if any. When detached, also keep it for the next start."""
         was_connected = self.run is not None and self.run.is_connected
         if self.run and self._spec:
-            self.start(self._spec, self.run.optimizer, state, with_new_base(state, self.run))
+            base = with_new_base(state, self.run.spec, self.run.initial_groups)
+            self.start(self._spec, self.run.optimizer, state, base)
         if not was_connected:
             self.detach()
             self.loaded = state

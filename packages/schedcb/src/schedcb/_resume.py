@@ -92,22 +92,22 @@ def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
     return on_change == "adopt"
 
 
-def with_new_base(saved: State, run: Run) -> list[Group] | None:
-    """Return the run's initial groups, if the user has given the optimizer another base value.
+def with_new_base(saved: State, spec: SchedulerSpec, groups: list[Group]) -> list[Group] | None:
+    """Return these initial groups, if the user has given the optimizer another base value.
 
     An optimizer that was loaded before the schedule was attached has the saved value as its base.
     """
-    if "kind" not in saved or saved["param"] != str(run.spec.slot):
+    if "kind" not in saved or saved["param"] != str(spec.slot):
         return None
-    values = zip(saved["fresh"], run.initial_groups, saved["shown"], strict=False)
+    values = zip(saved["fresh"], groups, saved["shown"], strict=False)
     changes = [
-        (f"the optimizer's {run.spec.slot}", old["lr"], new["lr"])
+        (f"the optimizer's {spec.slot}", old["lr"], new["lr"])
         for old, new, shown in values
         if not any(equal(new["lr"], each) for each in (old["lr"], shown))
         if "initial_lr" not in new
     ]
-    is_new = should_adopt(dict.fromkeys(changes), run.spec.on_change)
-    return run.initial_groups if is_new else None
+    is_new = should_adopt(dict.fromkeys(changes), spec.on_change)
+    return groups if is_new else None
 
 
 def resume(

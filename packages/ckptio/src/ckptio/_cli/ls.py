@@ -23,6 +23,7 @@ def show(path: str, *, in_json: bool) -> None:
     if kind != "directory":
         fact = "is a file. Name a run's folder, or use inspect" if kind else "does not exist"
         raise FileNotFoundError(f"{folder.store} {fact}.")
+    resumes = [*folder.journal.resumes(), *RunFolder(folder.store, TRAINER).journal.resumes()]
     steps = folder.steps()
     if not steps:
         folder = RunFolder(folder.store, TRAINER)
@@ -34,7 +35,8 @@ def show(path: str, *, in_json: bool) -> None:
     if in_json:
         shared = [{"name": each.name, "nbytes": each.size} for each in frozen.values()]
         entries = [row | {"metrics": as_json(row["metrics"])} for row in rows]
-        say(json.dumps({"steps": entries, "frozen": shared}))
+        verdicts = [each._asdict() for each in resumes]
+        say(json.dumps({"steps": entries, "frozen": shared, "resumes": verdicts}))
         return
     table = [_HEADINGS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -45,6 +47,11 @@ def show(path: str, *, in_json: bool) -> None:
         say(f"{folder.store} has no steps.")
     for each in frozen.values():
         say(f"{each.name}: {size_text(each.size)} of frozen parameters")
+    for resume in resumes:
+        rank = f" on rank {resume.rank}" if resume.rank else ""
+        reason = f": {resume.reason}" if resume.reason else ""
+        age = _age_text(time.time() - resume.time)
+        say(f"Resumed from step {resume.step}, {age} ago: {resume.verdict}{rank}{reason}")
 
 
 def _reasons(folder: RunFolder, steps: dict[int, StepMetadata]) -> dict[str, set[int]]:

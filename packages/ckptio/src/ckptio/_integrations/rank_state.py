@@ -16,16 +16,12 @@ from ckptio._state.tensors import innermost
 
 
 class RankState:
-    """One rank's training loaders, and the further generators that the user has named.
-
-    Attributes:
-        foreign: The loaders other than a `ResumableLoader`, which looks after itself.
-    """
+    """One rank's training loaders, and the further generators that the user has named."""
 
     def __init__(self, loaders: Sequence[Any], generators: Sequence[object] = ()) -> None:
         self._loaders = loaders
         self._rng = RNGState(*generators)
-        self.foreign = [each for each in loaders if not isinstance(each, ResumableLoader)]
+        self._foreign = [each for each in loaders if not isinstance(each, ResumableLoader)]
 
     def capture(self, *, is_ahead: bool = False) -> dict[str, Any]:
         """Return the record. If the loop `is_ahead`, it holds a batch that it has not used."""
@@ -41,12 +37,10 @@ class RankState:
         if len(generators) == len(states):
             for generator, state in zip(generators, states, strict=True):
                 set_state(generator, state)
-        else:
-            warn_inexact("the training loaders have other generators than were saved")
         self._rng.load_state_dict(saved["rng"])
 
     def _loader_generators(self) -> list[torch.Generator]:
-        return [each for loader in self.foreign for each in ForeignLoader(loader).generators()]
+        return [each for loader in self._foreign for each in ForeignLoader(loader).generators()]
 
 
 def capture_ddp(model: torch.nn.Module) -> dict[str, Any] | None:
@@ -78,8 +72,9 @@ def set_local(tensor: torch.Tensor, value: torch.Tensor) -> None:
     innermost(tensor).copy_(value)
 
 
-def warn_inexact(reason: str) -> None:
-    warnings.warn(f"The resumed run may not be bit-identical: {reason}.", stacklevel=2)
+def warn_of_other_ranks(saved: int, now: int) -> None:
+    problem = f"The checkpoint was saved by {saved} ranks, and there are {now}"
+    warnings.warn(f"{problem}, so the run won't continue bit for bit.", stacklevel=2)
 
 
 def _state_of(loader: Any, *, is_ahead: bool) -> Any:

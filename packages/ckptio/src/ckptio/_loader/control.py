@@ -1,5 +1,6 @@
 """What the layers above may do to a `ResumableLoader`, beyond its public methods."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,10 @@ def skip_to(loader: ResumableLoader, position: int) -> bool:
     if position != loader.position and loader._setup.can_skip:
         loader._epochs.load(loader._epochs.state() | {"loops": [place(loader.epoch, position)]})
     return position == loader.position
+
+
+def listeners_of(loader: ResumableLoader) -> "weakref.WeakSet[Any]":
+    return loader._listeners
 
 
 def is_seeded(loader: ResumableLoader) -> bool:

@@ -5,6 +5,7 @@ import copy
 import operator
 import os
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,6 +49,7 @@ class ResumableLoader:
     # The state before the latest batch, which is taken once `control` asks for it.
     _previous: Record | None
     _keeps_previous: bool
+    _listeners: weakref.WeakSet[Any]  # Their `on_batch` is called with the loader and each batch.
     _is_stand_in = False  # As `control.stand_in` makes it.
 
     def __init__(self, loader: Any, *, seed: int | None = None) -> None:
@@ -57,6 +59,7 @@ class ResumableLoader:
         self._epochs = Epochs(self._setup.source)
         self._previous = None
         self._keeps_previous = False
+        self._listeners = weakref.WeakSet()
 
     @property
     def epoch(self) -> int:
@@ -192,6 +195,8 @@ class _Batches:
             self._has_ended = True
             self._wrappers_loop.close()
             raise
+        for listener in list(loader._listeners) if loader._listeners else ():
+            listener.on_batch(loader, batch)
         return wrapper.deliver(batch, is_last=current.number("position") == self._length)
 
     def __del__(self) -> None:

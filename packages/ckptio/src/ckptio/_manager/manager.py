@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import logging
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from ckptio._base.pacing import Poll
 from ckptio._base.ranks import ALONE, Ranks
 from ckptio._base.signals import StopFlag
 from ckptio._manager.cadence import Cadence
+from ckptio._manager.costs import Pause
 from ckptio._manager.team import Team
 from ckptio._manager.termination import Termination
 from ckptio._manager.writer import StepWriter
@@ -23,17 +25,23 @@ from ckptio._run.finding import step_to_restore
 from ckptio._run.folder import RunFolder
 from ckptio._run.following import Follower
 from ckptio._run.naming import MANAGER
+from ckptio._run.resume_check import ResumeCheck, new_token
 from ckptio._run.retention import LastAndBest, last_good, require_count
 from ckptio._run.run import Candidate, Run
 from ckptio._run.strangers import require_no_strangers
-from ckptio._state.entries import RUN
+from ckptio._state.entries import RUN, State
+from ckptio._state.restoration import Restoration
+from ckptio._state.run.handler import subject_of
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.metadata import StepMetadata, as_numbers
+from ckptio._step.ranks_record import Seat
 from ckptio._step.reading import SavedStep
 from ckptio._storage.locate import locate
 from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
+
+_logger = logging.getLogger("ckptio")
 
 _REBUILT = {  # The attributes that a pickle leaves out.
     "_run",
@@ -44,6 +52,7 @@ _REBUILT = {  # The attributes that a pickle leaves out.
     "_checkpointer",
     "_writer",
     "_watch",
+    "_check",
     "_stop",
     "_termination",
     "_is_terminating",
@@ -59,7 +68,8 @@ class CheckpointManager:
 
     The state maps names to any ordinary objects. They are restored in place, and a number or other
     immutable value is written back into the mapping. With an optimizer or a loader in the state,
-    the random state, schedulers, scaler and pending gradients come along.
+    the random state, schedulers, scaler and pending gradients come along. A resumed run compares
+    its first steps with the old run's, and warns if they differ.
 
     Args:
         directory: A folder or an fsspec URL for this run alone. The first save creates it.
@@ -145,6 +155,7 @@ class CheckpointManager:
             frozen_once=frozen_once,
         )
         self._watch = Watch()
+        self._check = ResumeCheck()
         self._settings: dict[str, Any] = {  # What an unpickled manager is built from.
             "directory": store.address,
             "save_every": save_every,
@@ -232,7 +243,7 @@ class CheckpointManager:
             self._is_time = False
             self._warn()
             return
-        began = time.monotonic()
+        pause = Pause()
         steps = ranks.each(self._check_step, step)
         if len(set(steps)) > 1:
             raise ValueError(f"The ranks are saving different steps: {steps}.")
@@ -244,20 +255,26 @@ class CheckpointManager:
                 ranks = ALONE
                 resolved = self._checkpointer.resolve(ranks, state, is_restoring=False)
             drops = bool(self._watch.dropped(resolved))
+            subject = subject_of(resolved)
+            token = new_token() if subject.optimizers else ""
             metadata = ranks.exchange(
                 lambda: self._watch.require_current(resolved, step),
-                lambda all_: [self._metadata_for(step, metrics or {}, drops)] * len(all_),
+                lambda all_: [self._metadata_for(step, metrics or {}, drops, token)] * len(all_),
             )
-            save = self._writer.capture(step, metadata, resolved, self._team.lone_rank())
+            save = self._writer.capture(step, metadata, resolved, self._team.lone_rank(), pause)
             ranks.first(self._writer.claim, save, self._position, drops_entries=drops)
             self._position = step
             self._latest = metadata
             self._is_time = False
+            if subject.optimizers and metadata.witness:
+                name = step, metadata.witness, self._team.lone_rank() or ranks.rank
+                self._check.after_save(subject, self._run.journals(), name)
             try:
                 self._writer.write(save)
             finally:
                 now = time.monotonic()
-                self._cadence.restart(step, now, cost=now - began)
+                self._cadence.restart(step, now, cost=now - pause.began)
+                self._writer.costs.end(pause)
         self._warnings += self._watch.after_save(resolved, step)
         self._warn()
         if self._is_terminating or (ranks.size == 1 and self._termination.is_requested):
@@ -284,6 +301,7 @@ class CheckpointManager:
             FileExistsError: The folder has no step, but it has another tool's checkpoints.
             FloatingPointError: The run has gone NaN again after it went back to that step.
         """
+        began = time.monotonic()
         if step is not None:
             step = require_count("step", step, least=0)
         ranks, seat = self._team.for_restore(step)
@@ -311,6 +329,10 @@ class CheckpointManager:
                 if is_run:
                     is_sound = not (saved.metadata and saved.metadata.nan_weights)
                     self._writer.masks.learn(resolved.weights(), are_sound=is_sound)
+                self._start_check(resolved, saved, restoration, candidate.number, seat, chooser)
+                if ranks.rank == 0:
+                    text = "Restored step %d from %s in %.3f s."
+                    _logger.info(text, candidate.number, saved.name, time.monotonic() - began)
                 self._go_on_from(candidate, saved, chooser, ranks, was_chosen=step is not None)
                 return candidate.number
             ranks.first(require_no_strangers, self._run.folder)
@@ -367,6 +389,16 @@ class CheckpointManager:
         """Return the metrics that were saved with `step`, or added to it."""
         return self._run.metrics(require_count("step", step, least=0))
 
+    def stats(self) -> dict[str, Any]:
+        """Return this manager's totals so far, ready for a tracker.
+
+        `saves`, `bytes` and `write_seconds` count the saves that have finished, and `pause_seconds`
+        is the time spent in `save`. `resume` is None for a new run. After a restore it is
+        "unchecked", until the next optimizer steps show it to be "identical" to the old run,
+        "close" or "different".
+        """
+        return dataclasses.asdict(self._writer.costs) | {"resume": self._check.verdict()}
+
     def should_stop(self) -> bool:
         """Tell whether one of `stop_signals` has reached any rank. If so, save and exit."""
         self._is_stopping = self._team.for_call("should_stop").any(self._stop.is_set)
@@ -396,6 +428,7 @@ class CheckpointManager:
             stack.callback(self._writer.close)
             stack.callback(self._stop.close)
             self._writer.queue.wait()
+            self._check.stop()
             stack.callback(self._writer.finish, ranks)
             ranks.together(self._writer.queue.raise_error)
         self._check_monitor()
@@ -419,6 +452,7 @@ class CheckpointManager:
     def _warn(self, stacklevel: int = 3) -> None:
         while self._warnings:
             warnings.warn(self._warnings.pop(0), stacklevel=stacklevel)
+        self._check.warn()
 
     def _read_flags(self, ranks: Ranks) -> tuple[bool, bool, bool]:
         """Tell whether a save is due by rank 0's clock, and whether either kind of signal came."""
@@ -429,6 +463,27 @@ class CheckpointManager:
             or cadence.is_time_for_milestone(self._latest, time.time())
         )
         return is_time, self._stop.is_set, self._termination.is_requested
+
+    def _start_check(
+        self,
+        state: State,
+        saved: SavedStep,
+        done: Restoration,
+        step: int,
+        seat: Seat,
+        chooser: Chooser,
+    ) -> None:
+        excuse = ""
+        if saved.ranks.count != seat.size and seat.shares_the_folder:
+            excuse = "the number of ranks that saved it was another"
+        elif done.warnings or done.casts or done.unused:
+            excuse = "the state is not the one that was saved"
+        elif self._writer.costs.saves:
+            excuse = "the run itself has gone back"
+        token = saved.metadata.witness if saved.metadata else ""
+        journals = self._run.journals()[: 1 if chooser.listing.outage else None]
+        name = step, token, seat.rank
+        self._check.after_restore(subject_of(state), journals, name, ranks=seat.size, excuse=excuse)
 
     def _go_on_from(
         self,
@@ -475,7 +530,7 @@ class CheckpointManager:
         return int(step)
 
     def _metadata_for(
-        self, step: int, metrics: Mapping[str, SupportsFloat], drops_entries: bool
+        self, step: int, metrics: Mapping[str, SupportsFloat], drops_entries: bool, token: str
     ) -> StepMetadata:
         latest = self._latest
         is_again = step == self._position
@@ -490,6 +545,7 @@ class CheckpointManager:
             nan_retry_from=latest.nan_retry_from,
             kept_for_entries=latest.kept_for_entries + ((self._position or 0,) if keeps else ()),
             revision=latest.revision + 1 if is_again else 0,
+            witness=token,
             retention=self._retention.settings(),
         )
         return self._cadence.marked(metadata, step, self._position or 0, time.time())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import time
 from typing import Any
 
 from ckptio._base.memory import Capture
@@ -10,6 +11,7 @@ from ckptio._base.ranks import ALONE, Ranks
 from ckptio._io import snapshot
 from ckptio._io.jobs import JobQueue
 from ckptio._io.save import queue_snapshot
+from ckptio._manager.costs import Costs, Pause, log_save
 from ckptio._run.disks import NodeFolder, find_disks, saves_in
 from ckptio._run.naming import MANAGER
 from ckptio._run.run import Listing, Run
@@ -37,6 +39,7 @@ class PendingSave:
         frozen: What it takes from a shared file, if anything.
         shared: The contents of that file, if it has yet to be written.
         late_copy: The tensors that are copied after `save` has returned.
+        pause: How long `save` holds up training.
     """
 
     number: int
@@ -46,6 +49,7 @@ class PendingSave:
     frozen: FrozenIndex | None
     shared: CapturedStep | None
     late_copy: LateCopy | None
+    pause: Pause
 
     @property
     def name(self) -> str:
@@ -81,6 +85,7 @@ class StepWriter:
         self._overlap = Overlap() if overlap else None
         self._frozen = FrozenParameters(checkpointer, run.folder.store) if frozen_once else None
         self.masks = Masks()
+        self.costs = Costs()
         self.queue = JobQueue()
         self._mirror = self._folders.mirror
         self.restart(None)
@@ -116,7 +121,7 @@ class StepWriter:
         return True
 
     def capture(
-        self, number: int, metadata: StepMetadata, state: State, lone_rank: int | None
+        self, number: int, metadata: StepMetadata, state: State, lone_rank: int | None, pause: Pause
     ) -> PendingSave:
         """Pickle the state on every rank. No tensor is copied yet."""
         ranks = self._ranks
@@ -131,7 +136,7 @@ class StepWriter:
         )
         weights = Weights(state, contents, step.captures)
         late_copy = self._overlap.prepare(state) if self._overlap else None
-        return PendingSave(number, metadata, step, weights, frozen, shared, late_copy)
+        return PendingSave(number, metadata, step, weights, frozen, shared, late_copy, pause)
 
     def claim(self, save: PendingSave, position: int | None, *, drops_entries: bool) -> None:
         """On rank 0: own the folder, and see that it has no later step for `restore` to prefer."""
@@ -220,7 +225,9 @@ class StepWriter:
 
     def _write(self, save: PendingSave, ranks: Ranks) -> None:
         """Check, write, commit and prune."""
-        has_nan = any(ranks.each(self._check, save))
+        began = time.monotonic()
+        checks = ranks.each(lambda: (self._check(save), _size_outside_the_commit(save)))
+        has_nan = any(each for each, _ in checks)
         frozen_file = save.frozen.file if save.frozen else ""
         metadata = dataclasses.replace(save.metadata, nan_weights=has_nan, frozen=frozen_file)
         if save.shared:
@@ -230,14 +237,21 @@ class StepWriter:
         if save.frozen:
             save.step.records |= save.frozen.as_records()
         self._store(save.name, save.step, ranks)
+        seconds = time.monotonic() - began
         if self._frozen:
             self._frozen.index = save.frozen
         with self._with_uploaders(ranks):
-            warning = ranks.first(self._prune, save, metadata)
+            warning, size = ranks.first(self._prune, save, metadata)
         self._prune_other_disks(ranks)
         if warning:
             self._run.warn(warning)
         self._has_nan = has_nan
+        size += sum(each for _, each in checks)
+        self.costs.add_save(size, seconds)
+        if ranks.rank == 0:
+            log_save(
+                save.number, self._run.folder.store.child(save.name), size, save.pause, seconds
+            )
 
     def _with_uploaders(self, ranks: Ranks) -> contextlib.AbstractContextManager[None]:
         if self._mirror is None or ranks.size == 1:
@@ -271,19 +285,25 @@ class StepWriter:
             self._owned.ownership.require()
         step.layout(self._run.folder.store.child(name)).commit(step, index)
 
-    def _prune(self, save: PendingSave, metadata: StepMetadata) -> str:
-        """Apply retention, and return the warning that is due if the weights have just gone NaN."""
+    def _prune(self, save: PendingSave, metadata: StepMetadata) -> tuple[str, int]:
+        """Apply retention. Return any warning about NaN, and the size of the step's commit."""
         self._owned.add(save.number, save.name, metadata)
+        size = self._owned.steps[save.number].size
         if save.shared:
             self._owned.soundness.note(metadata.frozen)
         elif metadata.frozen:
             self._check_shared(metadata.frozen)
         self._folders.prune()
         is_news = metadata.nan_weights and not self._has_nan
-        return self._folders.nan_warning(save.number) if is_news else ""
+        return self._folders.nan_warning(save.number) if is_news else "", size
 
     def _check_shared(self, name: str) -> None:
         error = self._owned.soundness.damage_in_shared(name)
         if error and self._frozen:
             self._frozen.is_damaged = True
             self._run.warn(f"The next save writes the frozen parameters again: {error}")
+
+
+def _size_outside_the_commit(save: PendingSave) -> int:
+    captures = [*save.step.captures[1:], *(save.shared.captures if save.shared else ())]
+    return sum(len(each.pickled) + sum(blob.nbytes for blob in each.blobs) for each in captures)

@@ -15,6 +15,7 @@ from ckptio._base.crc import crc32
 from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.handlers import resolve
 from ckptio._state.rng import RNGState
+from ckptio._state.witness import facts
 
 _CHUNK = 1 << 20  # The elements that are copied at a time.
 _SAMPLE = 1 << 16  # The elements or characters that are read of a variable.
@@ -33,13 +34,14 @@ def of_state(state: Mapping[str, Any]) -> Values:
     return values
 
 
+def of_weights(state: Mapping[str, Any]) -> int | None:
+    weights = resolve(state).weights()
+    return _whole(weights).digest if weights else None
+
+
 def of_global_generators() -> Values:
-    state = RNGState().state_dict()
-    names = {"torch": "torch's", "cuda": "CUDA's", "python": "Python's", "numpy": "NumPy's"}
-    return {
-        f"{label} generator": Value(_whole(state[key]).digest, kind=Kind.GENERATOR)
-        for key, label in names.items()
-    }
+    digests = facts.random_state().items()
+    return {name: Value(digest, kind=Kind.GENERATOR) for name, digest in digests}
 
 
 def of_leaf(value: Any, *, sampled: bool) -> Value | None:

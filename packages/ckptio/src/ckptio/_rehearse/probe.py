@@ -1,5 +1,6 @@
 """Inside the script's process: redirect its managers, record their calls, and end the run."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -87,6 +88,7 @@ class _Probe:
         arguments["self"].wait()
         save = self._observe(arguments, int(arguments["step"]))
         save.saved.update(fingerprints.of_state(arguments["state"]))
+        save = dataclasses.replace(save, weights=fingerprints.of_weights(arguments["state"]))
         is_repeat = restored is not None and restored.step == save.step and not report.saves
         (report.repeats if is_repeat else report.saves).append(save)
         steps = len(list(itertools.groupby(each.step for each in report.saves)))

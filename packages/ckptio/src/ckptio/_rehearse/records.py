@@ -50,12 +50,14 @@ class Call:
         step: The step that was saved or restored; None if `restore` found none.
         variables: What is reachable from the script's variables.
         saved: What `save` wrote; empty for `restore`.
+        weights: A checksum of the weights among that, if there are any.
     """
 
     folder: str
     step: int | None
     variables: Values
     saved: Values = field(default_factory=dict)
+    weights: int | None = None
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class _Rehearsal:
             run = self._runner.killed(stop - start, resumes=True)
             if lines := self._compare(run, start, stop):
                 return Verdict(False, lines)
+        self._require_training()
         steps = ", ".join(str(self._saves[kill - 1].step) for kill in kills)
         killed = f"killed after {'steps' if len(kills) > 1 else 'step'} {steps}"
         lines = [f"exact: {killed}, and the same up to step {self._saves[-1].step}."]
@@ -67,6 +68,14 @@ class _Rehearsal:
         if self._harmless:
             lines += [f"Not restored, with no effect on these saves: {listed(self._harmless)}."]
         return Verdict(True, lines)
+
+    def _require_training(self) -> None:
+        weights = {(save.folder, save.weights) for save in self._saves if save.weights is not None}
+        if weights and len(weights) == len({folder for folder, _ in weights}):
+            raise RehearsalError(
+                f"There is no verdict: no weight has changed up to step {self._saves[-1].step}. "
+                "Pass a larger --saves, or have the script start to learn sooner."
+            )
 
     def _learn_noise(self) -> None:
         """Run straight through again. What differs is noise, unless it is a saved tensor."""

@@ -6,9 +6,7 @@ import functools
 import inspect
 import itertools
 import os
-import site
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -19,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptio._rehearse import fingerprints
+from ckptio._rehearse.libraries import is_library
 from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.rng import RNGState
 
@@ -27,19 +26,10 @@ _MOST_PER_VARIABLE = 20_000
 _MOST_ITEMS = 1000
 _MOST_LEVELS = 16
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_DEFAULTS = (int, float, str, type(None))
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _OPAQUE = {*sys.stdlib_module_names, "ckptio"}  # Their frames and objects hold no training state.
 _MODULE_PARTS = set(vars(torch.nn.Module()))
-_CKPTIO = os.path.dirname(sys.modules["ckptio"].__file__ or "")
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        _CKPTIO,
-    )
-)
 
 
 def observe(*, entries: list[Any], open_loaders: Collection[int]) -> Values:
@@ -218,11 +208,20 @@ def _attributes(value: Any, is_own: bool) -> Iterator[tuple[str, Any]]:
             yield from value.named_children()
             yield from value.named_parameters(recurse=False)
             yield from value.named_buffers(recurse=False)
-        for name, part in _without_dunders(getattr(value, "__dict__", {})):
+        for name, part in _without_dunders(
+            _defaults_of(value) | dict(getattr(value, "__dict__", {}))
+        ):
             if not name.startswith("_") or (is_own and not (is_module and name in _MODULE_PARTS)):
                 yield name, part
         for name in getattr(type(value), "__slots__", ()) if is_own else ():
             yield name, getattr(value, name, None)
+
+
+def _defaults_of(value: Any) -> dict[str, Any]:
+    """Return the class attributes that an instance of the script's classes starts with."""
+    classes = (each for each in reversed(type(value).__mro__) if _is_own(each))
+    items = (item for each in classes for item in vars(each).items())
+    return {name: each for name, each in items if isinstance(each, _DEFAULTS)}
 
 
 def _without_dunders(scope: Any) -> list[tuple[str, Any]]:
@@ -234,7 +233,7 @@ def _is_own(value: Any) -> bool:
     if isinstance(value, (*_NAMESPACES, itertools.count)):
         return True
     if isinstance(value, types.GeneratorType):
-        return not value.gi_code.co_filename.startswith(_LIBRARIES)
+        return not is_library(value.gi_code.co_filename)
     definition = value if isinstance(value, (type, types.FunctionType)) else type(value)
     return _is_own_module(sys.modules.get(definition.__module__))
 
@@ -243,5 +242,5 @@ def _is_own_module(module: object) -> bool:
     # The test of type leaves out lazy modules, which import on any access.
     file = vars(module).get("__file__") if type(module) is types.ModuleType else None
     return module is sys.modules["__main__"] or (
-        isinstance(file, str) and os.path.isabs(file) and not file.startswith(_LIBRARIES)
+        isinstance(file, str) and os.path.isabs(file) and not is_library(file)
     )

@@ -62,6 +62,9 @@ class NodeFolder:
             elif tokens - kept:
                 layout.commit_file().remove()  # It is from a time when this node had rank 0.
                 layout.remove_shards(lambda file: shard_index.token_of(file) not in kept)
+        folder = self._folder
+        steps = filter(None, map(folder.naming.step.fullmatch, folder.store.list_names()))
+        folder.journal.prune([int(each[1]) for each in steps], folder.control.list_names())
 
 
 def _tokens_by_entry(folder: RunFolder) -> dict[str, set[str]]:

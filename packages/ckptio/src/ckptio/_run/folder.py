@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ckptio._base.errors import CorruptCheckpointError
 from ckptio._io import jobs
+from ckptio._run.journal import Journal
 from ckptio._run.late_metrics import LateMetrics
 from ckptio._run.naming import Naming, Step
 from ckptio._run.retention import LastAndBest, Retention
@@ -23,6 +24,7 @@ class RunFolder:
         retention: Which steps its writer keeps.
         control: The subfolder for what processes tell each other: leases and late metrics.
         late_metrics: Those metrics.
+        journal: The witnesses of its steps, and the verdicts on its resumes.
         damaged: The steps that have failed a check in this process.
     """
 
@@ -32,6 +34,7 @@ class RunFolder:
         self.retention = retention
         self.control = store.child(naming.control)
         self.late_metrics = LateMetrics(self.control)
+        self.journal = Journal(self.control)
         self.damaged: set[Step] = set()
         self._metadata: dict[str, tuple[str, StepMetadata | None]] = {}  # With the file's version.
 

@@ -158,6 +158,8 @@ class OwnedFolder:
         if retention.keeps_all and not (reader or self.frozen_files):
             if self._metadata:
                 self._unsettled -= retention.settled(self.unsettled())
+            if self.folder.journal.is_in_use:
+                self.folder.journal.prune(self.steps, self.folder.control.list_names())
             return
         names = self.folder.control.list_names()
         self.ownership.require(names)
@@ -179,6 +181,7 @@ class OwnedFolder:
                 self.folder.layout(self.steps[number].name).remove()
                 self._drop(number)
         self.folder.late_metrics.remove_all_but(self.steps)
+        self.folder.journal.prune(self.steps, names)
         if self.frozen_files:
             needed = {each.frozen for each in self.describe().values()}
             self._remove_frozen(self.frozen_files - needed)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptio._base.errors import CorruptCheckpointError
 from ckptio._run.folder import RunFolder
+from ckptio._run.journal import Journal
 from ckptio._run.naming import Step
 from ckptio._step.metadata import StepMetadata
 from ckptio._storage.network import StalledError
@@ -59,6 +60,9 @@ class Run:
         self.mirror = RunFolder(mirror, folder.naming, folder.retention) if mirror else None
         self.warn = warn
         self.has_missed_mirror = False
+
+    def journals(self) -> list[Journal]:
+        return [each.journal for each in (self.folder, self.mirror) if each]
 
     def folder_of(self, candidate: Candidate) -> RunFolder:
         return self.mirror if self.mirror and candidate.is_mirrored else self.folder

@@ -19,7 +19,7 @@ def has_tensors(value: Any) -> bool:
 
 def innermost(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor itself, or the first plain one in a wrapper subclass such as DTensor."""
-    if type(tensor) is torch.Tensor:
+    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
         return tensor
     if dist_compat.is_sharded_tensor(tensor):
         shards = tensor.local_shards()  # type: ignore[attr-defined]

@@ -29,6 +29,7 @@ class StepMetadata:
         nan_retry_from: The steps that the run has gone back to because its weights went NaN.
         kept_for_entries: The earlier steps that have an entry which the run has dropped since.
         revision: Tells two saves of one step apart. A manager counts the saves that it replaces.
+        witness: The token in the names of its witnesses.
         frozen: The shared file that holds its frozen parameters.
         retention: The settings for which steps to keep, where they are not the defaults.
     """
@@ -41,6 +42,7 @@ class StepMetadata:
     nan_retry_from: tuple[int, ...] = ()
     kept_for_entries: tuple[int, ...] = ()
     revision: int = 0
+    witness: str = ""
     frozen: str = ""
     retention: dict[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -64,19 +64,12 @@ def test_set_epoch_after_the_restore_takes_effect(saves_at_once, workers, run):
     assert torch.rand(1) == expected_draw
 
 
-def noisy_collate(samples):
-    return torch.tensor(samples) + torch.rand(1)
-
-
 def weighted():
     return WeightedRandomSampler(torch.ones(8), 8)
 
 
 RANDOM = {"dataset": Numbers(random.random), "num_workers": 1}
 CASES = {
-    "random dataset": (lambda: RANDOM, 3, "workers draw random numbers"),
-    "random collate": (lambda: {"collate_fn": noisy_collate, "num_workers": 1}, 3, "workers draw"),
-    "persistent": (lambda: RANDOM | {"persistent_workers": True}, 8, "workers draw"),
     "weighted": (lambda: {"sampler": weighted()}, 3, "WeightedRandomSampler has no state"),
     "own sampler": (lambda: {"sampler": OwnShuffle()}, 3, "OwnShuffle has no state"),
     "generator": (lambda: {"shuffle": True, "generator": torch.Generator()}, 3, None),
@@ -91,7 +84,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 @pytest.mark.compat
-def test_it_warns_exactly_when_the_batches_would_differ(case, run):
+def test_it_warns_exactly_when_the_order_would_differ(case, run):
     options, done, reason = CASES[case]
 
     def build(seed):

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from schedcb._core import BaseSchedule
 from schedcb._engine import unwrap_optimizer
-from schedcb._groups import LR, Slot
+from schedcb._groups import LR, Slot, hyperparameters
 from schedcb._lengths import RunLength
-from schedcb._resume import VERSION, check_version
+from schedcb._resume import VERSION, check_version, with_new_base
 from schedcb._run import Run
 
 try:
@@ -54,6 +54,7 @@ class _Scheduler:
 
     Attributes:
         stock: The Trainer's own scheduler, which goes on if no schedule sets the learning rate.
+        built: The param groups' settings, before a checkpoint overwrites them.
         loaded: A checkpoint's states by parameter, until training begins.
         used_rates: The rates of an optimizer step, until the Trainer has logged them.
     """
@@ -62,6 +63,7 @@ class _Scheduler:
         self.optimizer = optimizer
         self._schedules = schedules
         self.stock = stock
+        self.built = hyperparameters(optimizer.param_groups)
         self.loaded: dict[str, Any] = {}
         self.used_rates: list[float] | None = None
 
@@ -140,7 +142,9 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
         for param, schedule in self.schedules.items():
             schedule.detach()  # An earlier `train` may have failed.
             saved = scheduler.loaded.get(param) or schedule._engine.loaded
-            schedule._start(optimizer, length, saved or {"version": VERSION})
+            spec = schedule._scheduler_spec(length)
+            base = with_new_base(saved, spec, scheduler.built) if saved else None
+            schedule._engine.start(spec, optimizer, saved or {"version": VERSION}, base)
             if state.global_step and not saved:
                 _skip_ahead(schedule, state)
         self._has_trained = False

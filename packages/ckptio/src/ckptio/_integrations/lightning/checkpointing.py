@@ -11,14 +11,9 @@ from ckptio._state.weights import Masks
 
 
 class Checkpointing:
-    """Its changes to the callbacks last until `stack` is closed.
-
-    Attributes:
-        is_after_module: Whether a save now comes after the module's hook for the same event.
-    """
+    """Its changes to the callbacks last until `stack` is closed."""
 
     def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
-        self.is_after_module = False
         self._trainer = trainer
         self._masks = Masks()
         self._masks.learn(trainer.lightning_module.parameters())
@@ -39,12 +34,8 @@ class Checkpointing:
         self._postponed.append(functools.partial(hook, *args, **kwargs))
 
     def _run_postponed(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        try:
-            self.is_after_module = True
-            while self._postponed:
-                self._postponed.pop(0)()
-        finally:
-            self.is_after_module = False
+        while self._postponed:
+            self._postponed.pop(0)()
         method(*args, **kwargs)
 
     def _unless_nan(self, callback: Any, path: str, save: Callable[..., None], *args: Any) -> None:

@@ -1,13 +1,15 @@
 """`Fit`: what `ExactResume` records and restores during one call of `fit`."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ckptio._integrations.lightning import compat, doubts
+from ckptio._integrations.lightning import compat
+from ckptio._integrations.lightning.checking import Checking
 from ckptio._integrations.lightning.checkpointing import Checkpointing
 from ckptio._integrations.lightning.epoch_settings import EpochSettings
 from ckptio._integrations.lightning.loaders import Loaders
@@ -26,7 +28,7 @@ from ckptio._integrations.rank_state import (
     restore_ddp,
     set_local,
     statistics_of,
-    warn_inexact,
+    warn_of_other_ranks,
 )
 from ckptio._state import flags
 from ckptio._state.handlers import resolve
@@ -35,6 +37,8 @@ from ckptio._state.tensors import innermost, is_sharded
 
 STATE_KEY = "ckptio.ExactResume"
 _VERSION = 2
+
+_logger = logging.getLogger("ckptio")
 
 
 class Fit:
@@ -47,10 +51,11 @@ class Fit:
         self._loaders = Loaders(self._loops)
         self._epoch_settings = EpochSettings(trainer)
         self._stopping = Stopping(trainer)
+        self._checking = Checking(trainer)
         self._patches = contextlib.ExitStack()
         self._optimizer_hooks = contextlib.ExitStack()
         self._optimizers: OptimizerSettings | None = None
-        self._checkpointing: Checkpointing | None = None
+        self._has_patched = False
         self._first_flags: flags.Flags | None = None
         self._saved: dict[str, Any] | None = None
         self._saved_dtypes: dict[str, torch.dtype | None] = {}
@@ -69,7 +74,7 @@ class Fit:
         """Under a sharded strategy, this comes after `begin`."""
         saved = checkpoint["callbacks"].get(STATE_KEY)
         if saved is None:
-            warn_inexact("the checkpoint was saved without this callback")
+            _logger.info("The checkpoint was saved without ExactResume, so Lightning resumes it.")
         elif saved["version"] > _VERSION:
             raise ValueError("A later ckptio wrote the checkpoint's ExactResume state. Upgrade.")
         elif len(saved["ranks"]) == self.trainer.world_size > 1:
@@ -98,7 +103,10 @@ class Fit:
         self._saved = None
         self._final = None
         self._optimizer_hooks.close()
-        self._checkpointing = self._checkpointing or Checkpointing(trainer, self._patches)
+        if not self._has_patched:
+            self._has_patched = True
+            Checkpointing(trainer, self._patches)
+            self._checking.witness_saves(self._patches)
         # Whatever has set a flag until now does so in every run, so it is the user's choice.
         self._first_flags = flags.read(module) | {"training": self._loops.training_modes}
         self._epoch_settings.before_epoch(self._loops.loaders)
@@ -106,6 +114,8 @@ class Fit:
         if saved is not None:
             flags.write(module, saved.get("flags", {}))
             self._resume(saved)
+            excuse = "" if len(saved["ranks"]) == trainer.world_size else "the ranks are others"
+            self._checking.after_restore(trainer.global_step, saved.get("witness", ""), excuse)
 
     def start_batch(self) -> None:
         self._epoch_settings.in_epoch(self._loops.loaders)
@@ -128,6 +138,7 @@ class Fit:
         self._loops.release()
         self._optimizer_hooks.close()
         self._patches.close()
+        self._checking.close()
 
     def _resume(self, saved: dict[str, Any]) -> None:
         trainer = self.trainer
@@ -140,12 +151,10 @@ class Fit:
             self._final = saved
             return
         if count != trainer.world_size:
-            warn_inexact(f"it was saved by {count} ranks, and there are {trainer.world_size}")
+            warn_of_other_ranks(count, trainer.world_size)
             self._apply_settings(saved, saved["ranks"][0])
             return
         own = saved["ranks"][trainer.global_rank]
-        for reason in () if stays_stopped else own["doubts"]:
-            warn_inexact(reason)
         restore_ddp(trainer.lightning_module, own.get("ddp"))
 
         def restore() -> None:
@@ -193,7 +202,6 @@ class Fit:
         is_mid_epoch = position["stage"] in MID_EPOCH
         now = flags.read(module) | {"training": loops.training_modes}
         changed = flags.changed(self._first_flags or now, now)
-        is_after_module = bool(self._checkpointing and self._checkpointing.is_after_module)
         is_ahead = is_mid_epoch and loops.has_fetched_ahead
         metrics = trainer.callback_metrics.items()
         own = RankState(loops.loaders, self._generators).capture(is_ahead=is_ahead) | {
@@ -203,7 +211,6 @@ class Fit:
             "settings": self._epoch_settings.capture(loops.loaders),
             "statistics": statistics_of(module) if trainer.world_size > 1 else {},
             "ddp": capture_ddp(module),
-            "doubts": doubts.at(trainer, position["stage"], changed, is_after_module),
         }
         ranks = [own] * trainer.world_size
         if trainer.world_size > 1 and dist.is_initialized():
@@ -216,6 +223,7 @@ class Fit:
             "gradients": self._gradients() if is_mid_epoch and loops.is_accumulating else None,
             "optimizers": self._optimizers.capture() if self._optimizers else [],
             "stopping": self._stopping.terms,
+            "witness": self._checking.token() if self._has_patched else "",
         }
 
     def _gradients(self) -> list[Any] | None:

@@ -5,8 +5,7 @@ exactly there: its own restart skips a due validation, epoch-end hooks and plate
 the loader before a callback can restore the random state.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,21 +25,6 @@ BETWEEN_EPOCHS = "between_epochs"
 ELSEWHERE = "elsewhere"
 MID_EPOCH = (BATCH_END, VALIDATION_END, BETWEEN_BATCHES)
 _LOG_OPTIONS = "fx", "name", "prog_bar", "logger", "on_step", "enable_graph", "add_dataloader_idx"
-
-
-def hooks_lost_to_a_resume(module: object, stage: str) -> list[str]:
-    """Return the module's own hooks that follow a save from here, and that a resume won't call."""
-    # Callbacks come before the module, except for the monitoring ones at the end of an epoch.
-    call = next(_locals_of_calls("_call_callback_hooks"), {})
-    running = None if call.get("monitoring_callbacks") else call.get("hook_name")
-    following = {BATCH_END: ["on_train_batch_end"], VALIDATION_END: ["on_validation_end"]}
-    hooks = following.get(stage, [])
-    if (stage, running) in {
-        (EPOCH_END, "on_train_epoch_end"),
-        (VALIDATION_END, "on_validation_epoch_end"),
-    }:
-        hooks.insert(0, str(running))
-    return [hook for hook in hooks if compat.has_hook(module, hook)]
 
 
 class Loops:
@@ -98,12 +82,6 @@ class Loops:
     @property
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
-
-    @property
-    def metric_objects(self) -> set[str]:
-        """The names under which torchmetrics objects are logged for the epoch."""
-        metrics = self._epoch._results.values()
-        return {each.meta.name for each in metrics if each.meta.on_epoch and not each.is_tensor}
 
     def averages(self) -> list[dict[str, Any]]:
         """Return the sums of the training metrics over the epoch, which Lightning does not save."""
@@ -254,13 +232,6 @@ class Loops:
                     # empty remainder. Use that up, and the next `iter` starts a new epoch.
                     start_iterator(loader)
                     iter(loader)
-
-
-def _locals_of_calls(function_name: str) -> Iterator[dict[str, Any]]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == function_name:
-            yield frame.f_locals
 
 
 class _Patch:

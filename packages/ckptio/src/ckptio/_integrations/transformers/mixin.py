@@ -173,6 +173,9 @@ class _Events(TrainerCallback):  # type: ignore[misc]
         if self._training.checkpoint:
             self._training.position.resume_training(self._load_stock_rng)
 
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._training.begin_step()
+
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._training.end_step()
 

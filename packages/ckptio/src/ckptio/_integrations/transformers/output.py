@@ -7,6 +7,7 @@ from ckptio._base.errors import CorruptCheckpointError, unreadable
 from ckptio._base.ranks import ALONE
 from ckptio._run.choosing import UNUSABLE, Chooser
 from ckptio._run.folder import RunFolder
+from ckptio._run.journal import Journal
 from ckptio._run.naming import TRAINER
 from ckptio._run.retention import TotalLimit
 from ckptio._run.run import Run
@@ -49,6 +50,9 @@ class OutputFolder:
 
     def checkpoint(self, step: int) -> Store:
         return self.store.child(TRAINER.name(step))
+
+    def journals(self) -> list[Journal]:
+        return self._run.journals()
 
     def staged(self, step: int) -> Store:
         return self.staging.child(TRAINER.name(step))

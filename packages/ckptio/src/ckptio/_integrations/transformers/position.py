@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ckptio._base.ranks import Ranks
+from ckptio._base.torch_compat import is_initialized_optimizer
 from ckptio._integrations.optimizer_settings import OptimizerSettings
 from ckptio._integrations.rank_state import (
     RankState,
@@ -17,14 +18,13 @@ from ckptio._integrations.rank_state import (
     restore_ddp,
     set_local,
     statistics_of,
-    warn_inexact,
 )
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.resuming import VERSION, Resume
 from ckptio._loader import ResumableLoader, control, layout
-from ckptio._loader.checksum import checksum
 from ckptio._loader.generators import Generators
 from ckptio._state.rng import RNGState
+from ckptio._state.witness.recording import Subject
 
 
 class Position:
@@ -56,6 +56,19 @@ class Position:
     def is_cut_short(self) -> bool:
         """Whether training is stopping in the middle of an epoch."""
         return self._rng_at_cut is not None
+
+    def subject(self) -> Subject:
+        """Return what a witness of the next steps is taken of."""
+        trainer = self._trainer
+        args = trainer.args
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        schedule = args.learning_rate, args.lr_scheduler_type, args.lr_scheduler_kwargs
+        return Subject(
+            [optimizer] if is_initialized_optimizer(optimizer) else [],
+            [] if self._loader is None else [self._loader],
+            lambda: dict(trainer.model.named_parameters()),
+            (*schedule, args.warmup_steps, trainer.state.max_steps),
+        )
 
     def start(self, epoch: int, batches: int, batches_per_epoch: int) -> tuple[int, int]:
         """Return the epoch and the batch to begin at, given the Trainer's own arithmetic."""
@@ -159,7 +172,7 @@ class Position:
             if self._loader is not None:
                 self._loader.epoch = self._epoch
 
-    def collect(self) -> dict[str, Any]:
+    def collect(self, token: str) -> dict[str, Any]:
         """Return what a resume from this moment needs. All ranks call it."""
 
         def own() -> dict[str, Any]:
@@ -180,11 +193,11 @@ class Position:
             "batches": self._batches,
             "is_over": self._is_over,
             "has_ended": self._has_ended,
+            "witness": token,
             "skipped": self._skipped,
             "step_shift": self.resume.step_shift,
             "settings": self.resume.settings(),
             "optimizers": self._optimizers.capture() if self._optimizers else [],
-            "inexact_reasons": list(self._inexact_reasons()),
             "ranks": self._ranks.each(own),
         }
 
@@ -197,22 +210,12 @@ class Position:
                     stack.enter_context(contextlib.suppress(ValueError))
                 stack.enter_context(Generators.globals().preserved())
                 loader.load_state_dict(own["loader"])
-        elif resume.saved is None and self._is_random():
-            warn_inexact("it was saved without prepare_trainer, and the batches are random")
         if not self._is_over:
             loader.epoch = self._epoch
             if not control.skip_to(loader, self._batches):
                 self._unskipped = self._batches
         if self._batches:
             self.restore_rng()
-
-    def _is_random(self) -> bool:
-        """Tell whether the first batch depends on the seed that a `ResumableLoader` gives it."""
-        try:
-            loaders = [ResumableLoader(self._given, seed=seed) for seed in (1, 2)]
-        except TypeError:
-            return False
-        return len({checksum(next(iter(loader), None)) for loader in loaders}) > 1
 
     def _rest_of_epoch(self, loader: ResumableLoader) -> Iterator[Any]:
         if self._is_over or self._trainer.control.should_training_stop:
@@ -227,16 +230,6 @@ class Position:
             self._unskipped = 0
             self.restore_rng()
         yield from batches
-
-    def _inexact_reasons(self) -> Iterator[str]:
-        trainer = self._trainer
-        if self._loader is None:
-            yield "the Trainer's class has a training loop of its own"
-        if any(each.grad is not None and each.grad.any() for each in trainer.model.parameters()):
-            yield "the checkpoint is from between two optimizer steps, and the gradients are lost"
-        has_plateau = hasattr(trainer.lr_scheduler, "num_bad_epochs")
-        if self._has_ended and has_plateau and trainer.args.eval_strategy == "epoch":
-            yield "the run stopped in the middle of an epoch, which adds a step of the scheduler"
 
 
 class _Epoch:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ckptio._integrations.rank_state import warn_inexact
+from ckptio._integrations.rank_state import warn_of_other_ranks
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.remainder import loader_after
 from ckptio._io.load import load
@@ -49,8 +49,6 @@ class Resume:
             self.saved = saved = load(file, "cpu")
             if saved["version"] > VERSION:
                 raise ValueError(f"A later ckptio wrote {file}. Upgrade ckptio.")
-            for reason in saved["inexact_reasons"]:
-                warn_inexact(reason)
 
     def settings(self) -> dict[str, int]:
         args = self._trainer.args
@@ -110,7 +108,7 @@ class Resume:
         for name, value in self.settings().items():
             fact = f"the {name} was {old[name]} and is now {value}"
             if old[name] != value and name == _RANKS:
-                warn_inexact(fact)
+                warn_of_other_ranks(old[name], value)
             elif old[name] != value:
                 _logger.warning("The run goes on from the same sample, and %s.", fact)
 

@@ -18,9 +18,13 @@ from ckptio._integrations.transformers.output import OutputFolder, step_of
 from ckptio._integrations.transformers.position import Position
 from ckptio._integrations.transformers.saving import Saver
 from ckptio._manager.termination import Termination
+from ckptio._run.journal import Journal
+from ckptio._run.naming import TRAINER
+from ckptio._run.resume_check import ResumeCheck, new_token
 from ckptio._state.rng import RNGState
 from ckptio._step.trainer_layout import TrainerLayout
 from ckptio._storage.local import LocalStore
+from ckptio._storage.locate import locate
 from ckptio._storage.store import Store
 
 
@@ -63,6 +67,7 @@ class Training:
         self._ranks = Ranks(dist.group.WORLD if trainer.args.world_size > 1 else None)
         self._poll = Poll()
         self._termination = Termination()
+        self._check = ResumeCheck()
         self._warnings: list[str] = []
         self._folder = OutputFolder(
             store, mirror, self._warnings.append, feeds_mirror=self._ranks.rank == 0
@@ -86,12 +91,37 @@ class Training:
             self.saver.on_writers(self._folder.open)
             with contextlib.ExitStack() as on_error:
                 on_error.callback(self.saver.close)
+                on_error.callback(self._check.stop)
                 self.checkpoint = self._choose(resume)
                 self._warn()
                 self.position = Position(self._trainer, self._ranks, self.checkpoint)
                 yield
                 on_error.pop_all()
             self._ranks.in_background.together(self._close)  # The mirror may take any time.
+
+    def begin_step(self) -> None:
+        """Start the check of a resume. By now the position has its loader."""
+        if self._has_stepped or self.checkpoint is None:
+            return
+        resume = self.position.resume
+        is_changed = resume.is_changed or self._trainer.args.ignore_data_skip
+        is_own = os.path.dirname(os.path.abspath(self.checkpoint)) == self._folder.store.address
+        journals = self._folder.journals()
+        if not is_own:
+            journals = [
+                Journal(locate(self.checkpoint).parent().child(TRAINER.control), is_own=False)
+            ]
+        self._check.after_restore(
+            self.position.subject(),
+            journals,
+            (
+                self._trainer.state.global_step,
+                (resume.saved or {}).get("witness", ""),
+                self._ranks.rank,
+            ),
+            ranks=self._ranks.size,
+            excuse="the batches have been divided anew" if is_changed else "",
+        )
 
     def end_step(self) -> None:
         if not (
@@ -132,11 +162,14 @@ class Training:
 
     def save(self, write: Callable[[], None], *, is_extended: bool) -> None:
         is_read = self._ranks.any(is_extended or self._has_reader())
-        state = self.position.collect()
+        token = self._ranks.first(new_token)
+        state = self.position.collect(token)
         self._saved_step = self._trainer.state.global_step
         self._rng_at_save = RNGState().state_dict()
         with self._termination.saving():
             self.saver.save(write, state, is_read=is_read, is_extended=is_extended)
+        name = self._saved_step, token, self._ranks.rank
+        self._check.after_save(self.position.subject(), self._folder.journals(), name)
 
     def path(self, step: int) -> str:
         return self._folder.checkpoint(step).address
@@ -149,6 +182,7 @@ class Training:
         return is_pushed or any(map(compat.reads_folder_on_save, callbacks))
 
     def _close(self) -> None:
+        self._check.stop()
         self.saver.close()
         state = self._trainer.state
         limit = self._trainer.args.save_total_limit
@@ -195,6 +229,7 @@ class Training:
     def _warn(self) -> None:
         while self._warnings:
             warnings.warn(self._warnings.pop(0), stacklevel=2)
+        self._check.warn()
 
 
 def _verify_given(path: str) -> None:

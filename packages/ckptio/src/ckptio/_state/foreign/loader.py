@@ -97,16 +97,6 @@ class ForeignLoader:
         """Tell whether no loop has begun since its state was loaded."""
         return torchdata.pending_state(self._inner) is not None
 
-    def forgets_its_order(self) -> bool:
-        """Tell whether a sampler has a generator but no state, and so would shuffle anew."""
-        for sampler in self._samplers():
-            inner = wrapped_sampler(sampler)
-            if inner is not None and hasattr(inner, "generator"):
-                return True  # The wrapper hides any state.
-            if hasattr(sampler, "generator") and not _has_state(sampler):
-                return True
-        return False
-
     def inexact_reason(self, saved: Any, rngs: Sequence[RNGState]) -> str | None:
         """Say why the batches after a restore will differ from the saved run's, if that shows."""
         wrapper = self._wrapper
@@ -130,9 +120,6 @@ class ForeignLoader:
                 "this epoch's order was drawn before the manager saw the loader. Call restore "
                 "before the loop, also in the first run."
             )
-        is_ahead = wrapper.loads_ahead and own["is_open"] and not is_used_up
-        if is_ahead and not self._inner.num_workers and probes.has_random_samples(self._inner):
-            return f"its samples are random, and accelerate had loaded a batch ahead. {_ADVICE}"
         is_seeded = any(map(is_seeded_by_epoch, layout.samplers(self._inner)))
         return self._inner_reason(saved, rngs, is_order_known=is_seeded or bool(self._recorder))
 
@@ -156,11 +143,6 @@ class ForeignLoader:
         saved_ids = {id(each) for rng in rngs for each in generators_of(rng)}
         if not saved_ids.issuperset(map(id, own)):
             return "it was saved without its generator."
-        workers_live_on = has_begun and (not has_ended or loader.persistent_workers)
-        if loader.num_workers and workers_live_on and probes.has_random_samples(loader):
-            return (
-                f"its workers draw random numbers, and their generators can't be saved. {_ADVICE}"
-            )
         return None
 
     def _samplers(self) -> list[Any]:

@@ -15,7 +15,7 @@ from ckptio._state.deferred import Deferred
 from ckptio._state.entries import Context, Role
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, describe, refused
-from ckptio._state.tensors import has_tensors, tensors_in
+from ckptio._state.tensors import has_tensors, innermost, tensors_in
 from ckptio._state.wrappers import unwrapped, with_keys_of
 
 
@@ -36,7 +36,7 @@ class ModuleHandler(StatefulHandler):
         saved = with_keys_of(live, saved)
         mismatches = dict(_mismatches(live, saved))
         hooked = _prefixes_with_hooks(module)
-        has_meta = any(getattr(each, "is_meta", False) for each in live.values())
+        has_meta = any(map(_is_meta, live.values()))
         # Loading may resolve them, as a hook for old keys does.
         may_convert = all(
             _is_below(key, hooked) or _is_copyable(live.get(key), saved.get(key))
@@ -124,16 +124,16 @@ def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[t
     yield from ((key, f"{key} is not in the module") for key in saved if key not in live)
 
 
+def _is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and innermost(value).is_meta
+
+
 def _on_meta(
     module: nn.Module, saved: Mapping[str, Any], fitting: list[str]
 ) -> tuple[list[torch.Tensor], list[str]]:
     """Return the meta tensors that will get values, and a complaint for each buffer that can't."""
     live = module.state_dict(keep_vars=True)
-    hollow = [
-        live[key]
-        for key in fitting
-        if getattr(live[key], "is_meta", False) and not getattr(saved[key], "is_meta", True)
-    ]
+    hollow = [live[key] for key in fitting if _is_meta(live[key]) and not _is_meta(saved[key])]
     listed = set(map(id, live.values()))
     return hollow, [
         f"the buffer {name} is on the meta device and in no checkpoint, so build it on a real one"

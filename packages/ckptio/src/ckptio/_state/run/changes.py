@@ -89,6 +89,7 @@ def plan_changes(
         for group, values in zip(optimizer.param_groups, targets, strict=False):
             _set(optimizer, group, values)
         if texts:
+            tracker.is_retuned = True
             _logger.warning("%s. The run goes on with that.", described)
             tracker.before_next_step.append(functools.partial(_require_settled, described))
 

@@ -48,6 +48,8 @@ class Tracker:
         used: The gradients of its latest step, by their parameter's `id`.
         scalers: The process's scalers, and whether each steps it. That is None until a step.
         before_next_step: What a restore has left to do until the loop has shown its ways.
+        is_retuned: Whether the latest restore has let a changed setting take effect.
+        listeners: Their `before_step` and `after_step` are called with the optimizer.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -57,6 +59,8 @@ class Tracker:
         self.scalers = weakref.WeakKeyDictionary[torch.amp.GradScaler, bool | None]()
         self.before_next_step: list[Callable[[Optimizer], None]] = []
         self.has_searched_at_a_save = False
+        self.is_retuned = False
+        self.listeners = weakref.WeakSet[Any]()
         optimizer.register_step_pre_hook(_before_step)
         optimizer.register_step_post_hook(_after_step)
 
@@ -82,6 +86,7 @@ class Tracker:
         if is_restoring:
             self.end_replays()
             self.before_next_step.clear()
+            self.is_retuned = False
             self.schedulers = [each for each in self.schedulers if each.get() is not None]
         for scheduler in own:
             if not any(each.get() is scheduler for each in self.schedulers):
@@ -92,6 +97,13 @@ class Tracker:
         self.has_searched_at_a_save |= not is_restoring
 
 
+def tracker_of(optimizer: Optimizer) -> Tracker:
+    if optimizer not in _trackers:
+        _trackers[optimizer] = Tracker(optimizer)
+    tracker: Tracker = _trackers[optimizer]
+    return tracker
+
+
 def track(
     optimizers: Sequence[Optimizer],
     listed: Collection[Any],
@@ -100,10 +112,7 @@ def track(
     searches: bool = True,
 ) -> list[Tracker]:
     """Return their trackers. The process is searched at a restore, and at the first save."""
-    for optimizer in optimizers:
-        if optimizer not in _trackers:
-            _trackers[optimizer] = Tracker(optimizer)
-    trackers: list[Tracker] = [_trackers[each] for each in optimizers]
+    trackers = list(map(tracker_of, optimizers))
     if searches and any(is_restoring or not each.has_searched_at_a_save for each in trackers):
         found = _search(optimizers, listed)
     else:
@@ -172,6 +181,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     tracker.settle(optimizer)
     for scaler, has_stepped in list(tracker.scalers.items()):
         tracker.scalers[scaler] = has_stepped or torch_compat.is_stepping(scaler)
+    for listener in list(tracker.listeners) if tracker.listeners else ():
+        listener.before_step(optimizer)
 
 
 @torch_compat.never_compiled
@@ -190,3 +201,5 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     TensorWeakRef(gradient), _version_of(gradient), is_kept
                 )
     tracker.used = used
+    for listener in list(tracker.listeners) if tracker.listeners else ():
+        listener.after_step(optimizer)
