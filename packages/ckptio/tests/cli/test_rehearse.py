@@ -200,7 +200,7 @@ def test_a_correct_script_is_exact(rehearse, script, edits, says):
     attribute_outside_the_state_dict=(
         "trainer",
         {"_extra_state": "_calls"},
-        "`self.model.calls` was 4 at step 4, and is missing after the restore. `self.model` is in",
+        "`self.model.calls` was 4 at step 4, and is 0 after the restore. `self.model` is in",
     ),
     load_that_drops_a_value=(
         "flat",
@@ -272,7 +272,7 @@ def test_a_script_that_cannot_be_judged_gets_its_own_message(rehearse, script, e
 
 @pytest.mark.slow
 def test_more_saves_find_a_fault_that_shows_later(rehearse):
-    edits = {RESTORE: f"{RESTORE}seen = 0\n", "inputs * step": "inputs * ((seen := seen + 1) > 5)"}
+    edits = {RESTORE: f"{RESTORE}seen = 0\n", "inputs * step": "inputs + ((seen := seen + 1) > 5)"}
     status, output = rehearse("bare", edits)
     assert status == 0
     assert "Not restored, with no effect on these saves: `seen`." in output
@@ -340,7 +340,7 @@ def test_a_value_that_starts_as_a_class_attribute_is_found(rehearse, capsys):
         setup, "annealer.count += 1; model.bias.data += annealer.count", capsys
     )
     assert status == 1
-    assert "After the restore, `annealer.count`" in text
+    assert "`annealer.count` was 1 at step 1, and is 0 after the restore" in text
 
 
 def test_layered_environments_and_editable_installs_are_libraries(tmp_path, monkeypatch):

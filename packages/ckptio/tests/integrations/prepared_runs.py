@@ -1,9 +1,11 @@
 """Loops under accelerate and Fabric, which test_prepared.py runs here and on two ranks."""
 
 import contextlib
+import re
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import torch
@@ -56,6 +58,7 @@ CASES = {
     "stateful, seedable": {"seedable": True},
     "stateful, torchdata's": {"kind": StatefulDataLoader},
 }
+INEXACT = ".*(resume exactly|is not the old run)"
 # Stateful loaders of accelerate's, which are exact from some steps or from all.
 DOUBTFUL = {
     "dispatched": {"dispatch": True},
@@ -134,7 +137,8 @@ def train(framework, case, folder, *, resume=None, device="cpu"):
     torch.manual_seed((0 if resume is None else 50) + by_rank)
     state, train_on = build(framework, case, device)
     options = {"keep_last": None, "process_group": group, "background": False}
-    with ckptio.CheckpointManager(folder, **options) as manager:
+    witnessing_all = mock.patch("ckptio._run.journal._WITNESSED_STEPS", 99)
+    with witnessing_all, ckptio.CheckpointManager(folder, **options) as manager:
         number, seen = manager.restore(state, resume) or 0, []
 
         def save():
@@ -185,15 +189,15 @@ def check_warnings(case, folder, device="cpu"):
     for step in steps[: len(steps) // 2 + 1]:
         is_exact = False
         with warnings.catch_warnings(record=True) as caught:
-            warnings.filterwarnings("always", ".*resume exactly")
+            warnings.filterwarnings("always", INEXACT)
             with contextlib.suppress(ValueError):  # A dispatcher refuses an empty loop.
                 outcome = train("accelerate", case, folder, resume=step, device=device)[0]
                 is_exact = not differences(outcome, expected)
-        assert any("resume exactly" in str(each.message) for each in caught) != is_exact, step
+        assert any(re.match(INEXACT, str(each.message)) for each in caught) != is_exact, step
 
 
 def on_ranks(framework, folder):
-    warnings.filterwarnings("error", ".*(resume exactly|bit for bit|bit-identical)")
+    warnings.filterwarnings("error", f"{INEXACT}|.*(bit for bit|bit-identical)")
     for name, case in CASES.items():
         if name in ("resumable", "stateful, in order"):
             continue

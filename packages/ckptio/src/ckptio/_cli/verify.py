@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptio._base.errors import CorruptCheckpointError
 from ckptio._cli.output import EXPECTED_ERRORS, FINE, FOUND, TROUBLE, say
 from ckptio._moving.sources import checkpoint_at
-from ckptio._run.naming import MANAGER
+from ckptio._run.naming import MANAGER, TRAINER
 from ckptio._step import manifest
 from ckptio._step.contents import weight_index
 from ckptio._step.contents.opening import Checkpoint
@@ -16,7 +16,7 @@ from ckptio._storage.locate import locate
 from ckptio._storage.store import Store
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
-_HIDDEN = (".", STAGING, STALE)
+_HIDDEN = (".", STAGING, STALE, TRAINER.control)
 
 
 def check(path: str) -> int:

@@ -143,7 +143,7 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
             schedule.detach()  # An earlier `train` may have failed.
             saved = scheduler.loaded.get(param) or schedule._engine.loaded
             spec = schedule._scheduler_spec(length)
-            base = with_new_base(saved, spec, scheduler.built) if saved else None
+            base = with_new_base(saved or {}, spec, scheduler.built) if spec.slot == LR else None
             schedule._engine.start(spec, optimizer, saved or {"version": VERSION}, base)
             if state.global_step and not saved:
                 _skip_ahead(schedule, state)

@@ -36,7 +36,11 @@ def judge(old: _Data, new: _Data, name_at: Callable[[int, int], str]) -> Verdict
     pairs = list(zip(old["steps"], new["steps"], strict=False))
     if any(a["optimizer"] == b["optimizer"] and _sizes(a) != _sizes(b) for a, b in pairs):
         return Verdict(UNCHECKED, "the optimizer has other parameters")
+    if not any(len(each["gradient"]) for each in new["steps"]):
+        return Verdict(UNCHECKED, "its parameters are on a device that can't be sampled")
     is_same = all(a["bits"] == b["bits"] for a, b in pairs)
+    if not (is_same or all(each["update"].isfinite().all() for each in old["steps"])):
+        return Verdict(UNCHECKED, "the old run went NaN in those steps")
     generators = _generators_that_count(old, new, is_same=is_same)
     has_same_kernels = old["environment"] == new["environment"]
     is_exact = has_same_kernels and new["environment"]["is_deterministic"]

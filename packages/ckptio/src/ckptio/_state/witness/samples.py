@@ -24,7 +24,10 @@ class Sampler:
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         usable = [each for each in parameters if _is_usable(innermost(each))]
         usable = usable[:: -(-len(usable) // _MOST_ELEMENTS) or 1]
-        self.parameters = sorted(usable, key=lambda each: str(each.device))
+        by_device = collections.defaultdict(list)
+        for each in usable:
+            by_device[each.device].append(each)
+        self.parameters = list(itertools.chain(*by_device.values()))
         most = min(_MOST_OF_EACH, _MOST_ELEMENTS // max(len(usable), 1))
         sizes = [innermost(each).numel() for each in self.parameters]
         self.counts = [min(size, most) for size in sizes]
@@ -32,8 +35,7 @@ class Sampler:
             (size, (count,), (size - count) // 3)
             for size, count in zip(sizes, self.counts, strict=True)
         ]
-        on_each_device = collections.Counter(each.device for each in self.parameters)
-        self._ends = list(itertools.accumulate(on_each_device.values()))
+        self._ends = list(itertools.accumulate(map(len, by_device.values())))
         self._addresses: list[int] = []
         self._views: list[torch.Tensor] = []
 
