@@ -71,7 +71,9 @@ SAVES = {
 @pytest.mark.simulated
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_step_between_saves_has_no_sync(kind, overlap, tmp_path):
+def test_a_step_between_saves_has_no_sync(kind, overlap, tmp_path, monkeypatch):
+    # The count is of the whole process, so leave out the thread that reads a witness's samples.
+    monkeypatch.setattr("ckptio._run.resume_check.ResumeCheck._submit", lambda *args: None)
     state = make_state(kind=kind)
     schedule = schedcb.ExponentialLR(0.9, interval="step", warmup=2).attach(state["optimizer"])
     state |= {"schedule": schedule, "loader": ckptio.ResumableLoader(DataLoader(range(4)))}

@@ -59,7 +59,7 @@ def test_schedules_resume_bit_for_bit_beside_exact_resume(case, order, fit, tmp_
     saving, options = CASES[case]
     saver = pl.callbacks.ModelCheckpoint(tmp_path / "run", "{step:02}", save_top_k=-1, **saving)
     _, expected = fit(order, saver, **options)
-    files = sorted((tmp_path / "run").iterdir())[:-1][-5:]
+    files = sorted((tmp_path / "run").glob("*.ckpt"))[:-1][-5:]
     assert len(files) >= 2
     for file in files:
         assert_identical(fit(order, resume=file, **options)[1], expected)

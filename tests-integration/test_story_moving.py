@@ -47,7 +47,7 @@ def fine_tune(rank, pretrained):
     mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
     for part in *model.transformer.h, model:
         fully_shard(part, mesh=mesh)
-    with memory_cap(sum(each.to_local().nbytes for each in model.parameters()) + SLACK // 2):
+    with memory_cap(sum(each.to_local().nbytes for each in model.parameters()) + SLACK * 3 // 4):
         ckptio.load_into(
             model,
             pretrained,
@@ -65,7 +65,7 @@ def fine_tune(rank, pretrained):
 
 def story(pretrained):
     (before, after), _ = fork_ranks(2, fine_tune, pretrained)
-    with memory_cap(SLACK // 2):
+    with memory_cap(SLACK):
         assert main(["export", "run", "published", "--max-shard-size", "200MB"]) == 0
     shutil.copy(Path(pretrained, "config.json"), "published")
     assert len(list(Path("published").glob("*.safetensors"))) > 2

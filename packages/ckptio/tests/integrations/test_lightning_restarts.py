@@ -133,3 +133,13 @@ def test_lightning_alone_resumes_the_checkpoint(run):
     run(every=None, max_epochs=1)
     with pytest.warns(UserWarning, match="Be aware that when using"):
         assert run(every=None, stock=True).global_step == 12
+
+
+@pytest.mark.parametrize("every", [None, 3])
+def test_another_batch_size_takes_effect(every, device, tmp_path):
+    for epochs, batch_size in (1, 4), (3, 2):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=every, save_last=True)
+        trainer = make_trainer(pl, device, tmp_path, [ExactResume(), saver], max_epochs=epochs)
+        loader = torch.utils.data.DataLoader(torch.ones(16, 4), batch_size, shuffle=True)
+        trainer.fit(make_model(pl), loader, loader, ckpt_path="last")
+    assert trainer.global_step == (8 if every else 4) + 8 + 8

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import json
 import logging
 import random
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -67,7 +69,7 @@ def train(tmp_path, device):
             for number, batch in enumerate(batches, first):
                 counts["annealing"] += 1
                 inputs = batch[:, 1:].to(device)
-                weight = 0.01 * counts["annealing"] * (mistake != "rate")
+                weight = 0.2 * counts["annealing"] * (mistake != "rate")
                 (model(inputs) - teacher(inputs) - 1 - weight).square().mean().backward()
                 if mistake == "rate":
                     optimizer.param_groups[0]["lr"] = lr / counts["annealing"]
@@ -284,3 +286,18 @@ def test_each_save_is_logged_and_counted(tmp_path, caplog):
     assert [each.partition(", with a pause of")[0] for each in caplog.messages] == [
         f"Saved step {step} to {tmp_path}/step-00000{step}.pt: 2.0 MB" for step in (1, 2)
     ]
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_open_witness_keeps_no_model_alive(steps, tmp_path):
+    model = nn.ParameterList([torch.ones(4)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ckptio.CheckpointManager(tmp_path, background=False) as manager:
+        manager.save(1, {"model": model, "optimizer": optimizer})
+        for _ in range(steps):
+            step_of(model, optimizer)
+        weight = weakref.ref(model[0])
+        del model, optimizer
+        gc.collect()
+        gc.collect()
+        assert weight() is None

@@ -326,7 +326,7 @@ def test_lightning_saves_deletes_and_resumes_on_s3(bucket, device, tmp_path):
 
     best = fit(2, f"{bucket}/run").checkpoint_callback.best_model_path
     assert_identical(outcome(fit(4, f"{bucket}/run", best)), outcome(fit(4, tmp_path)))
-    assert names_in(f"{bucket}/run") == ["e[epoch=3].ckpt"]
+    assert names_in(f"{bucket}/run") == [".ckptio", "e[epoch=3].ckpt"]
 
 
 @pytest.mark.parametrize("store", ["s3", "memory"], indirect=True)

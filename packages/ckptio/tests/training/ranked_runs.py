@@ -408,7 +408,7 @@ def lightning():
     def checkpoints(name, loader, **saving):
         run = Path(folder, name)
         expected = fit(0, loader, pl.callbacks.ModelCheckpoint(run, save_top_k=-1, **saving))
-        assert len(files := sorted(run.iterdir())[:-1]) >= 2
+        assert len(files := sorted(run.glob("*.ckpt"))[:-1]) >= 2
         return files, expected
 
     stateful, each_step = {"stateful": True}, {"every_n_train_steps": 1}

@@ -75,7 +75,7 @@ def test_fsdp_restores_a_quantized_optimizer_across_wrappers_and_around_a_new_he
 def test_fsdp_resumes_exactly_and_loads_on_other_numbers_of_ranks(tmp_path):
     run_ranks(2, SCRIPT, "sharded", tmp_path)
     steps = ["step-000002", "step-000003.stale", "step-000004"]
-    assert sorted(os.listdir(tmp_path)) == ["expected.pt", *steps]
+    assert sorted(os.listdir(tmp_path)) == [".ckptio", "expected.pt", *steps]
     for count in 1, 3:
         run_ranks(count, SCRIPT, "reshard", tmp_path)
     plain = {"model": {"0.weight": torch.empty(7, 4)}, "scheduler": {"last_epoch": 0}}

@@ -243,6 +243,7 @@ class CheckpointManager:
             self._is_time = False
             self._warn()
             return
+        began = time.monotonic()
         pause = Pause()
         steps = ranks.each(self._check_step, step)
         if len(set(steps)) > 1:
@@ -273,7 +274,7 @@ class CheckpointManager:
                 self._writer.write(save)
             finally:
                 now = time.monotonic()
-                self._cadence.restart(step, now, cost=now - pause.began)
+                self._cadence.restart(step, now, cost=now - began)
                 self._writer.costs.end(pause)
         self._warnings += self._watch.after_save(resolved, step)
         self._warn()

@@ -175,9 +175,7 @@ def _name_at(witness: Witness, step: int, element: int) -> str:
     ends = itertools.accumulate(sampler.counts)
     number = next(number for number, end in enumerate(ends) if element < end)
     named = witness.subject.parameters().items()
-    return next(
-        (n for n, each in named if each is sampler.parameters[number]), f"parameter {number}"
-    )
+    return next((n for n, each in named if id(each) == sampler.ids[number]), f"parameter {number}")
 
 
 def _described(verdict: Verdict) -> str:

@@ -155,6 +155,7 @@ class Fit:
             self._apply_settings(saved, saved["ranks"][0])
             return
         own = saved["ranks"][trainer.global_rank]
+        own = own | {"loaders": self._loaders.fitting(own["loaders"])}
         restore_ddp(trainer.lightning_module, own.get("ddp"))
 
         def restore() -> None:

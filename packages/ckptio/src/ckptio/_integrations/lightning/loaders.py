@@ -1,6 +1,7 @@
 """Wrap a fit's plain DataLoaders, in a way that neither the fit nor its checkpoints show."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from ckptio._integrations.lightning import compat
 from ckptio._integrations.lightning.loops_compat import Loops
 from ckptio._loader import ResumableLoader, control
 from ckptio._loader.sources import OTHER, kind_of
+
+_logger = logging.getLogger("ckptio")
 
 
 class Loaders:
@@ -43,6 +46,18 @@ class Loaders:
 
     def are_ours(self) -> list[bool]:
         return [control.stood_in_for(each) is not each for each in self._loops.loaders]
+
+    def fitting(self, states: list[Any]) -> list[Any]:
+        """Drop the state of a plain DataLoader that the user has changed, as by its batch size."""
+        kept = list(states)
+        for number, (loader, state) in enumerate(zip(self._loops.loaders, states, strict=False)):
+            if state is not None and control.stood_in_for(loader) is not loader:
+                try:
+                    control.check_state(loader, state)
+                except ValueError:
+                    kept[number] = None
+                    _logger.warning("The loader has changed, so it starts at its first batch.")
+        return kept
 
     def as_saved(self, states: list[Any]) -> list[Any]:
         """Return the loaders, bare where the checkpoint has no state for them."""

@@ -1,6 +1,7 @@
 """`RunHandler`: all that a run's steps hold beside the user's entries, as one hidden entry."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,13 @@ from ckptio._base.trees import KeyPath, label
 from ckptio._state.ddp import progress as ddp
 from ckptio._state.entries import RUN, Context, Handler, State
 from ckptio._state.handlers.modules import ModuleHandler
-from ckptio._state.handlers.values import TensorHandler
 from ckptio._state.plan import Plan, refused
 from ckptio._state.rng import RNGState
 from ckptio._state.run import companions, gradients, modes
 from ckptio._state.run.tracking import track
 from ckptio._state.tensors import tensors_in
 from ckptio._state.witness.recording import Subject
+from ckptio._state.wrappers import unwrapped
 
 _VERSION = 1
 
@@ -170,10 +171,15 @@ def subject_of(state: State) -> Subject:
     """Return what a witness of this state's run is taken of."""
     optimizers = [optimizer for _, optimizer in _optimizers_in(state).values()]
     loaders = [each.value for each in state if each.noun == "loader"]
-    holders = [each for each in state if isinstance(each, ModuleHandler | TensorHandler)]
-    return Subject(
-        optimizers, loaders, lambda: dict(p for each in holders for p in each.parameters())
+    modules = weakref.WeakValueDictionary(
+        {each.name: each.value for each in state if isinstance(each, ModuleHandler)}
     )
+
+    def parameters() -> dict[str, torch.Tensor]:
+        named = (module.named_parameters(str(name)) for name, module in modules.items())
+        return {unwrapped(name): each for pairs in named for name, each in pairs}
+
+    return Subject(optimizers, loaders, parameters)
 
 
 def _optimizers_in(state: State) -> dict[str, tuple[KeyPath, Optimizer]]:

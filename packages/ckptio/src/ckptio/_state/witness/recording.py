@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,19 +23,34 @@ _MOST_BATCHES = 64
 _logger = logging.getLogger("ckptio")
 
 
-@dataclasses.dataclass
 class Subject:
-    """What a witness is taken of.
+    """What a witness is taken of. It keeps no optimizer or loader alive.
 
     Attributes:
         parameters: Returns them by name. Only a message asks for that.
         schedule: Any further settings on which the rates depend.
     """
 
-    optimizers: Sequence[Optimizer]
-    loaders: Sequence[Any]
-    parameters: Callable[[], Mapping[str, torch.Tensor]]
-    schedule: object = None
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        loaders: Sequence[Any],
+        parameters: Callable[[], Mapping[str, torch.Tensor]],
+        schedule: object = None,
+    ) -> None:
+        self._optimizers = list(map(weakref.ref, optimizers))
+        self._loaders = [weakref.ref(x) for x in loaders if isinstance(x, ResumableLoader)]
+        self.choices = facts.choices(loaders)
+        self.parameters = parameters
+        self.schedule = schedule
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each for ref in self._optimizers if (each := ref()) is not None]
+
+    @property
+    def loaders(self) -> list[ResumableLoader]:
+        return [each for ref in self._loaders if (each := ref()) is not None]
 
 
 @dataclasses.dataclass
@@ -48,12 +64,12 @@ class Step:
 
     def as_data(self, first: Sample) -> dict[str, Any]:
         """These keys are part of the stored format. It waits for the GPU, if there is one."""
-        after = self.after.on_host()
-        gradient = self.gradient.on_host()
+        after = self.after.on_host
+        gradient = self.gradient.on_host
         return self.facts | {
             "bits": [facts.digest_of_tensor(gradient), facts.digest_of_tensor(after)],
             "gradient": gradient.float(),
-            "update": (after - first.on_host()).float(),
+            "update": (after - first.on_host).float(),
         }
 
 
@@ -86,7 +102,8 @@ class Recorder:
         self._open: list[Witness] = []
         self._subject: Subject | None = None
         self._samplers: dict[int, Sampler] = {}
-        self._begun: Optimizer | None = None
+        self._owners: list[object] = []  # Weak references, which end a witness with its optimizer.
+        self._begun: int | None = None  # The id of the optimizer that is stepping.
         self._batches: dict[str, int] = {}
 
     def start(self, witness: Witness) -> None:
@@ -104,7 +121,10 @@ class Recorder:
             self._listen(self._subject, is_on=False)
         self._open = []
         self._subject = None
+        for sampler in self._samplers.values():
+            sampler.release()
         self._samplers = {}
+        self._owners = []
         self._begun = None
         self._batches = {}
 
@@ -124,15 +144,16 @@ class Recorder:
             if id(optimizer) not in self._samplers:
                 trained = [each for group in optimizer.param_groups for each in group["params"]]
                 self._samplers[id(optimizer)] = Sampler(trained)
+                self._owners.append(weakref.ref(optimizer, lambda _: self.stop()))
             sampler = self._samplers[id(optimizer)]
             for witness in self._open:
                 if sampler not in witness.first:
                     witness.first[sampler] = sampler.weights()
-            self._begun = optimizer
+            self._begun = id(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
         """The gradients are read only now, since a closure computes them inside the step."""
-        if self._subject is None or self._begun is not optimizer:
+        if self._subject is None or self._begun != id(optimizer):
             return
         sampler = self._samplers[id(optimizer)]
         self._begun = None
@@ -153,19 +174,17 @@ class Recorder:
     def _facts(self, subject: Subject, optimizer: Optimizer) -> dict[str, Any]:
         batches = self._batches
         self._batches = {}
-        resumable = [each for each in subject.loaders if isinstance(each, ResumableLoader)]
         return {
             "optimizer": list(map(id, subject.optimizers)).index(id(optimizer)),
-            "places": [[each.epoch, each.position] for each in resumable],
+            "places": [[each.epoch, each.position] for each in subject.loaders],
             "batches": batches,
             "random": facts.random_state(),
             "rates": facts.rates(optimizer),
         }
 
     def _listen(self, subject: Subject, *, is_on: bool) -> None:
-        loaders = (each for each in subject.loaders if isinstance(each, ResumableLoader))
         trackers = (tracker_of(each).listeners for each in subject.optimizers)
-        for listeners in *trackers, *map(control.listeners_of, loaders):
+        for listeners in *trackers, *map(control.listeners_of, subject.loaders):
             (listeners.add if is_on else listeners.discard)(self)
 
     @contextlib.contextmanager
@@ -182,6 +201,6 @@ class Recorder:
 def _header(subject: Subject, sampler: Sampler) -> dict[str, Any]:
     return {
         "environment": facts.environment(next(iter(sampler.parameters), None)),
-        "choices": facts.choices(subject.loaders),
+        "choices": subject.choices,
         "schedule": [facts.digest_of_text(subject.schedule), facts.schedules(subject.optimizers)],
     }

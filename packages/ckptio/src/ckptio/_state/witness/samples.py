@@ -1,6 +1,7 @@
 """A few elements of each parameter and gradient. They stay on their device until `on_host`."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ class Sampler:
 
     Attributes:
         parameters: Those that it samples, in the order of the samples.
+        ids: Their ids, which stay after `release`.
         counts: How many elements it takes from each.
     """
 
@@ -28,6 +30,7 @@ class Sampler:
         for each in usable:
             by_device[each.device].append(each)
         self.parameters = list(itertools.chain(*by_device.values()))
+        self.ids = list(map(id, self.parameters))
         most = min(_MOST_OF_EACH, _MOST_ELEMENTS // max(len(usable), 1))
         sizes = [innermost(each).numel() for each in self.parameters]
         self.counts = [min(size, most) for size in sizes]
@@ -49,6 +52,10 @@ class Sampler:
 
     def gradients(self) -> "Sample":
         return self._sample(self._views_of([each.grad for each in self.parameters]))
+
+    def release(self) -> None:
+        self.parameters = []
+        self._views = []
 
     def _views_of(self, tensors: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         """Take one tensor for each parameter. One that is missing or unusual counts as zeros."""
@@ -79,8 +86,9 @@ class Sample:
     def is_on_host(self) -> bool:
         return not self._events
 
+    @functools.cached_property
     def on_host(self) -> torch.Tensor:
-        """This waits for the GPUs, so the training thread must not call it unless `is_on_host`."""
+        """This waits for the GPUs, so the training thread must not read it unless `is_on_host`."""
         for event in self._events:
             event.synchronize()
         parts = [torch.zeros(0, dtype=torch.float64, device="cpu")]
