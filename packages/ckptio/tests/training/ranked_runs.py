@@ -417,8 +417,8 @@ def lightning():
         files, expected = checkpoints(name, loader, **saving)
         for file in files:
             assert_identical(fit(9, loader, resume=file), expected)
-    with pytest.warns(UserWarning, match="give the loader a DistributedSampler"):
-        fit(9, stateful, resume=checkpoints("d", stateful, **each_step)[0][0])
+    with pytest.warns(UserWarning, match="is not the old run"):
+        fit(9, stateful, resume=checkpoints("d", stateful, **each_step)[0][-1])
 
 
 globals()[scenario]()

@@ -13,8 +13,9 @@ CLOSE = "close"
 DIFFERENT = "different"
 UNCHECKED = "unchecked"
 # The largest relative error that counts as rounding. docs/explanation/benchmarks.md has the data.
-SAME_KERNELS = 1e-5
-OTHER_KERNELS = 0.1
+_DETERMINISTIC = 1e-5
+_SAME_WEIGHTS = 0.02  # A GPU's own kernels, in the first step. Later steps amplify its rounding.
+_ANY_KERNELS = 0.1
 
 _Data = dict[str, Any]
 _UNSAVED = "Look for something that the loop changes and the state lacks"
@@ -42,9 +43,6 @@ def judge(old: _Data, new: _Data, name_at: Callable[[int, int], str]) -> Verdict
     if not (is_same or all(each["update"].isfinite().all() for each in old["steps"])):
         return Verdict(UNCHECKED, "the old run went NaN in those steps")
     generators = _generators_that_count(old, new, is_same=is_same)
-    has_same_kernels = old["environment"] == new["environment"]
-    is_exact = has_same_kernels and new["environment"]["is_deterministic"]
-    bound = SAME_KERNELS if is_exact else OTHER_KERNELS
     has_same_gradients = True
     largest = 0.0
     for number, (before, now) in enumerate(pairs):
@@ -56,7 +54,7 @@ def judge(old: _Data, new: _Data, name_at: Callable[[int, int], str]) -> Verdict
         # Adam turns the rounding in a gradient that should be zero into a full-sized update.
         part = "update" if has_same_gradients else "gradient"
         error = relative_error(before[part], now[part])
-        if error > bound:
+        if error > _bound(old["environment"], new["environment"], number):
             element = int((before[part] - now[part]).abs().nan_to_num(math.inf).argmax())
             reason = _numeric(part, error, name_at(number, element))
             return Verdict(DIFFERENT, reason + _environment(old, new), number + 1)
@@ -77,6 +75,14 @@ def relative_error(old: torch.Tensor, new: torch.Tensor) -> float:
     new = new[is_finite].double()
     length = float(max(old.norm(), new.norm()))
     return float((old - new).norm()) / length if length else 0.0
+
+
+def _bound(old: _Data, new: _Data, step: int) -> float:
+    if old != new:
+        return _ANY_KERNELS
+    if new["is_deterministic"]:
+        return _DETERMINISTIC
+    return _ANY_KERNELS if step else _SAME_WEIGHTS
 
 
 def _sizes(step: _Data) -> tuple[int, int]:
