@@ -13,8 +13,8 @@ _MOST_ELEMENTS = 256
 _MOST_DEPTH = 6
 
 
-def checksum(value: object) -> int:
-    return zlib.crc32(digest(value))
+def checksum(value: object, *, reads_devices: bool = True) -> int:
+    return zlib.crc32(digest(value, reads_devices=reads_devices))
 
 
 def digest(value: object, *, reads_devices: bool = True) -> bytes:

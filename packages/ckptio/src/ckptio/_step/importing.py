@@ -81,8 +81,8 @@ class Importer:
             for path, note in saved.notes.items()
         }
         recorded = read_parameters(contents.archive) if contents.archive else {}
+        prefix = ".".join(map(str, root))
         for name, rows in recorded.items():
-            prefix = ".".join(map(str, root))
             if not root or name == prefix:
                 saved.parameters[str(lone_name) if root else name] = rows
         return saved

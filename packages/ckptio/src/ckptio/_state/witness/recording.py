@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptio._loader import ResumableLoader, control
-from ckptio._loader.checksum import digest
+from ckptio._loader.checksum import checksum
 from ckptio._state.run.tracking import tracker_of
 from ckptio._state.witness import facts
 from ckptio._state.witness.samples import Sample, Sampler
@@ -134,7 +134,7 @@ class Recorder:
                 number = list(map(id, self._subject.loaders)).index(id(loader))
                 place = f"batch {loader.position} of epoch {loader.epoch}"
                 name = f"{place} of loader {number}" if number else place
-                self._batches[name] = facts.digest_of_text(digest(batch, reads_devices=False))
+                self._batches[name] = checksum(batch, reads_devices=False)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
