@@ -45,11 +45,14 @@ def name_collision(module: Module) -> tuple[str, bool] | None:
     return f"{path} is your own file, and would hide the package. Rename it", False
 
 
-def declared_version(name: str, variable: str = "__version__", max_imports: int = 3) -> str | None:
+def declared_version(name: str) -> str | None:
     """Return a module's `__version__`, from its source unless it is imported."""
-    value = attributes(name).get(variable)
-    if isinstance(value, str):
-        return str(value)
+    value = attributes(name).get("__version__")
+    return str(value) if isinstance(value, str) else version_in_source(name)
+
+
+def version_in_source(name: str, variable: str = "__version__", max_imports: int = 3) -> str | None:
+    """Return the `__version__` that a module's files now spell out, or None if they compute it."""
     module = locate(name)
     if module is None or not max_imports or not (module.file or "").endswith(".py"):
         return None
@@ -82,7 +85,7 @@ def _assigned_by(
             origin = ".".join(filter(None, [*base, source]))
             for each in names:
                 if origin and (each.asname or each.name) == variable:
-                    return declared_version(origin, each.name, max_imports - 1)
+                    return version_in_source(origin, each.name, max_imports - 1)
     return None
 
 
