@@ -61,7 +61,7 @@ assert len(files) == 6
 for file in files[:-1]:
     assert_identical(outcome(fit(ExactResume(), resume=file, **options)), expected)
 
-with pytest.warns(UserWarning, match="each gets all the samples"):
+with pytest.raises(ValueError, match="each would get all the samples"):
     fit(ExactResume(), sampler=None, max_epochs=1)
 print("checked")
 leave_ranks()

@@ -105,7 +105,8 @@ def test_a_failed_write_keeps_the_old_checkpoint_and_fails_the_fit(fit, path, di
 
 def test_a_link_to_the_last_checkpoint_never_waits_for_its_file(fit, path, disk):
     disk.hold()  # A background write would never land.
-    with pytest.warns(UserWarning, match="save_last='link'.*foreground"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*link")
         fit(
             pl.callbacks.ModelCheckpoint(path.parent, save_last="link"),
             plugins=[CheckpointIO(background=True)],

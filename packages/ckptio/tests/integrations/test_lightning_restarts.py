@@ -1,5 +1,6 @@
 """One command that is run again under `ExactResume`: unchanged, or with the user's changes."""
 
+import contextlib
 import shutil
 
 import lightning.pytorch as pl
@@ -142,4 +143,109 @@ def test_another_batch_size_takes_effect(every, device, tmp_path):
         trainer = make_trainer(pl, device, tmp_path, [ExactResume(), saver], max_epochs=epochs)
         loader = torch.utils.data.DataLoader(torch.ones(16, 4), batch_size, shuffle=True)
         trainer.fit(make_model(pl), loader, loader, ckpt_path="last")
-    assert trainer.global_step == (8 if every else 4) + 8 + 8
+    assert trainer.global_step == (3 + 2 if every else 4) + 8 + 8
+
+
+@pytest.fixture
+def attempt(device, tmp_path):
+    """Fit on numbered rows until a step. `events` gets each row, and each validation."""
+
+    class Noting(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            attempt.events += batch[:, 0].int().tolist()
+
+        def on_validation_start(self, trainer, module):
+            attempt.events.append("validation")
+
+    def attempt(batch_size, until=None, *, name="run", rows=14, order=None, savers=1):
+        torch.manual_seed(0)
+        data = torch.arange(float(rows)).repeat(4, 1).T
+        options = order(data) if order else {"shuffle": True}
+        loader = torch.utils.data.DataLoader(data, batch_size, **options)
+        callbacks = [ExactResume(), Noting(), Kill(until)]
+        for number in range(savers):
+            folder = tmp_path / f"{name}-{number}"
+            saver = type(f"Saver{number}", (pl.callbacks.ModelCheckpoint,), {})
+            callbacks.append(saver(folder, every_n_train_steps=1, save_last=True))
+        limits = {"max_epochs": 2, "num_sanity_val_steps": 0}
+        trainer = make_trainer(pl, device, tmp_path, callbacks, **limits)
+        with contextlib.suppress(InterruptedError):
+            trainer.fit(make_model(pl), loader, make_loader(shuffle=False), ckpt_path="last")
+
+    attempt.events = []
+    return attempt
+
+
+ORDERS = {
+    "shuffled": None,
+    "own generator": lambda data: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "distributed": lambda data: {"sampler": torch.utils.data.DistributedSampler(data, 2, 1)},
+}
+
+
+@pytest.mark.parametrize(
+    ("order", "attempts"),
+    [
+        ("shuffled", [(4, 1), (3, 2), (3, 3), (2, None)]),
+        ("shuffled", [(4, 4), (5, None)]),
+        ("own generator", [(2, 3), (5, None)]),
+        ("distributed", [(2, 1), (3, None)]),
+    ],
+)
+def test_another_batch_size_goes_on_from_the_same_sample(order, attempts, attempt, recwarn):
+    attempt(4, name="straight", order=ORDERS[order])
+    expected = attempt.events
+    attempt.events = []
+    for batch_size, until in attempts:
+        attempt(batch_size, until, order=ORDERS[order])
+    events = attempt.events
+    if attempts[0] == (4, 4):  # The kill came after the validation, which is then repeated.
+        events.remove("validation")
+    second = expected.index("validation") + 1
+    assert events[:second] == expected[:second]
+    assert events[second:] != events[:second]
+    assert sorted(events[second:-1]) == sorted(expected[second:-1])
+    assert not [each for each in recwarn if "ckptio" in each.filename]
+
+
+def test_another_batch_size_is_refused_if_samples_would_repeat(attempt):
+    def order(data):
+        return {"sampler": list(range(len(data)))}
+
+    attempt(4, 2, order=order)
+    with pytest.raises(ValueError, match=r"batch size was 4 and is now 2.*repeat"):
+        attempt(2, order=order)
+
+
+def test_another_dataset_starts_at_its_first_batch_with_one_warning(attempt, recwarn):
+    attempt(4, 2)
+    attempt(4, rows=20)
+    (warning,) = (each for each in recwarn if "ckptio" in each.filename)
+    assert "dataset length was 14 and is now 20" in str(warning.message)
+
+
+def test_a_loader_state_of_a_later_release_is_refused(attempt, tmp_path):
+    attempt(4, 2)
+    for file in (tmp_path / "run-0").glob("*.ckpt"):
+        checkpoint = torch.load(file)
+        checkpoint["callbacks"]["ckptio.ExactResume"]["ranks"][0]["loaders"][0]["version"] = 99
+        torch.save(checkpoint, file)
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
+        attempt(4)
+
+
+def test_every_folder_of_checkpoints_gets_a_witness(attempt, tmp_path):
+    attempt(4, 2, savers=3)
+    assert len(list(tmp_path.glob("run-*/.ckptio/witness-1-*"))) == 3
+
+
+def test_a_stateful_loader_that_has_gained_a_generator_is_refused(device, tmp_path):
+    def fit(epochs, **options):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, save_last=True)
+        trainer = make_trainer(pl, device, tmp_path, [ExactResume(), saver], max_epochs=epochs)
+        loader = make_loader(stateful=True, **options)
+        trainer.fit(make_model(pl), loader, make_loader(shuffle=False), ckpt_path="last")
+
+    fit(1)
+    with pytest.raises(ValueError, match=r"draw from \d generators, and had"):
+        fit(2, generator=True)

@@ -10,7 +10,7 @@ from ckptio._base.generators import get_state, set_state
 from ckptio._base.trees import rebuild
 from ckptio._loader import ResumableLoader, control
 from ckptio._state.ddp import progress, wrappers
-from ckptio._state.foreign.loader import ForeignLoader
+from ckptio._state.foreign.loader import ForeignLoader, generator_mismatch
 from ckptio._state.rng import RNGState
 from ckptio._state.tensors import innermost
 
@@ -34,9 +34,10 @@ class RankState:
     def restore_random_state(self, saved: Mapping[str, Any]) -> None:
         generators = self._loader_generators()
         states = saved.get("loader_rng", [])
-        if len(generators) == len(states):
-            for generator, state in zip(generators, states, strict=True):
-                set_state(generator, state)
+        if problem := generator_mismatch(self._foreign, len(generators), len(states)):
+            raise ValueError(f"{problem}, so the run can't go on. Build the loaders as before.")
+        for generator, state in zip(generators, states, strict=False):
+            set_state(generator, state)
         self._rng.load_state_dict(saved["rng"])
 
     def _loader_generators(self) -> list[torch.Generator]:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
@@ -28,7 +28,7 @@ class Order:
         self._tape = tape
         self._summary = sampler_summary(loader)
         self._epochs = [each.epoch for each in layout.numbered_samplers(loader)]
-        self._sampler = _sampler_from(loader, offset)
+        self._sampler = sampler_from(loader, offset)
         self._indices = tape.run(self._new_pass)
         self._twice = self._needs_second_pass = twice
         self._drawn = 0
@@ -122,14 +122,34 @@ def sampler_summary(loader: DataLoader[Any]) -> list[str]:
     ]
 
 
-def _sampler_from(loader: DataLoader[Any], offset: int) -> Iterable[Any]:
+def sampler_from(loader: DataLoader[Any], offset: int) -> Any:
+    """Return the index sampler of an epoch whose first `offset` samples have been handed out."""
     sampler = layout.index_sampler(loader)
     if not offset:
-        return sampler  # type: ignore[no-any-return]
-    rest = _share_of_rest(layout.distributed_sampler(loader), offset)
+        return sampler
+    shared = layout.distributed_sampler(loader)
+    rest = Rest(sampler.sampler, offset) if shared is None else _share_of_rest(shared, offset)
     if loader.batch_sampler is None:
         return rest
     return BatchSampler(rest, sampler.batch_size, sampler.drop_last)
+
+
+class Rest:
+    """A sampler's order from sample `offset` on. It draws only when the sampler would."""
+
+    def __init__(self, sampler: Any, offset: int) -> None:
+        self.sampler = sampler
+        self._offset = offset
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.sampler, self._offset, None)
+
+    def __len__(self) -> int:
+        return max(len(self.sampler) - self._offset, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
 
 
 def _share_of_rest(sampler: Any, offset: int) -> list[int]:

@@ -19,7 +19,7 @@ def place(epoch: int, position: int = 0, offset: int = 0) -> Record:
     Args:
         epoch: How many epochs came before.
         position: How many batches were handed out, since `offset`.
-        offset: How many samples of the epoch were handed out with another number of ranks.
+        offset: How many samples of the epoch were handed out with other batches or ranks.
     """
     return {"epoch": epoch, "position": position, "offset": offset}
 

@@ -42,22 +42,36 @@ def is_seeded(state: Any) -> bool:
 
 def read(state: Any, setup: Setup) -> Record:
     """Return the state in the current version, or raise if it does not fit the loader."""
+    current = upgraded(state, setup)
+    if changed := changes(current, setup):
+        raise ValueError(
+            f"The loader has changed since it was saved: {described(changed)}. Build it as before, "
+            f"or restore without it and set loader.epoch = {state['epoch']} to start that "
+            "epoch again."
+        )
+    return current
+
+
+def upgraded(state: Any, setup: Setup) -> Record:
+    """Return the state in the current version, or raise if it is of none that is known."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if not isinstance(version, int) or version not in _KEYS or not state.keys() >= _KEYS[version]:
         raise ValueError(
             f"Expected the state_dict() of a ResumableLoader, up to version {_VERSION}; got "
             f"version {version!r}. If a later ckptio wrote it, upgrade."
         )
-    current = _from_version_1(state, setup) if version == 1 else dict(state)
-    saved, given = _compared_settings(current, setup)
-    if changed := [name for name in given if saved[name] != given[name]]:
-        facts = ", and ".join(f"its {n} was {saved[n]} and is now {given[n]}" for n in changed)
-        raise ValueError(
-            f"The loader has changed since it was saved: {facts}. Build it as before, or "
-            f"restore without it and set loader.epoch = {state['epoch']} to start that "
-            "epoch again."
-        )
-    return current
+    return _from_version_1(state, setup) if version == 1 else dict(state)
+
+
+def changes(state: Record, setup: Setup) -> dict[str, tuple[Any, Any]]:
+    """Return the saved and the present value of each setting that differs."""
+    saved, given = _compared_settings(state, setup)
+    return {name: (saved[name], now) for name, now in given.items() if saved[name] != now}
+
+
+def described(changed: Mapping[str, tuple[Any, Any]]) -> str:
+    facts = (f"its {name} was {was} and is now {now}" for name, (was, now) in changed.items())
+    return ", and ".join(facts)
 
 
 def for_this_rank(state: Record, setup: Setup) -> Record:
@@ -127,8 +141,8 @@ def _from_other_rank(state: Record, setup: Setup, rank: int) -> Record:
     if not (is_shared and setup.is_seeded):
         _warn(
             f"Rank {rank} was given the loader state of rank {state['rank']}, so the run may not "
-            "continue bit for bit. Save each rank's own, as CheckpointManager does with "
-            "process_group=."
+            "continue bit for bit. Save each rank's own, as CheckpointManager does if every "
+            "rank calls save."
         )
     if not is_shared:
         loops = [place(each["epoch"], each["position"], each["offset"]) for each in state["loops"]]

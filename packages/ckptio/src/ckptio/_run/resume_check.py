@@ -1,5 +1,6 @@
 """`ResumeCheck`: store a witness after each save, and judge a resume by the old run's."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -37,7 +38,7 @@ class ResumeCheck:
     def __init__(self) -> None:
         self._saves = Recorder()
         self._resume = Recorder()
-        self._queues = JobQueue(), JobQueue()
+        self._queues = collections.defaultdict[int, JobQueue](JobQueue)
         self._verdict: str | None = None
         self._conclude: Callable[[], None] | None = None  # Judges by the steps so far.
         self._warnings: list[str] = []
@@ -146,8 +147,9 @@ class ResumeCheck:
         self._resume.stop()
         if self._conclude:
             self._conclude()
-        for queue in *self._queues, *self._queues:  # A comparison adds its verdict's jobs.
-            queue.wait()
+        for _ in range(2):  # A comparison adds its verdict's jobs.
+            for queue in list(self._queues.values()):
+                queue.wait()
 
     def _submit(self, number: int, journal: Journal, work: Callable[[], None]) -> None:
         self._queues[number].submit(lambda: _attempt(work), journal.folder.child("witness"))

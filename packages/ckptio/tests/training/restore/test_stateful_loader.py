@@ -108,6 +108,32 @@ def test_it_warns_exactly_when_the_order_would_differ(case, run):
     assert (actual == expected) == (reason is None)
 
 
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_loader_that_has_gained_or_lost_its_generator_is_refused(had_one, run):
+    def build(has_one):
+        generator = torch.Generator() if has_one else None
+        return {"loader": torchdata.StatefulDataLoader(Numbers(), generator=generator)}
+
+    run.save(build(had_one))
+    with pytest.raises(ValueError, match=r"draw from \d generators, and had \d"):
+        run.restore(build(not had_one))
+
+
+def test_a_sampler_may_create_its_generator_as_it_runs(run):
+    class Reseeded(OwnShuffle):
+        def __iter__(self):
+            self.rng = random.Random(0)
+            return iter(self.rng.sample(range(8), 8))
+
+    def build():
+        return {"loader": torchdata.StatefulDataLoader(Numbers(), sampler=Reseeded())}
+
+    expected = take((state := build())["loader"], 8)
+    list(state["loader"])
+    run.save(state)
+    assert take(run.restore(build())["loader"], 8) == expected
+
+
 def test_a_plain_loader_is_refused_with_the_way_out(run):
     with pytest.raises(TypeError, match=r"no state to save.*ResumableLoader"):
         run.save({"loader": DataLoader(range(3))})

@@ -57,7 +57,7 @@ class Checking:
         if self._token_at != trainer.global_step or compat.is_tuned(trainer):
             return
         journal = _journal_beside(filepath)
-        if len(self._folders) < 2 and all(each.folder != journal.folder for each in self._folders):
+        if all(each.folder != journal.folder for each in self._folders):
             journals = self._folders = [*self._folders, journal]
             name = trainer.global_step, self._token, trainer.global_rank
             self._check.after_save(self._subject(), journals, name, _tidy)

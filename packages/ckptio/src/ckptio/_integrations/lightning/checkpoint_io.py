@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import logging
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,6 +19,8 @@ from ckptio._storage.secrets import Private
 from ckptio._storage.store import PathLike
 
 _NOT_PICKLED = "_queue", "_trainer", "_must_land", "_sharded"
+
+_logger = logging.getLogger("ckptio")
 
 
 class CheckpointIO(compat.CheckpointIOBase):
@@ -169,11 +171,7 @@ def _saving(trainer: Any, path: str) -> Iterator[None]:
     if owners:
         plugin._trainer = weakref.ref(trainer)
     if has_link := any(each.save_last == "link" for each in owners):
-        warnings.warn(
-            "ModelCheckpoint(save_last='link') moves its link before a background write has "
-            "finished, so its checkpoints are written in the foreground. Use save_last=True.",
-            stacklevel=4,
-        )
+        _logger.info("%s is written in the foreground, as save_last='link' needs.", path)
     is_read = any(compat.reads_after_saving(each, trainer) for each in owners)
     before = plugin._must_land
     plugin._must_land = has_link or is_read or not owners

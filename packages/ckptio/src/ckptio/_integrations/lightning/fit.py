@@ -114,7 +114,9 @@ class Fit:
         if saved is not None:
             flags.write(module, saved.get("flags", {}))
             self._resume(saved)
-            excuse = "" if len(saved["ranks"]) == trainer.world_size else "the ranks are others"
+            excuse = "the loader has changed" if self._loaders.have_changed else ""
+            if len(saved["ranks"]) != trainer.world_size:
+                excuse = "the ranks are others"
             self._checking.after_restore(trainer.global_step, saved.get("witness", ""), excuse)
 
     def start_batch(self) -> None:
@@ -155,7 +157,7 @@ class Fit:
             self._apply_settings(saved, saved["ranks"][0])
             return
         own = saved["ranks"][trainer.global_rank]
-        own = own | {"loaders": self._loaders.fitting(own["loaders"])}
+        loader_states = self._loaders.fitting(own["loaders"], stage)
         restore_ddp(trainer.lightning_module, own.get("ddp"))
 
         def restore() -> None:
@@ -168,7 +170,7 @@ class Fit:
         else:
             self._loops.rewind(saved["position"])
             self._loops.continue_at(
-                stage, own["loaders"], lambda: self._apply_settings(saved, own), restore
+                stage, loader_states, lambda: self._apply_settings(saved, own), restore
             )
 
     def _apply_settings(self, saved: dict[str, Any], own: dict[str, Any]) -> None:

@@ -1,24 +1,29 @@
 """Wrap a fit's plain DataLoaders, in a way that neither the fit nor its checkpoints show."""
 
 import contextlib
-import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ckptio._integrations.lightning import compat
-from ckptio._integrations.lightning.loops_compat import Loops
+from ckptio._integrations.lightning.loops_compat import MID_EPOCH, Loops
 from ckptio._loader import ResumableLoader, control
+from ckptio._loader.changed import Change
 from ckptio._loader.sources import OTHER, kind_of
 
-_logger = logging.getLogger("ckptio")
+_NO_STATE = "it had a state of its own"
 
 
 class Loaders:
-    """The training loaders. Lightning has added its own sampler by the time they are wrapped."""
+    """The training loaders. Lightning has added its own sampler by the time they are wrapped.
+
+    Attributes:
+        have_changed: Whether one of them differs from the loader that the checkpoint had.
+    """
 
     def __init__(self, loops: Loops) -> None:
         self._loops = loops
+        self.have_changed = False
 
     @contextlib.contextmanager
     def wrapping(self) -> Iterator[None]:
@@ -38,25 +43,21 @@ class Loaders:
     def check(self, trainer: Any) -> None:
         given = (each for each in self._loops.loaders if control.stood_in_for(each) is each)
         if compat.shards_loaders(trainer) and any(map(_is_unsharded, given)):
-            warnings.warn(
-                "Lightning can't divide a ResumableLoader between the ranks, so each gets all the "
-                "samples. Pass the plain DataLoader, which ExactResume resumes by itself.",
-                stacklevel=2,
+            raise ValueError(
+                "Lightning can't divide a ResumableLoader between the ranks, so each would get all "
+                "the samples. Pass the plain DataLoader, which ExactResume resumes by itself. If "
+                "each rank has its own dataset, pass use_distributed_sampler=False to the Trainer."
             )
 
     def are_ours(self) -> list[bool]:
         return [control.stood_in_for(each) is not each for each in self._loops.loaders]
 
-    def fitting(self, states: list[Any]) -> list[Any]:
-        """Drop the state of a plain DataLoader that the user has changed, as by its batch size."""
+    def fitting(self, states: list[Any], stage: str) -> list[Any]:
+        """Fit each state to its plain DataLoader, which the user may have changed."""
         kept = list(states)
         for number, (loader, state) in enumerate(zip(self._loops.loaders, states, strict=False)):
             if state is not None and control.stood_in_for(loader) is not loader:
-                try:
-                    control.check_state(loader, state)
-                except ValueError:
-                    kept[number] = None
-                    _logger.warning("The loader has changed, so it starts at its first batch.")
+                kept[number] = self._fitted(loader, state, stage)
         return kept
 
     def as_saved(self, states: list[Any]) -> list[Any]:
@@ -79,6 +80,36 @@ class Loaders:
         if compat.loader_states_in(checkpoint):
             states = [state for state, ours in pairs if state is not None and not ours]
             compat.set_loader_states(checkpoint, states)
+
+    def _fitted(self, loader: ResumableLoader, state: Any, stage: str) -> Any:
+        is_ours = isinstance(state, Mapping) and "version" in state
+        change = Change(loader, state) if is_ours else None
+        if change is not None and not change:
+            return state
+        self.have_changed = True
+        has_ended = stage not in MID_EPOCH or self._loops.has_had_last_batch
+        if has_ended and stage in MID_EPOCH:
+            self._loops.leave_batches(0)
+        if change is None or change.has_other_data:
+            if not has_ended:
+                warnings.warn(
+                    f"The loader has changed in the middle of an epoch: {change or _NO_STATE}. So "
+                    "the epoch goes on with the loader's first batch.",
+                    stacklevel=2,
+                )
+            return None
+        if has_ended:
+            return change.after_epoch()
+        if not (change.can_keep_sample and len(self._loops.loaders) == 1):
+            raise ValueError(
+                f"The loader has changed in the middle of an epoch: {change}. Samples would "
+                "repeat, since only a single loader with one of torch's samplers can go on from "
+                "the same sample. Resume from a checkpoint at the end of an epoch, or with the old "
+                "loader."
+            )
+        fitted, left = change.at_same_sample()
+        self._loops.leave_batches(left)
+        return fitted
 
     def _keep_previous_states(self) -> None:
         """Lightning fetches a batch ahead if a loader has no length."""

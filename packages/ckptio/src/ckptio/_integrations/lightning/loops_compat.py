@@ -71,6 +71,11 @@ class Loops:
         return not self._epoch._num_ready_batches_reached()
 
     @property
+    def has_had_last_batch(self) -> bool:
+        """Unlike `has_batches_left`, it holds for a checkpoint whose loader had another length."""
+        return bool(self._epoch.batch_progress.is_last_batch)
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether training is stopping in the middle of an epoch."""
         trainer = self._trainer
@@ -138,6 +143,21 @@ class Loops:
             # are accumulated.
             if getattr(callback, "_every_n_train_steps", 0) and callback.monitor is None:
                 callback._last_global_step_saved = self._trainer.global_step
+
+    def leave_batches(self, count: int) -> None:
+        """Renumber this epoch's batches, so that it ends and validates after `count` more."""
+        if self.lacks_length:
+            return
+        done = self._trainer.num_training_batches
+        if count:  # `limit_train_batches` may end the epoch before the loader does.
+            done = min(len(self.loaders[0]) - count, done - 1)
+        progress = self._epoch.batch_progress
+        shift = done - progress.current.ready
+        counts = progress.current.state_dict()
+        progress.current.load_state_dict({name: each + shift for name, each in counts.items()})
+        if not (count or progress.is_last_batch):  # `drop_last` has left no batch after all.
+            progress.is_last_batch = True
+            self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     def stop_at(self, position: dict[str, Any]) -> bool:
         """End the fit where it was saved, unless `min_epochs` or `min_steps` keep it going."""

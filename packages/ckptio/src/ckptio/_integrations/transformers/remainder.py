@@ -1,12 +1,11 @@
 """The rest of an epoch, for a run that goes on with another batch size or accumulation."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from accelerate import skip_first_batches
 from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
+from ckptio._loader.order import Rest
 from ckptio._loader.prepared import is_seeded_by_epoch
 
 
@@ -25,26 +24,10 @@ def loader_after(trainer: Any, samples: int, samples_per_batch: int) -> Any:
     elif type(batch_sampler) is BatchSampler:
         sampler = batch_sampler.sampler
         if type(sampler) is SequentialSampler or is_seeded_by_epoch(sampler):
-            batch_sampler.sampler = _Rest(sampler, samples)
+            batch_sampler.sampler = Rest(sampler, samples)
             return loader
     raise ValueError(
         "The batch size, the accumulation or the number of ranks has changed in the middle of an "
         f"epoch, and this loader can't go on after its first {samples} samples. Resume with the "
         "old settings, or pass ignore_data_skip=True to start the epoch again."
     )
-
-
-class _Rest:
-    def __init__(self, sampler: Any, skipped: int) -> None:
-        self.sampler = sampler
-        self._skipped = skipped
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.sampler, self._skipped, None)
-
-    def __len__(self) -> int:
-        return max(len(self.sampler) - self._skipped, 0)
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)

@@ -37,10 +37,9 @@ class ForeignLoader:
             return
         holder, name = place_of_sampler(chain)
         sampler = getattr(holder, name, None)
-        is_torchs = type(sampler).__module__.startswith(("torch.", "torchdata."))
         if isinstance(sampler, _OrderRecorder):
             self._recorder = sampler
-        elif is_torchs and hasattr(sampler, "generator"):
+        elif _is_torchs(sampler) and hasattr(sampler, "generator"):
             self._recorder = _OrderRecorder(sampler, self._inner)
             setattr(holder, name, self._recorder)
             if self._inner.num_workers:
@@ -92,6 +91,10 @@ class ForeignLoader:
         """Return `generators`, and those of any kind that its samplers have under other names."""
         found = (each for one in self._samplers() for each in getattr(one, "__dict__", {}).values())
         return [*self.generators(), *filter(is_generator, found)]
+
+    def may_create_generator(self) -> bool:
+        """Tell whether a sampler may get a generator only as it runs, which torch's never do."""
+        return not all(each is None or _is_torchs(each) for each in self._samplers())
 
     def has_pending_state(self) -> bool:
         """Tell whether no loop has begun since its state was loaded."""
@@ -189,6 +192,19 @@ class _OrderRecorder(Sampler[Any]):
             self.start = rng.state_dict()
             order = list(self._sampler)
         yield from order
+
+
+def generator_mismatch(loaders: Sequence[Any], present: int, saved: int) -> str:
+    """Say why the saved generators can't be paired with those that these loaders have."""
+    if present == saved or not loaders:
+        return ""
+    if not present and any(ForeignLoader(each).may_create_generator() for each in loaders):
+        return ""
+    return f"The loaders draw from {present} generators, and had {saved}"
+
+
+def _is_torchs(sampler: Any) -> bool:
+    return type(sampler).__module__.startswith(("torch.", "torchdata."))
 
 
 def _has_state(sampler: Any) -> bool:

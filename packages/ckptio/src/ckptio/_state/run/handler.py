@@ -12,6 +12,8 @@ from ckptio._base.generators import get_state, set_state
 from ckptio._base.trees import KeyPath, label
 from ckptio._state.ddp import progress as ddp
 from ckptio._state.entries import RUN, Context, Handler, State
+from ckptio._state.foreign.loader import generator_mismatch
+from ckptio._state.handlers.loaders import ForeignLoaderHandler
 from ckptio._state.handlers.modules import ModuleHandler
 from ckptio._state.plan import Plan, refused
 from ckptio._state.rng import RNGState
@@ -123,11 +125,13 @@ class RunHandler(Handler):
 
     def _plan_random_state(self, record: dict[str, Any], context: Context) -> list[Plan]:
         states = record.get("generators", [])
-        if states and self._generators and len(states) != len(self._generators):
-            counts = f"{len(self._generators)} generators, and had {len(states)}"
-            return [refused(f"The loaders draw from {counts}")]
-        pairs = zip(self._generators, states, strict=False)
-        plans = [Plan(functools.partial(set_state, *each)) for each in pairs]
+        foreign = (each for each in self.value if isinstance(each, ForeignLoaderHandler))
+        loaders = [each.value for each in foreign if record and context.has(each.path)]
+        if problem := generator_mismatch(loaders, len(self._generators), len(states)):
+            plans = [refused(problem)]
+        else:
+            pairs = zip(self._generators, states, strict=False)
+            plans = [Plan(functools.partial(set_state, *each)) for each in pairs if loaders]
         added = [
             each.path for each in self._rngs if not (context.has(each.path) or each.generators())
         ]
