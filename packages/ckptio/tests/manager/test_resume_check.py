@@ -301,3 +301,25 @@ def test_an_open_witness_keeps_no_model_alive(steps, tmp_path):
         gc.collect()
         gc.collect()
         assert weight() is None
+
+
+def test_a_group_that_is_added_between_two_close_saves_is_witnessed(tmp_path):
+    def train():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
+        state = {"model": model, "optimizer": optimizer}
+        with ckptio.CheckpointManager(tmp_path) as manager:
+            if manager.steps():
+                optimizer.add_param_group({"params": model[0].parameters()})
+            for step in range((manager.restore(state) or 0) + 1, 7):
+                model.zero_grad()
+                model(torch.randn(2)).sum().backward()
+                optimizer.step()
+                if step == 3:
+                    optimizer.add_param_group({"params": model[0].parameters()})
+                if step in (2, 3):
+                    manager.save(step, state)
+        return manager.stats()["resume"]
+
+    assert [train(), train()] == [None, "identical"]

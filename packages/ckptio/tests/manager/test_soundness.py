@@ -57,6 +57,14 @@ def test_a_damaged_step_is_repaired_from_the_mirror(harm, folder, remote):
     assert file.read_bytes() == (remote.folder / file.name).read_bytes()
 
 
+def test_a_best_step_that_is_repaired_gives_no_warning(folder, remote, caplog):
+    train(folder, [0.1, 0.2], mirror=remote)
+    damage_record(file := folder / "step-000001.pt")
+    assert train(folder, [0.9], mirror=remote).steps() == [1, 3]
+    assert file.read_bytes() == (remote.folder / file.name).read_bytes()
+    assert caplog.messages == []
+
+
 @pytest.mark.parametrize("store", ["remote", "s3"])
 def test_a_damaged_step_never_reaches_the_mirror(store, folder, request):
     mirror = request.getfixturevalue(store)
@@ -147,7 +155,8 @@ def test_an_object_gets_what_was_checked_even_if_the_file_changes(harm, folder):
 
 
 @pytest.mark.filterwarnings("ignore:Skipping step 2")
-def test_so_does_a_module_that_copies_from_the_mapped_file(folder):
+def test_so_does_a_module_whose_tensors_are_read_a_second_time(folder, monkeypatch):
+    monkeypatch.setattr("ckptio._state.deferred.READ_AT_ONCE_BYTES", 0)
     model = nn.Linear(300, 300, bias=False)
     with CheckpointManager(folder) as manager:
         for step in 1, 2:

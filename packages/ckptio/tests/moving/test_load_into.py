@@ -162,6 +162,18 @@ def test_without_strict_it_loads_what_fits_but_never_nothing(path):
         ckptio.load_into(nn.Linear(4, 4), path, strict=False)
 
 
+def test_without_strict_nothing_is_left_on_the_meta_device(path):
+    WRITERS["torch"](saved := make_model(), path)
+    model = make_model(1, "meta", classes=9)
+    with pytest.raises(ValueError, match=r"3\.weight.*would stay on the meta device"):
+        ckptio.load_into(model, path, strict=False)
+    assert model[0].weight.is_meta
+    model[3] = make_model(1, classes=9)[3]
+    with pytest.warns(UserWarning, match=r"3\.weight"):
+        ckptio.load_into(model, path, strict=False)
+    assert_identical(model[:3].state_dict(), saved[:3].state_dict())
+
+
 def test_key_and_rename_choose_the_tensors(path):
     saved, average = make_model(), make_model(2)
     torch.save({"model": saved.state_dict(), "ema": {"weights": average.state_dict()}}, path)

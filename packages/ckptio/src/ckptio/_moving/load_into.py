@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from ckptio._base.errors import MismatchError, printable
 from ckptio._base.memory import collector_paused
 from ckptio._base.ranks import ALONE
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles.keys import children, key_paths
 from ckptio._moving import sources
-from ckptio._state.entries import Handler
+from ckptio._state.entries import Handler, State
 from ckptio._state.handlers import resolve
 from ckptio._state.handlers.modules import ModuleHandler
+from ckptio._state.plan import first_few
 from ckptio._state.restoration import Restoration, nothing_fits
 from ckptio._step.contents.choosing import weights_in
 from ckptio._step.contents.files import Contents
@@ -52,7 +54,8 @@ def load_into(
 
     Raises:
         CorruptCheckpointError: The checkpoint is damaged.
-        ValueError: It does not fit, or with `strict=False` nothing of it does.
+        ValueError: It does not fit, or with `strict=False` nothing of it does, or a tensor would
+            stay on the meta device.
 
     Examples:
         >>> save({"epoch": 3, "state_dict": torch.nn.Linear(4, 1).state_dict()}, "last.ckpt")
@@ -78,9 +81,28 @@ def load_into(
         )
         if restoration.is_empty:
             raise nothing_fits(restoration)
+        if restoration.details:
+            _require_all_filled(state, restoration)
         restoration.apply()
     for message in restoration.warnings:
         warnings.warn(message, stacklevel=2)
+
+
+def _require_all_filled(state: State, restoration: Restoration) -> None:
+    """Nothing tells how the model would initialize a tensor that the checkpoint can't fill."""
+    tensors = dict(state.parameters())
+    for each in state:
+        if isinstance(each, ModuleHandler):
+            tensors |= dict(each.value.named_buffers(str(each.name)))
+    filled = set(map(id, restoration._hollow))
+    left = [name for name, each in tensors.items() if each.is_meta and id(each) not in filled]
+    if left:
+        message = (
+            f"{restoration.file} has nothing that fits {first_few(left)}, which would stay on the "
+            "meta device. Nothing was changed. Build that part on a real device, or pass only the "
+            "part that the checkpoint fills."
+        )
+        raise MismatchError(printable(message))
 
 
 def _place_of(handler: Handler, contents: Contents) -> KeyPath:

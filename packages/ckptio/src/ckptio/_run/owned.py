@@ -204,9 +204,11 @@ class OwnedFolder:
         for number in numbers:
             step = self.steps[number]
             if error := self.soundness.damage_in(step.name):
-                self._warn(f"No step is deleted in favour of step {number}: {error}")
                 self.folder.damaged.add(step)
                 self._metadata = None
+                self._repair()
+                if step in self.folder.damaged:
+                    self._warn(f"No step is deleted in favour of step {number}: {error}")
                 return True
         return False
 
@@ -238,7 +240,7 @@ class OwnedFolder:
             return False
         self.folder.forget(self.steps[number])
         self.add(number, copy.name, metadata)
-        _logger.warning("Step %d was damaged, and has been repaired from the mirror.", number)
+        _logger.info("Step %d was damaged, and has been repaired from the mirror.", number)
         return True
 
     def _describe_with(self, late: dict[int, dict[str, float]]) -> dict[int, StepMetadata]:

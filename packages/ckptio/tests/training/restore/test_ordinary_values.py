@@ -252,6 +252,34 @@ def test_a_part_that_does_not_fit_is_named_and_nothing_changes(run):
         assert state["n"] == [0]
 
 
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        (collections.deque([1], maxlen=2), collections.deque(maxlen=3)),
+        (np.ones(2), np.zeros(3)),
+        (np.ones(2), np.zeros(2, np.float32)),
+        ({"a": 1}, []),
+    ],
+)
+def test_an_entry_that_would_be_swapped_behind_its_variable_is_refused(saved, live, run):
+    run.save({"n": [1], "buffer": saved})
+    with pytest.raises(ValueError, match=r"state\['buffer'\].*in place.*None"):
+        run.restore(state := {"n": [0], "buffer": live})
+    assert state["n"] == [0]
+    with pytest.warns(UserWarning, match="buffer"):
+        assert run.restore(state, strict=False)["buffer"] is live
+    assert repr(run.restore(state | {"buffer": None})["buffer"]) == repr(saved)
+
+
+def test_entries_that_the_loop_assigns_are_replaced_in_silence(run, caplog):
+    weights = nn.Linear(1, 1).state_dict()
+    run.save({"losses": np.ones(2), "best": weights, "a": (shared := [1]), "b": shared})
+    state = run.restore({"losses": np.zeros(0), "best": {}, "a": [], "b": []})
+    assert (state["losses"].tolist(), state["a"], state["b"]) == ([1, 1], [1], [1])
+    assert_identical(state["best"], weights)
+    assert caplog.messages == []
+
+
 def test_a_listed_object_is_stored_once_and_found_from_its_other_place(run, path):
     model = nn.Linear(300, 300)
     run.save({"holder": Meter(model), "model": model})

@@ -1,23 +1,21 @@
 """Bare tensors, and the ordinary values: containers, arrays, generators and plain objects."""
 
+import collections
 import functools
-import logging
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 from ckptio._base.trees import KeyPath, label, rebuild
-from ckptio._format.zip.mapped import can_fill
 from ckptio._state.entries import Context, Handler, Role, State
 from ckptio._state.plan import Plan, Saved, describe, refused
 from ckptio._state.tensors import has_tensors
+from ckptio._state.values import arrays
 from ckptio._state.values.encoding import Encoder, Notes
 from ckptio._state.values.filling import Filler, tensor_fits
 from ckptio._state.values.holders import GENERATOR, holder_of, is_mutable
 from ckptio._state.values.merging import Merge
-
-_logger = logging.getLogger("ckptio")
 
 
 class TensorHandler(Handler):
@@ -33,10 +31,9 @@ class TensorHandler(Handler):
     def plan(self, saved: Any, context: Context) -> Plan:
         if describe(self.value) != describe(saved):  # `copy_` would silently broadcast or cast.
             return refused(f"it is {describe(self.value)}, but the file has {describe(saved)}")
-        reread = [saved] if can_fill(self.value, saved) else []
         hollow = [self.value] if self.value.is_meta and not saved.is_meta else []
         fill = functools.partial(_fill, self.value, saved, context.saved)
-        return Plan(fill, reread=reread, hollow=hollow)
+        return Plan(fill, hollow=hollow)
 
     def can_defer(self, keys: KeyPath) -> bool:
         return True
@@ -74,6 +71,9 @@ class ValueHandler(Handler):
     def encode(self, values: Encoder, notes: Notes) -> Any:
         return self._tree
 
+    def can_defer(self, keys: KeyPath) -> bool:
+        return True
+
     def generators(self) -> list[object]:
         return [self.value] if holder_of(type(self.value)) is GENERATOR else []
 
@@ -102,9 +102,15 @@ class ValueHandler(Handler):
                 )
             problems = list(merge.mismatches.items())[known:]
             mismatches = [f"{label(path)} can't be restored: {why}" for path, why in problems]
-            apply = functools.partial(_apply, merge, entry, result, context)
-            plans[entry] = Plan(apply, mismatches)
-        plans[entries[0]] = plans[entries[0]]._replace(reread=filler.reread())
+            if _is_left_behind(entry.value, result):
+                plans[entry] = refused(
+                    f"it is a {_form_of(entry.value)}, so the saved {_form_of(result)} can't be "
+                    "restored in place. Build it as before, or put None into the state and take "
+                    "the saved value from there"
+                )
+            else:
+                apply = functools.partial(_apply, merge, entry, result, context)
+                plans[entry] = Plan(apply, mismatches)
         return plans
 
 
@@ -125,16 +131,36 @@ def _reserve_twins(merge: Merge, entries: Sequence[Handler], context: Context) -
                 merge.reserve(place, live[place])
 
 
+def _is_left_behind(live: Any, result: Any) -> bool:
+    """Tell whether a program that fills `live` through its own variable would go on with that.
+
+    Nothing can fill an empty array, and a dict that was saved as a state dict was assigned too.
+    """
+    if result is live or not is_mutable(live):
+        return False
+    if arrays.is_array(type(live)) and not live.size:
+        return False
+    if type(live) is dict and type(result) is collections.OrderedDict:
+        return False
+    return _form_of(live) != _form_of(result)  # If they are equal, the loop has made an alias.
+
+
+def _form_of(value: Any) -> str:
+    """Describe what no restore in place can change."""
+    name = type(value).__name__
+    if arrays.is_array(type(value)):
+        return f"{value.dtype} array of shape {value.shape}"
+    if isinstance(value, collections.deque):
+        return f"{name} with maxlen={value.maxlen}"
+    if holder_of(type(value)) is GENERATOR:
+        return f"generator {GENERATOR.note(value)['family']}"
+    return name
+
+
 def _apply(merge: Merge, entry: Handler, result: Any, context: Context) -> None:
     merge.apply()
     if result is entry.value:
         return
-    if is_mutable(entry.value):
-        _logger.warning(
-            "%s does not fit what %s has, so the state now holds a new object in its place.",
-            label(entry.path),
-            context.saved.name,
-        )
     entry.value = result
     context.state.mapping[entry.name] = result  # type: ignore[index]
 

@@ -141,11 +141,7 @@ class Recorder:
             self.stop()  # The graph's replays will call no hook.
             return
         with self._giving_up_on_errors():
-            if id(optimizer) not in self._samplers:
-                trained = [each for group in optimizer.param_groups for each in group["params"]]
-                self._samplers[id(optimizer)] = Sampler(trained)
-                self._owners.append(weakref.ref(optimizer, lambda _: self.stop()))
-            sampler = self._samplers[id(optimizer)]
+            sampler = self._sampler_of(optimizer)
             for witness in self._open:
                 if sampler not in witness.first:
                     witness.first[sampler] = sampler.weights()
@@ -170,6 +166,19 @@ class Recorder:
             self.stop()
         for witness in witnesses:
             witness.on_step(witness)
+
+    def _sampler_of(self, optimizer: Optimizer) -> Sampler:
+        """Keep its sampler until its parameters change, as by `add_param_group`."""
+        trained = [each for group in optimizer.param_groups for each in group["params"]]
+        old = self._samplers.get(id(optimizer))
+        if old is None:
+            self._owners.append(weakref.ref(optimizer, lambda _: self.stop()))
+        elif old.is_of(trained):
+            return old
+        else:
+            old.release()
+        self._samplers[id(optimizer)] = Sampler(trained)
+        return self._samplers[id(optimizer)]
 
     def _facts(self, subject: Subject, optimizer: Optimizer) -> dict[str, Any]:
         batches = self._batches

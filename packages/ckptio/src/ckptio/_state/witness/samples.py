@@ -24,6 +24,7 @@ class Sampler:
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._given_ids = list(map(id, parameters))
         usable = [each for each in parameters if _is_usable(innermost(each))]
         usable = usable[:: -(-len(usable) // _MOST_ELEMENTS) or 1]
         by_device = collections.defaultdict(list)
@@ -41,6 +42,9 @@ class Sampler:
         self._ends = list(itertools.accumulate(map(len, by_device.values())))
         self._addresses: list[int] = []
         self._views: list[torch.Tensor] = []
+
+    def is_of(self, parameters: Sequence[torch.Tensor]) -> bool:
+        return self._given_ids == list(map(id, parameters))
 
     def weights(self) -> "Sample":
         """Making the views takes most of the time, so they are kept while the memory stays."""
