@@ -44,7 +44,7 @@ def assert_reports_as_configured(callbacks, storage):
     with (trial := StubTrial(storage)).attempt():
         fit(0.01, *callbacks)
     assert [list(report) for report in trial.reports] == [["score"]] * 3
-    assert [each and (each / "my.ckpt").exists() for each in trial.folders] == [None, True, None]
+    assert [each and (each / "my.ckpt").exists() for each in trial.folders] == [None, True, True]
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.03], ids=["the same config", "a mutated one"])

@@ -1,5 +1,6 @@
 """tunecb beside ckptio's plugins and schedcb's schedules."""
 
+import argparse
 import functools
 import importlib
 import time
@@ -15,7 +16,7 @@ import schedcb
 from ckptio.lightning import CheckpointIO, ExactResume
 from schedcb.lightning import ScheduleCallback
 from testkit.cluster import StubTrial
-from testkit.compare import assert_identical, differences
+from testkit.compare import assert_identical
 from testkit.disk import Disk
 from testkit.trainers import make_loader, make_model, make_trainer, outcome
 from tunecb import TuneReportCheckpointCallback as Report
@@ -56,10 +57,12 @@ def test_with_exact_resume_a_stopped_trial_ends_bit_identical(on, order, namespa
     assert_identical(outcome(trainer)["weights"], outcome(fit([], **options))["weights"])
 
 
-def test_without_exact_resume_the_random_state_is_lost(trial):
-    trainer = stopping_at_every_report(trial, lambda: fit([Report()]))
-    assert trainer.global_step == 12
-    assert differences(outcome(trainer)["weights"], outcome(fit([]))["weights"])
+def test_ckptios_plugin_reads_the_classes_of_the_hyperparameters(trial):
+    def run():
+        model = make_model(pl, extra=argparse.Namespace(width=3))
+        return fit([Report()], model=model, plugins=[CheckpointIO(durable=False)])
+
+    assert stopping_at_every_report(trial, run).global_step == 12
 
 
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_start"])

@@ -180,7 +180,7 @@ def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, 
         assert torch.load(tmp_path / f"events{rank}")[:2] == [("end", 1), ("start", 2)]
     assert_identical(torch.load(tmp_path / "weights"), torch.load(tmp_path / "undisturbed"))
     shards = [sorted(os.listdir(path.parent)) for path in tmp_path.rglob("checkpoint/0.pt")]
-    assert shards == [["0.pt", "1.pt"]] * 2  # The first fit ran in both attempts.
+    assert shards == [["0.pt", "1.pt"]]  # The first fit ran twice, and reported once.
     assert not list(cluster.glob("tunecb*"))
 
 

@@ -1,4 +1,4 @@
-"""A trial runs with the config and the checkpoint that it should, or says that it does not."""
+"""A trial runs with the config and the checkpoint that it should."""
 
 import shutil
 
@@ -17,43 +17,6 @@ from tunecb import TuneReportCheckpointCallback as Report
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tunecb")
 
 
-def with_buffers(weight, *, lr=0.1, saves_hparams=True, **methods):
-    module = make_module(**methods)
-    module.criterion = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(float(weight)))
-    module.register_buffer("by_class", torch.tensor([0.5, 0.3, 0.1, 0.9]) ** weight)
-    module.register_buffer("projection", torch.randn(8, 8))
-    module.register_buffer("count", torch.tensor(float(weight)))
-    module.on_train_batch_end = lambda *args: module.count.add_(1)
-    if saves_hparams:
-        module.hparams.update(weight=weight, lr=lr)
-    return module
-
-
-@pytest.mark.parametrize("saves_hparams", [True, False])
-def test_a_hyperparameter_in_a_buffer_that_the_restore_undoes_is_named(saves_hparams, trial):
-    torch.manual_seed(0)
-    with trial.attempt(stop_after=1):
-        fit(Report(), module=(donor := with_buffers(2, saves_hparams=saves_hparams)))
-    message = r"buffer by_class, criterion\.pos_weight, so.*persistent=False"
-    with trial.attempt(), pytest.warns(UserWarning, match=message):
-        fit(Report(), module=(clone := with_buffers(4, saves_hparams=saves_hparams)))
-    assert_identical(clone.projection, donor.projection)
-
-
-def test_a_random_buffer_and_one_that_the_module_sets_again_give_no_warning(trial):
-    def set_again(module):
-        module.criterion.pos_weight.fill_(module.hparams.weight)
-        module.by_class = torch.tensor([0.5, 0.3, 0.1, 0.9]) ** module.hparams.weight
-
-    torch.manual_seed(0)
-    modules = [with_buffers(2), with_buffers(2, lr=0.2), with_buffers(4, on_fit_start=set_again)]
-    for module in modules:
-        with trial.attempt(stop_after=1):
-            fit(Report(), module=module)
-    assert modules[-1].criterion.pos_weight == 4
-    assert_identical(modules[-1].projection, modules[0].projection)
-
-
 def epochs(trial):
     return [report["at"] for report in trial.reports]
 
@@ -70,15 +33,12 @@ def test_last_means_the_trials_checkpoint_and_not_a_file_that_lightning_finds(tr
     assert_identical(trainer.model.state_dict(), fit().model.state_dict())
 
 
-def test_a_real_path_wins_and_warns_unless_it_is_tunes_own(trial, tmp_path):
+def test_a_real_path_is_only_where_the_first_attempt_starts(trial, tmp_path):
     fit(max_epochs=1).save_checkpoint(pretrained := tmp_path / "last.ckpt")
-    with trial.attempt(stop_after=1):
-        fit(Report(), ckpt_path=pretrained)
-    with trial.attempt(stop_after=1), pytest.warns(UserWarning, match="not from the checkpoint"):
-        fit(Report(), ckpt_path=pretrained)
-    with trial.attempt():
-        fit(Report(), ckpt_path=shutil.copy(trial.folders[-1] / "checkpoint", tmp_path / "copy"))
-    assert epochs(trial) == [1, 1, 2]
+    for stop_after in 1, None:
+        with trial.attempt(stop_after=stop_after):
+            fit(Report(), ckpt_path=pretrained)
+    assert epochs(trial) == [1, 2]
 
 
 @pytest.mark.slow
@@ -159,7 +119,7 @@ def test_arguments_work_as_yaml_and_omegaconf_hand_them_over(trial):
         with trial.attempt():
             fit(Report(**options, resume="false"))
     assert [each["epoch"] for each in trial.reports] == [0, 1, 2] * 2
-    assert [bool(folder) for folder in trial.folders] == [False, True, False] * 2
+    assert [bool(folder) for folder in trial.folders] == [False, True, True] * 2
     for name, value in {"checkpoint_every": "2.5", "save_checkpoints": "never"}.items():
         with pytest.raises(TypeError, match=name):
             Report(**{name: value})

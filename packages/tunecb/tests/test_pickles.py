@@ -62,7 +62,7 @@ def test_a_copy_keeps_its_settings(duplicate, cls, trial):
     with trial.attempt():
         fit(callback)
     assert trial.reports == [{"epoch": epoch} for epoch in range(3)]
-    assert [folder is not None for folder in trial.folders] == [False, True, False]
+    assert [folder is not None for folder in trial.folders] == [False, True, True]
 
 
 @pytest.mark.parametrize("name", tunecb.__all__)

@@ -99,7 +99,7 @@ def test_the_reports_equal_those_of_rays_callback(metrics, lib, trial, tmp_path,
     assert_identical(trial.reports[:3], trial.reports[3:])
     assert {tuple(os.listdir(folder)) for folder in trial.folders} == {("my run.ckpt",)}
     ours, theirs = (torch.load(trial.folders[n] / "my run.ckpt", weights_only=True) for n in (2, 5))
-    assert ours.pop("tunecb")["version"] == 1
+    assert ours.pop("tunecb")["version"] == 2
     assert_identical(ours["state_dict"], theirs["state_dict"])
     assert ours.keys() == theirs.keys()
     assert said() == []
@@ -140,7 +140,7 @@ def test_the_deprecated_callback_only_reports(trial):
     assert (trial.reports, trial.folders) == ([{"epoch": 0}, {"epoch": 1}], [None, None])
 
 
-def test_numbers_of_any_kind_are_reported_plain_and_the_rest_named_once(trial, said):
+def test_numbers_of_any_kind_are_reported_plain_and_the_rest_left_out(trial, said):
     good = {
         "float": 0.5,
         "int": 3,
@@ -158,25 +158,34 @@ def test_numbers_of_any_kind_are_reported_plain_and_the_rest_named_once(trial, s
         expected = {name: 3 if name in ("int", "count") else 0.5 for name in good}
         assert_identical({name: report[name] for name in good}, expected)
         assert not report.keys() & bad.keys()
-    (warning,) = said()
-    assert all(f"{name!r} is not a real scalar" in warning for name in bad)
+    assert said() == []
     torch.load(trial.folders[2] / "checkpoint", weights_only=True)
 
 
-@pytest.mark.parametrize("others", [[], ["at"]])
-def test_a_misspelt_metric_warns_once_and_fails_the_fit(others, trial, said):
+def test_a_requested_metric_that_is_no_scalar_is_refused_at_once(trial):
+    with trial.attempt(), pytest.raises(ValueError, match="'two' is not a real scalar"):
+        fit(Report(["at", "two"]), Setting(lambda epoch: {"two": torch.ones(2)}))
+    assert trial.reports == []
+
+
+@pytest.mark.parametrize(
+    "options", [{"metrics": "val_los"}, {"metrics": ["val_los", "at"]}, {"stop_on_nan": "val_los"}]
+)
+def test_a_misspelt_metric_fails_the_fit(options, trial):
     with trial.attempt(), pytest.raises(ValueError, match=r"'val_los' .* Did you mean 'val_loss'"):
-        fit(Report(["val_los", *others]))
-    (warning,) = said()
-    assert "Did you mean 'val_loss'" in warning
-    assert len(trial.reports) == 3 * len(others)
+        fit(Report(**options))
 
 
-def test_a_metric_that_comes_late_is_no_failure(trial, said):
+def test_an_average_that_does_not_exist_yet_is_no_mistake(trial, said):
     with trial.attempt():
-        fit(Report("ended"))
-    assert trial.reports == [{"ended": 0}, {"ended": 1}]
-    assert len(said()) == 1
+        fit(Report(["at", "mean_loss"], stop_on_nan="mean_loss"))
+    assert [len(report) for report in trial.reports] == [1, 2, 2]
+    assert said() == []
+
+
+def test_an_average_that_comes_after_the_only_report_names_the_hook_to_use(trial):
+    with trial.attempt(), pytest.raises(ValueError, match=r"'mean_loss' came .*'train_epoch_end'"):
+        fit(Report("mean_loss"), max_epochs=1)
 
 
 def test_a_test_metric_is_due_only_when_the_test_ends(trial):
@@ -188,20 +197,26 @@ def test_a_test_metric_is_due_only_when_the_test_ends(trial):
     assert all(trial.folders)  # The trained weights had not been saved.
 
 
-def test_a_fit_that_never_reaches_its_hook_warns(trial, said):
+@pytest.mark.parametrize(
+    "options", [{"validates": False}, {"limit_val_batches": 0}, {"check_val_every_n_epoch": 4}]
+)
+def test_a_fit_that_never_validates_is_refused_before_it_trains(options, trial):
+    module = make_module()
+    with trial.attempt(), pytest.raises(ValueError, match="pass on='train_epoch_end'"):
+        fit(Report("val_loss"), module=module, **options)
+    assert module.events == []
+
+
+def test_a_fit_that_ends_before_its_first_validation_warns(trial, said):
     with trial.attempt():
-        fit(Report("val_loss"), validates=False)
+        fit(Report("val_loss"), Report(on="exception"), max_steps=2)
     (warning,) = said()
-    assert "never reached 'validation_end'" in warning
-    assert trial.reports == []
+    assert "before its first validation" in warning
 
 
-def test_a_fit_that_logs_nothing_warns(trial, said):
-    with trial.attempt():
+def test_a_fit_that_logs_nothing_fails(trial):
+    with trial.attempt(), pytest.raises(ValueError, match="logged no metric"):
         fit(Report(), module=make_module(log=lambda *args, **options: None))
-    (warning,) = said()
-    assert "logged no metric" in warning
-    assert trial.reports == []
 
 
 def test_validate_before_or_after_fit_reports_without_a_checkpoint(trial):
@@ -213,12 +228,12 @@ def test_validate_before_or_after_fit_reports_without_a_checkpoint(trial):
     assert [folder is not None for folder in trial.folders] == [False, True, True, False]
 
 
-def test_checkpoint_every_reports_each_time_and_saves_each_nth(trial):
+def test_checkpoint_every_reports_each_time_and_saves_each_nth_and_the_last(trial):
     for stop_after in 4, None:
         with trial.attempt(stop_after=stop_after):
             fit(Report("at", checkpoint_every=3), max_epochs=7)
     assert [report["at"] for report in trial.reports] == [0, 1, 2, 3, 3, 4, 5, 6]
-    assert [r["at"] for r, f in zip(trial.reports, trial.folders, strict=True) if f] == [2, 5]
+    assert [r["at"] for r, f in zip(trial.reports, trial.folders, strict=True) if f] == [2, 5, 6]
 
 
 @pytest.mark.parametrize("options", [{}, {"min_epochs": 9}, {"min_steps": 27}], ids=str)
@@ -241,11 +256,47 @@ def test_a_nan_in_the_middle_of_an_epoch_is_the_last_report(trial):
     assert (len(trial.reports), trainer.global_step) == (1, 1)
 
 
-def test_a_misspelt_stop_on_nan_warns(trial, said):
+@pytest.mark.parametrize(
+    ("on", "options", "reports"),
+    [
+        ("validation_end", {"max_epochs": 5, "check_val_every_n_epoch": 2}, 2),
+        ("validation_end", {"max_epochs": -1, "max_steps": 8}, 2),
+        ("validation_end", {"max_epochs": 2, "val_check_interval": 2}, 2),
+        ("train_epoch_end", {"max_epochs": 2}, 2),
+        ("train_batch_end", {"max_epochs": 2}, 6),
+    ],
+    ids=str,
+)
+def test_the_last_report_has_a_checkpoint(on, options, reports, trial):
     with trial.attempt():
-        fit(Report("at", stop_on_nan="vall_loss"))
-    (warning,) = said()
-    assert "Did you mean 'val_loss'" in warning
+        fit(Report(on=on, checkpoint_every=9), **options)
+    assert [bool(folder) for folder in trial.folders] == [False] * (reports - 1) + [True]
+
+
+@pytest.mark.parametrize(("at_epoch_end", "epochs"), [(False, [0, 1]), (True, [0, 1, 1])])
+def test_early_stopping_does_not_lose_the_final_weights(at_epoch_end, epochs, trial):
+    for _ in range(2):  # The second attempt has nothing left to do.
+        stopper = pl.callbacks.EarlyStopping("at", 0, 1, check_on_train_epoch_end=at_epoch_end)
+        with trial.attempt():
+            trainer = fit(Report("at", checkpoint_every=9), stopper, max_epochs=9)
+    assert [report["at"] for report in trial.reports] == epochs
+    saved = torch.load(trial.folders[-1] / "checkpoint", weights_only=True)
+    assert_identical(saved["state_dict"], trainer.lightning_module.state_dict())
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_no_checkpoint_with_broken_weights_is_attached(bad, trial, device):
+    def spoil(module):
+        if module.current_epoch == 1:
+            module.layer.bias.data.fill_(bad)
+
+    module = make_module(on_validation_start=spoil)
+    module.mask = torch.nn.Parameter(torch.tensor([0, -math.inf]))  # It is meant to be so.
+    module.large = torch.nn.Parameter(torch.zeros(2))
+    module.on_train_start = lambda: module.large.data.fill_(3e38)  # Only its sum is infinite.
+    with trial.attempt():
+        fit(Report("at"), module=module, device=device)
+    assert [bool(folder) for folder in trial.folders] == [True, False, False]
 
 
 def test_only_a_complete_checkpoint_is_reported_with_lightnings_async_plugin(lib, trial):
@@ -286,7 +337,7 @@ def test_a_stop_inside_the_report_leaves_no_temp_folder_and_no_further_report(tr
     assert not list(temp.glob("tunecb*"))
 
 
-def test_outside_tune_the_run_is_ordinary_and_says_so_once(lib, said):
+def test_outside_tune_the_run_is_ordinary(lib, said):
     class Refusing(lib.plugins.TorchCheckpointIO):
         def save_checkpoint(self, *args, **kwargs):
             pytest.fail("A checkpoint was saved for nobody.")
@@ -294,8 +345,7 @@ def test_outside_tune_the_run_is_ordinary_and_says_so_once(lib, said):
     callbacks = Report("misspelt"), Report(on="train_epoch_end")
     trainer = fit(*callbacks, lib=lib, plugins=[Refusing()])
     trainer.validate(trainer.lightning_module, loader(), verbose=False)
-    (warning,) = said()
-    assert "not running in a Tune trial" in warning
+    assert said() == []
     assert_identical(trainer.lightning_module.state_dict(), fit().lightning_module.state_dict())
 
 

@@ -1,15 +1,12 @@
 """A stopped trial goes on where it was. The oracle is plain Lightning, never stopped."""
 
-import argparse
 import os
-import pickle
 
 import pytest
 
 pytest.importorskip("ray")
 
 import lightning.pytorch as pl
-import numpy as np
 import pyarrow.fs
 import torch
 from packages.tunecb.tests.small_runs import fit, loader, make_module, plain_sgd, trainer_with
@@ -60,6 +57,8 @@ def stop_at_every_report(trial, make_callbacks, **options):
 @pytest.mark.slow
 @pytest.mark.compat
 def test_no_epoch_repeats_or_is_skipped(on, options, trial):
+    if "validates" in options and on in ("validation_start", "validation_end"):
+        on = [on, "train_end"]  # Alone, it would be refused.
     expected = fit(module=make_module(with_schedulers), **options)
     trainer, events = stop_at_every_report(trial, lambda: [Report(on=on)], **options)
     wanted = expected.lightning_module.events
@@ -140,11 +139,11 @@ def test_a_remote_checkpoint_is_fetched_and_its_copy_removed(trial, temp):
     assert not list(temp.rglob("*.ckpt"))
 
 
-def test_an_explicit_path_wins_and_resume_false_starts_anew(trial):
+def test_resume_false_starts_from_the_given_path_or_anew(trial):
     with trial.attempt():
         fit(Report("at"))
     with trial.attempt():
-        fit(Report("at"), ckpt_path=trial.folders[0] / "checkpoint")
+        fit(Report("at", resume=False), ckpt_path=trial.folders[0] / "checkpoint")
     with trial.attempt():
         fit(Report("at", resume=False))
     assert [report["at"] for report in trial.reports] == [0, 1, 2, 1, 2, 0, 1, 2]
@@ -155,27 +154,11 @@ def test_each_fit_of_a_trial_resumes_only_from_its_own_checkpoint(trial):
         for fold in "abc":
             fit(Report({fold: "at"}), max_epochs=2)
 
-    with trial.attempt(stop_after=3):
-        three_folds()
-    with trial.attempt(), pytest.warns(UserWarning, match="from a later `fit`"):
-        three_folds()
+    for stop_after in 3, 1, None:
+        with trial.attempt(stop_after=stop_after):
+            three_folds()
     seen = " ".join(f"{fold}{at:.0f}" for report in trial.reports for fold, at in report.items())
-    assert seen == "a0 a1 b0 a0 a1 b1 c0 c1"
-
-
-def test_hparams_of_any_class_resume_unless_fit_asks_for_weights_only(trial):
-    def train(**options):
-        module = make_module()
-        module.hparams.update(width=np.int64(3), rest=argparse.Namespace())
-        trainer_with(Report("at")).fit(module, loader(), loader(), **options)
-
-    with trial.attempt(stop_after=1):
-        train()
-    with trial.attempt(), pytest.raises(pickle.UnpicklingError):
-        train(weights_only=True)
-    with trial.attempt():
-        train()
-    assert [report["at"] for report in trial.reports] == [0, 1, 2]
+    assert seen == "a0 a1 b0 b1 c0 c1"
 
 
 def test_a_checkpoint_under_another_name_is_an_error_and_no_silent_restart(trial):
@@ -183,23 +166,29 @@ def test_a_checkpoint_under_another_name_is_an_error_and_no_silent_restart(trial
         fit(Report(filename="old"))
     with trial.attempt(), pytest.raises(FileNotFoundError, match=r"holds \['old'\], and not 'new'"):
         fit(Report(filename="new"))
+    with trial.attempt():
+        fit(Report(filename="new"), ckpt_path=trial.folders[0] / "old")
+    assert [report["at"] for report in trial.reports] == [0, 1, 2]
 
 
-def test_a_checkpoint_of_rays_callback_resumes_with_a_warning(trial):
+@pytest.mark.parametrize(("lr", "warns"), [(0.1, False), (0.2, True)])
+def test_a_checkpoint_of_rays_callback_warns_only_of_a_changed_config(lr, warns, trial, recwarn):
     from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback as Rays
 
-    with trial.attempt(stop_after=1):
-        fit(Rays("at"))
-    with trial.attempt(), pytest.warns(UserWarning, match="saved without tunecb"):
-        fit(Report("at"))
+    for callback, rate, stop_after in (Rays("at"), 0.1, 1), (Report("at"), lr, None):
+        module = make_module()
+        module.hparams.update(lr=rate)
+        with trial.attempt(stop_after=stop_after):
+            fit(callback, module=module)
     assert [report["at"] for report in trial.reports] == [0, 1, 2]
+    assert any("saved without tunecb" in str(each.message) for each in recwarn) == warns
 
 
 def test_a_later_releases_state_is_refused(trial):
     with trial.attempt(stop_after=1):
         fit(Report())
     saved = torch.load(path := os.path.join(trial.checkpoint.path, "checkpoint"))
-    torch.save(saved | {"tunecb": {"version": 2}}, path)
+    torch.save(saved | {"tunecb": {"version": 3}}, path)
     with trial.attempt(), pytest.raises(ValueError, match="A newer tunecb wrote"):
         fit(Report())
 

@@ -1,98 +1,145 @@
-"""Notice when a restore undoes a hyperparameter that the module keeps in a buffer."""
+"""Give a buffer that a hyperparameter sets, such as a loss's `pos_weight`, its new value.
 
-import math
-import warnings
+A restore overwrites every buffer. That is right for one that training changes, and for a fixed
+random one, which the weights depend on. So only a constant buffer that this attempt has built
+differently is in question, and the question is whether the config or chance made the difference.
+"""
+
+import contextlib
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from tunecb._settings import changes
+from tunecb import _random
+from tunecb._hyperparameters import changes_since, live_hyperparameters, saved_hyperparameters
+from tunecb._rebuilding import Cause, Rebuilds
 
-_HPARAMS = "hyper_parameters", "datamodule_hyper_parameters"
 
+class Buffers:
+    """Records how a fit's buffers were built. Its methods stand in the order of their calls."""
 
-class BufferWatch:
-    """Tracks which buffers training leaves constant, such as a loss's `pos_weight`."""
+    def __init__(self, run_id: str | None) -> None:
+        self._run_id = run_id
+        self._seed = 0  # A checksum of the random state that building the module has left.
+        self._built: dict[str, torch.Tensor] = {}
+        self._built_sums: dict[str, int] = {}
+        self._constant: dict[str, int] = {}  # The checksums of those that nothing has changed yet.
+        self._saved: dict[str, Any] = {}
+        self._saved_hyperparameters: list[Any] = []
 
-    def __init__(self) -> None:
-        self._built: dict[str, torch.Tensor] = {}  # What this attempt's config has made of them.
-        self._sums: dict[str, list[float]] = {}
-        self._constant: set[str] | None = None  # In the earlier attempts.
-        self._new_numbers: set[float] = set()
+    def before_restore(self, module: torch.nn.Module, *, may_restore: bool) -> None:
+        state = _random.global_state()
+        self._seed = zlib.crc32(repr(state | {"torch": _checksum(state["torch"])}).encode())
+        self._built_sums = _checksums(module)
+        if may_restore:
+            self._built = {name: each.to("cpu", copy=True) for name, each in _buffers(module)}
 
-    def before_restore(self, module: torch.nn.Module) -> None:
-        self._built = {name: each.to("cpu", copy=True) for name, each in _buffers(module)}
-
-    def after_restore(
-        self, trainer: Any, checkpoint: Mapping[str, Any], constant: list[str] | None
-    ) -> None:
-        """`constant` is what the checkpoint lists, if it does."""
-        self._constant = None if constant is None else set(constant)
-        owners = trainer.lightning_module, trainer.datamodule
-        old = [dict(checkpoint.get(key, {})) for key in _HPARAMS]
-        new = [dict(getattr(owner, "hparams", {})) for owner in owners]
-        changed = [changes(was, now) for was, now in zip(old, new, strict=True)]
-        self._new_numbers = set(_numbers_in(changed))
-        # A module that saves no hyperparameters may have been given others all the same.
-        is_same = any(new) and not any(changed)
-        self._built = (
-            {} if is_same else {k: v for k, v in self._built.items() if k in (constant or ())}
-        )
+    def after_restore(self, checkpoint: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """`state` is tunecb's part of the checkpoint."""
+        self._saved_hyperparameters = saved_hyperparameters(checkpoint)
+        # Format 1 has at most the names, and nothing that would show another run or seed.
+        built = dict.fromkeys(state.get("constant_buffers", []))
+        self._saved = state.get("buffers", {"built": built, "run": "unrecorded", "seed": None})
 
     def begin(self, module: torch.nn.Module) -> None:
-        self._sums = {name: _sums(each) for name, each in _buffers(module)}
+        """Call it after any restore, and before the module's own hooks may set a buffer."""
+        self._constant = _checksums(module)
+        if self._saved:
+            known = self._saved["built"]
+            self._constant = {k: each for k, each in self._constant.items() if k in known}
+        else:
+            self._built = {}
 
-    def constant(self, module: torch.nn.Module) -> list[str]:
-        names = (name for name, each in _buffers(module) if self._sums.get(name) == _sums(each))
-        return [name for name in names if self._constant is None or name in self._constant]
-
-    def warn_of_undone(self, module: torch.nn.Module) -> None:
-        """Call it when training begins, as the module's own hooks may set a buffer until then."""
-        built = self._built
-        self._built = {}
-        live = dict(_buffers(module)) if built else {}
-        if undone := [k for k, new in built.items() if k in live and self._is_undone(live[k], new)]:
-            warnings.warn(
-                f"The checkpoint has replaced the new value of the buffer {', '.join(undone)}, so "
-                "the run uses the old config's. If a hyperparameter sets it, register it with "
-                "persistent=False, or set it again in the module's on_fit_start.",
-                stacklevel=2,
+    def apply_new_config(self, trainer: Any) -> None:
+        """Every rank must call it. Rank 0 decides, as the checkpoint has its record."""
+        module = trainer.lightning_module
+        causes = trainer.strategy.broadcast(self._causes(trainer) if trainer.is_global_zero else {})
+        if unknown := [name for name, cause in causes.items() if cause is None]:
+            raise RuntimeError(
+                f"The buffer {', '.join(unknown)} was built with another value than in "
+                f"{trainer.ckpt_path}, and nothing shows whether the config or chance did that. "
+                "Call seed_everything with a fixed seed before you build the module. A buffer "
+                "that must always follow the config can be registered with persistent=False."
             )
+        for name, cause in causes.items():
+            if cause is Cause.CONFIG:
+                buffer = module.get_buffer(name).detach().copy_(self._built[name])
+                self._constant[name] = _checksum(buffer)
+        self._built = {}
 
-    def _is_undone(self, restored: torch.Tensor, built: torch.Tensor) -> bool:
-        old, new = (_flat(each).cpu() for each in (restored, built))
-        if old.shape != new.shape or torch.equal(old, new):
-            return False
-        if any(((new == number) & (old != number)).any() for number in self._new_numbers):
-            return True
-        if torch.equal(old.argsort(stable=True), new.argsort(stable=True)):
-            return True
-        # What is left may be two independent draws of a fixed random buffer, which is no mistake.
-        correlation = float(torch.corrcoef(torch.stack([old, new]))[0, 1]) if len(old) > 2 else 1
-        return not abs(correlation) < min(0.99, 5 / math.sqrt(len(old)))
+    def record(self, module: torch.nn.Module) -> dict[str, Any]:
+        """Return the facts that a later attempt needs."""
+        self._forget_changed(module)
+        built = {name: each for name, each in self._built_sums.items() if name in self._constant}
+        return {"built": built, "run": self._run_id, "seed": self._seed}
+
+    def _forget_changed(self, module: torch.nn.Module) -> None:
+        watched = ((name, each) for name, each in _buffers(module) if name in self._constant)
+        now = {name: _checksum(each) for name, each in watched}
+        self._constant = {name: each for name, each in now.items() if each == self._constant[name]}
+
+    def _causes(self, trainer: Any) -> dict[str, Cause | None]:
+        """Return why each buffer in question was built differently, or None if nothing shows it."""
+        module = trainer.lightning_module
+        changed = changes_since(self._saved_hyperparameters, trainer)
+        is_same_run = self._saved["run"] in (self._run_id or "", "unrecorded")
+        if is_same_run and not changed:  # A retry or the end of a pause, and not an exploit.
+            return {}
+        rebuilds = Rebuilds(module, self._saved_hyperparameters[0])
+        causes: dict[str, Cause | None] = {}
+        for name, restored, built in self._in_question(module):
+            if any(_holds(restored, old) and _holds(built, new) for old, new in changed):
+                causes[name] = Cause.CONFIG
+            elif cause := rebuilds.cause(name, built):
+                causes[name] = None if cause is Cause.UNSEEDABLE else cause
+            elif self._saved["seed"] == self._seed:
+                causes[name] = Cause.CONFIG
+            elif not changed and any(live_hyperparameters(trainer)):
+                causes[name] = Cause.CHANCE
+            else:
+                causes[name] = None
+        return causes
+
+    def _in_question(
+        self, module: torch.nn.Module
+    ) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        self._forget_changed(module)  # The module's `on_fit_start` may have set a buffer itself.
+        for name, restored in _buffers(module):
+            if name not in self._constant or name not in self._built:
+                continue
+            built = self._built[name]
+            is_built_alike = self._saved["built"][name] == self._built_sums[name]
+            if is_built_alike or built.shape != restored.shape:
+                continue
+            if _checksum(built.to(restored.dtype)) != self._constant[name]:
+                yield name, restored.cpu(), built
+
+
+def _holds(buffer: torch.Tensor, hyperparameter: Any) -> bool:
+    """Tell whether the buffer is that number throughout, or that list of numbers."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        value = torch.as_tensor(hyperparameter, dtype=torch.float64)
+        if buffer.is_floating_point():
+            value = value.to(buffer.dtype)
+        return bool((buffer.flatten() == value.flatten()).all()) and value.numel() > 0
+    return False
 
 
 def _buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the ordinary buffers: not the lazy, sharded, sparse or quantized ones."""
     for name, each in module.named_buffers():
         is_dense = type(each) is torch.Tensor and each.layout is torch.strided
-        if is_dense and not (each.is_meta or each.is_quantized or each.is_complex()):
+        if is_dense and not (each.is_meta or each.is_quantized):
             yield name, each.detach()
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten().float().nan_to_num(0, 1e9, -1e9)  # A mask may hold infinities.
+def _checksums(module: torch.nn.Module) -> dict[str, int]:
+    return {name: _checksum(each) for name, each in _buffers(module)}
 
 
-def _sums(tensor: torch.Tensor) -> list[float]:
-    values = _flat(tensor)
-    return [float(values.sum()), float(values.square().sum())]
-
-
-def _numbers_in(value: Any) -> Iterator[float]:
-    if isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _numbers_in(each)
-    elif isinstance(value, int | float):
-        yield value
+def _checksum(tensor: torch.Tensor) -> int:
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    values.copy_(tensor.flatten())
+    return zlib.crc32(values.view(torch.uint8).numpy().data)

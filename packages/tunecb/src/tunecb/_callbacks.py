@@ -5,15 +5,16 @@ Pickles from 0.1.0 name this module, its classes and their attributes. Keep thos
 
 import dataclasses
 import functools
-import multiprocessing
+import logging
 import os
 import warnings
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from tunecb import _lightning_compat
+from tunecb import _loops_compat, _refusals
 from tunecb._checkpoints import save_and_report
+from tunecb._ending import Place, is_last_report, place_of
 from tunecb._hooks import TuneCallback
 from tunecb._metrics import MetricNames, Selection, as_number
 from tunecb._ray import Run, current_run
@@ -21,6 +22,7 @@ from tunecb._resume import Resumer
 from tunecb._values import flag, whole_number
 
 _T = TypeVar("_T")
+_logger = logging.getLogger("tunecb")
 
 
 @dataclasses.dataclass
@@ -30,14 +32,16 @@ class _Progress:
     has_reached_hook: bool = False
     reports: int = 0
     has_diverged: bool = False
+    place: Place = (0, 0)  # Of the latest report, or of the start of training.
+    unsaved_report: dict[str, float] | None = None  # The latest, if its checkpoint was not due.
 
 
 class TuneReportCheckpointCallback(TuneCallback):
     """Reports metrics and checkpoints from a Tune trial or a Ray Train worker, and resumes it.
 
     After PBT has changed the config, the restored optimizers and schedulers get the values that
-    they would have if the run had started with the new config. Outside Ray, the callback warns once
-    and does nothing.
+    they would have if the run had started with the new config. Outside Ray, the callback does
+    nothing.
 
     Args:
         metrics: What to report from `trainer.callback_metrics`: None for all, a name, a list of
@@ -45,9 +49,9 @@ class TuneReportCheckpointCallback(TuneCallback):
         filename: The name of the Lightning checkpoint inside Ray's checkpoint folder.
         save_checkpoints: Whether reports come with a checkpoint.
         on: The Lightning hook to report at, without its `on_`. A list or tuple gives several.
-        resume: Continue a retried, unpaused or restored run from its last checkpoint, unless `fit`
-            is given another `ckpt_path` than "last".
-        checkpoint_every: Attach a checkpoint only to every Nth report.
+        resume: Continue a retried, unpaused or restored run from its last checkpoint. A
+            `ckpt_path` is then only where the first attempt starts.
+        checkpoint_every: Attach a checkpoint only to every Nth report, and to the last.
         stop_on_nan: A metric to watch, by Tune's name or Lightning's. When it is NaN or infinite,
             the callback reports without a checkpoint and ends the fit.
 
@@ -82,7 +86,6 @@ class TuneReportCheckpointCallback(TuneCallback):
         self._checkpoint_every = checkpoint_every
         self._progress = _Progress()
         self._reporting_at: str | None = None
-        self._has_said_outside = False
         self._was_sent_by_run = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,14 +115,14 @@ class TuneReportCheckpointCallback(TuneCallback):
         reporters = _reporters(trainer)
         self._reporting_at = None
         if run is not None or self._was_sent_by_run:
-            _reject_subprocess_strategy(trainer, run)
+            _refusals.reject_subprocess_strategy(trainer, run)
         if stage == "fit":
             self._progress = _Progress()
             self._selection.reset()
         if reporters[:1] != [self]:
             return
         if run is None:
-            self._warn_outside_ray(trainer)
+            _logger.info("This is no Tune trial or Ray Train worker, so nothing is reported.")
         elif stage == "fit":
             filenames = [
                 each._filename for each in reporters if each._save_checkpoints and each._resume
@@ -132,13 +135,21 @@ class TuneReportCheckpointCallback(TuneCallback):
             trainer.callbacks = [Resumer(run, trainer, filenames), *others, *reporters]
 
     def _dispatch_hook(self, hook: str, trainer: Any, pl_module: Any) -> None:
-        if hook in self._on and not trainer.sanity_checking and current_run() is not None:
+        if current_run() is None:
+            return
+        if hook == "on_train_start":
+            self._progress.place = place_of(trainer)
+            if self._needs_validation:
+                _refusals.reject_fit_without_validation(trainer, self._on)
+        if hook in self._on and not trainer.sanity_checking:
             report = functools.partial(self._report_at, hook, trainer, pl_module)
             if hook == "on_train_epoch_end":
-                _lightning_compat.after_epoch_end_hooks(trainer, report)
+                _loops_compat.after_epoch_end_hooks(trainer, report)
             else:
                 report()
-        if hook == self._last_hook and current_run() is not None:
+        if hook == "on_train_end":
+            self._save_last_report(trainer)
+        if hook == self._last_hook:
             self._check_reports_were_made(trainer)
 
     def _report_at(self, hook: str, trainer: Any, pl_module: Any) -> None:
@@ -161,26 +172,47 @@ class TuneReportCheckpointCallback(TuneCallback):
         local = {name: as_number(value) for name, value in trainer.callback_metrics.items()}
         values = trainer.strategy.broadcast(local)
         has_diverged = self._selection.has_diverged(values)
-        if metrics := self._selection.select(values):
-            self._progress.reports += 1
-            if not has_diverged and self._is_checkpoint_due(trainer):
-                self._save_and_report(run, trainer, metrics)
-            else:
-                run.report(metrics)
+        metrics = self._selection.select(values)
+        resumer = _resumer(trainer)
+        if metrics and not (resumer and resumer.is_rerun):
+            may_save = self._save_checkpoints and not has_diverged
+            self._report(run, trainer, metrics, may_save=may_save)
         if has_diverged and trainer.state.fn == "fit":
             self._progress.has_diverged = True
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = None
             trainer.fit_loop.epoch_loop.min_steps = None
 
+    def _report(self, run: Run, trainer: Any, metrics: dict[str, float], *, may_save: bool) -> None:
+        progress = self._progress
+        progress.reports += 1
+        is_due = may_save and self._is_checkpoint_due(trainer)
+        progress.unsaved_report = metrics if may_save and not is_due else None
+        if trainer.state.fn == "fit":
+            progress.place = place_of(trainer)
+        if is_due and not _has_broken_weights(trainer):
+            self._save_and_report(run, trainer, metrics)
+        else:
+            run.report(metrics)
+
     def _is_checkpoint_due(self, trainer: Any) -> bool:
-        if not self._save_checkpoints or self._progress.reports % self._checkpoint_every:
-            return False
-        resumer = _resumer(trainer)
-        has_new_weights = (
-            resumer and resumer.has_unsaved_training and not self._progress.has_diverged
-        )
-        return bool(trainer.state.fn == "fit" or has_new_weights)
+        progress = self._progress
+        if trainer.state.fn != "fit":
+            resumer = _resumer(trainer)
+            return bool(resumer and resumer.has_unsaved_training and not progress.has_diverged)
+        is_nth = progress.reports % self._checkpoint_every == 0
+        # Ranks may differ on whether they are stopping, and all of them must save or none.
+        return is_nth or bool(trainer.strategy.broadcast(is_last_report(trainer, progress.place)))
+
+    def _save_last_report(self, trainer: Any) -> None:
+        """Repeat the last report with a checkpoint, if early stopping has made it the last."""
+        run = current_run()
+        metrics = self._progress.unsaved_report
+        _, step = self._progress.place
+        if run and metrics and step == trainer.global_step and not _has_broken_weights(trainer):
+            self._reporting_at = "on_train_end"
+            self._save_and_report(run, trainer, metrics)
+            self._reporting_at = None
 
     def _save_and_report(self, run: Run, trainer: Any, metrics: dict[str, float]) -> None:
         resumer = _resumer(trainer)
@@ -189,6 +221,10 @@ class TuneReportCheckpointCallback(TuneCallback):
             return
         with resumer.reporting_at(self._reporting_at):
             save_and_report(run, trainer, self._filename, metrics)
+
+    @property
+    def _needs_validation(self) -> bool:
+        return all(hook.startswith("on_validation") for hook in self._on)
 
     @property
     def _last_hook(self) -> str:
@@ -203,21 +239,11 @@ class TuneReportCheckpointCallback(TuneCallback):
         earlier = resumer.earlier_metrics if resumer else None
         if self._progress.has_reached_hook:
             if not self._progress.has_diverged:
-                self._selection.check_all_reported(earlier or ())
-        elif earlier is None:
-            hooks = ", ".join(repr(hook.removeprefix("on_")) for hook in self._on)
+                self._selection.check_all_reported(earlier or (), trainer.callback_metrics)
+        elif earlier is None and self._needs_validation:
             warnings.warn(
-                f"The run ended without a report, as it never reached {hooks}. Without a "
-                "validation loop, pass on='train_epoch_end'.",
-                stacklevel=2,
-            )
-
-    def _warn_outside_ray(self, trainer: Any) -> None:
-        if trainer.is_global_zero and not self._has_said_outside:
-            self._has_said_outside = True
-            warnings.warn(
-                f"{type(self).__name__} is not running in a Tune trial or a Ray Train worker, so "
-                "it reports and saves nothing.",
+                "The fit ended before its first validation, so it has made no report. Lower the "
+                "Trainer's val_check_interval, or pass on='train_epoch_end'.",
                 stacklevel=2,
             )
 
@@ -251,11 +277,9 @@ def _resumer(trainer: Any) -> Resumer | None:
     return next((c for c in trainer.callbacks if isinstance(c, Resumer)), None)
 
 
-def _reject_subprocess_strategy(trainer: Any, run: Run | None) -> None:
-    is_child = multiprocessing.parent_process() is not None
-    if is_child or (run is not None and run.is_trial and trainer.world_size > 1):
-        raise RuntimeError(
-            f"The Trainer's {type(trainer.strategy).__name__} starts its own processes, which "
-            "can't report to Ray. Pass devices=1, or train on several devices with Ray Train: "
-            "ray.train.torch.TorchTrainer and ray.train.lightning.RayDDPStrategy."
-        )
+def _has_broken_weights(trainer: Any) -> bool:
+    resumer = _resumer(trainer)
+    is_broken = resumer is not None and resumer.has_broken_weights(trainer)
+    if is_broken:
+        _logger.info("The weights have gone NaN or infinite, so this report has no checkpoint.")
+    return is_broken

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunecb import _lightning_compat
 from tunecb._metrics import as_number
+from tunecb._patches import patch_once, remove_patches_of
 
 Found = dict[str, dict[str, Any]]  # By the finder's method: the attributes and rates that it set.
 
@@ -23,12 +24,12 @@ def record(trainer: Any, found: Found) -> None:
         found[method] = {"attributes": values, "rates": rates if method == "lr_find" else []}
 
     for finder, method, names in _lightning_compat.finders(trainer):
-        _lightning_compat.patch_once(finder, method, functools.partial(run, method, names))
+        patch_once(finder, method, functools.partial(run, method, names))
 
 
 def release(trainer: Any) -> None:
     """Leave alone the searches that a subclass makes later in the fit."""
-    _lightning_compat.remove_patches_of(*(each[0] for each in _lightning_compat.finders(trainer)))
+    remove_patches_of(*(each[0] for each in _lightning_compat.finders(trainer)))
 
 
 def replay(trainer: Any, found: Found) -> list[tuple[Any, str]]:
@@ -46,5 +47,5 @@ def replay(trainer: Any, found: Found) -> list[tuple[Any, str]]:
         if names and method == "lr_find":
             keys += [(optimizer, "lr") for optimizer in trainer.optimizers]
         replacement = functools.partial(apply, method if names else "")
-        _lightning_compat.patch_once(finder, method, replacement)
+        patch_once(finder, method, replacement)
     return keys

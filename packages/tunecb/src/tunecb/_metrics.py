@@ -1,4 +1,4 @@
-"""Choose the metrics to report, as plain numbers, and warn about those that are left out.
+"""Choose the metrics to report, as plain numbers, and raise for those that never come.
 
 Pickles from 0.1.0 name `Selection` here, and all pickled callbacks hold its attribute names.
 """
@@ -6,7 +6,6 @@ Pickles from 0.1.0 name `Selection` here, and all pickled callbacks hold its att
 import difflib
 import math
 import numbers
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -32,23 +31,18 @@ class Selection:
         if not isinstance(stop_on_nan, (str, type(None))):
             raise TypeError(f"stop_on_nan must be a metric's name or None, not {stop_on_nan!r}.")
         self._watched = None if stop_on_nan is None else self._sources.get(stop_on_nan, stop_on_nan)
-        self._warned: set[str] = set()
         self._found: set[str] = set()  # The metrics that have had a real scalar value in this fit.
-        self._offered: set[str] = set()  # All the metrics seen in this fit, whatever their value.
 
     def reset(self) -> None:
         self._found = set()
-        self._offered = set()
 
     def select(self, values: MetricValues) -> dict[str, float]:
-        """Return what to report, by Tune's names. Warns once for each metric that is left out."""
-        sources = self._sources or {name: name for name in values}
-        self._offered |= values.keys()
+        """Return what to report, by Tune's names. A metric that is absent may still come later."""
+        for name in self._needed():
+            if name in values and values[name] is None:
+                raise ValueError(f"The metric {name!r} is not a real scalar. Log one number.")
         self._found |= {name for name, value in values.items() if value is not None}
-        needed = dict.fromkeys([*sources.values(), *filter(None, [self._watched])])
-        if left_out := [n for n in needed if values.get(n) is None and n not in self._warned]:
-            self._warned.update(left_out)
-            warnings.warn(f"Left out of this report: {self._explain(left_out)}", stacklevel=2)
+        sources = self._sources or {name: name for name in values}
         found = {name: values.get(source) for name, source in sources.items()}
         return {name: value for name, value in found.items() if value is not None}
 
@@ -56,26 +50,33 @@ class Selection:
         value = None if self._watched is None else values.get(self._watched)
         return value is not None and not math.isfinite(value)
 
-    def check_all_reported(self, earlier: Collection[str]) -> None:
-        """Raise if a requested metric was never reported, in this attempt or an `earlier` one."""
-        if never := [n for n in self._sources.values() if n not in {*self._found, *earlier}]:
-            raise ValueError(f"The run ended without ever reporting: {self._explain(never)}")
-        if not self._found and not earlier:
-            message = "The run ended without a report, as it had logged no metric. Use `self.log`."
-            warnings.warn(message, stacklevel=2)
+    def check_all_reported(self, earlier: Collection[str], logged: Collection[str]) -> None:
+        """Raise if a metric never came, in this attempt or an `earlier` one.
 
-    def _explain(self, names: Iterable[str]) -> str:
-        return " ".join(map(self._explain_one, names))
+        `logged` names the Trainer's metrics at the end, which may include some that came too late.
+        """
+        seen = {*self._found, *earlier}
+        if never := [name for name in self._needed() if name not in seen]:
+            reasons = " ".join(_why_missing(name, {*seen, *logged}) for name in never)
+            raise ValueError(f"The run ended without ever reporting: {reasons}")
+        if not seen:
+            raise ValueError(
+                "The run ended without a report, as it had logged no metric. Call `self.log` "
+                "before the hook that `on` names."
+            )
 
-    def _explain_one(self, name: str) -> str:
-        if name in self._offered:
-            return f"{name!r} is not a real scalar."
-        offered = sorted(map(str, self._offered))
-        if nearest := difflib.get_close_matches(name, offered):
-            hint = f"Did you mean {' or '.join(map(repr, nearest))}?"
-        else:
-            hint = f"The available metrics are {offered}."
-        return f"{name!r} is not in trainer.callback_metrics at this hook. {hint}"
+    def _needed(self) -> list[str]:
+        watched = [self._watched] if self._watched else []
+        return list(dict.fromkeys([*self._sources.values(), *watched]))
+
+
+def _why_missing(name: str, logged: Collection[str]) -> str:
+    if name in logged:
+        return f"{name!r} came only after the last report. Pass on='train_epoch_end'."
+    available = sorted(map(str, logged))
+    if nearest := difflib.get_close_matches(name, available):
+        return f"{name!r} was never logged. Did you mean {' or '.join(map(repr, nearest))}?"
+    return f"{name!r} was never logged. The available metrics are {available}."
 
 
 def _parse(metrics: MetricNames) -> dict[str, str]:

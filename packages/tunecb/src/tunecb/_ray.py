@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,19 @@ import ray.tune
 from ray.train._internal import session as sessions
 
 _FIT_NUMBER = "tunecb_fit"
-_TAIL_BYTES = 1 << 20
 # Thread-local, because Ray starts a new thread for each run, even in an actor that it reuses.
 _this_thread = threading.local()
 
 
 class Run:
-    """One attempt at a trial, or one worker's part in an attempt at a Ray Train run."""
+    """One attempt at a trial, or one worker's part in an attempt at a Ray Train run.
 
-    def __init__(self, api: Any, *, rank: int = 0) -> None:
+    Attributes:
+        id: What all attempts have in common, and no other trial has. None if Ray does not say.
+    """
+
+    def __init__(self, api: Any, run_id: str | None, *, rank: int = 0) -> None:
+        self.id = run_id
         self.rank = rank
         self.is_trial = api is ray.tune
         self._api = api
@@ -53,23 +57,6 @@ class Run:
         """Yield the checkpoint that the run began with, downloaded if it is remote."""
         with self._starting_checkpoint.as_directory() as folder:
             yield Path(folder)
-
-    def is_starting_checkpoint(self, path: str, filenames: Sequence[str]) -> bool:
-        """Tell whether `path` is a file of that checkpoint, or a download of it."""
-        checkpoint = self._starting_checkpoint
-        if Path(path).absolute().is_relative_to(checkpoint.path):
-            return True
-        for name in filenames:
-            with (
-                contextlib.suppress(OSError),
-                open(path, "rb") as given,
-                checkpoint.filesystem.open_input_file(f"{checkpoint.path}/{name}") as own,
-            ):
-                for file in given, own:  # The end of a torch file lists its records' checksums.
-                    file.seek(max(0, own.size() - _TAIL_BYTES))
-                if given.read(_TAIL_BYTES + 1) == own.read():
-                    return True
-        return False
 
     @property
     def is_first_fit(self) -> bool:
@@ -134,10 +121,12 @@ def _find_run(session: Any) -> Run | None:
     # In a trial, Train's functions raise; in a worker, Tune's only warn.
     if session is not None:
         rank = session.world_rank
-        return Run(ray.tune) if rank is None else Run(ray.train, rank=rank)
+        trial = getattr(session, "trial_id", None)
+        return Run(ray.tune, trial) if rank is None else Run(ray.train, trial, rank=rank)
     if ray.train.report is not sessions.report:  # Ray Train V2, which has no sessions.
         with contextlib.suppress(RuntimeError):
-            return Run(ray.train, rank=ray.train.get_context().get_world_rank())
+            context = ray.train.get_context()
+            return Run(ray.train, context.get_experiment_name(), rank=context.get_world_rank())
     return None
 
 

@@ -5,23 +5,26 @@ A Trainer that is pickled after a fit names `Resumer` here, and its attributes. 
 
 import contextlib
 import functools
-import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tunecb import _finders, _lightning_compat, _mutations, _settings
-from tunecb._buffers import BufferWatch
+from tunecb import _finders, _lightning_compat, _loops_compat, _mutations, _settings
+from tunecb._buffers import Buffers
+from tunecb._hyperparameters import changes_since, live_hyperparameters, saved_hyperparameters
 from tunecb._metrics import as_number
+from tunecb._random import RandomState
 from tunecb._ray import Run
+from tunecb._starting import load_start
 from tunecb._values import without_numpy
+from tunecb._weights import non_finite_parameters
 
 # A top-level checkpoint key. If the state were under "callbacks", Lightning would warn that this
 # callback is missing whenever the file is loaded without it.
 _KEY = "tunecb"
-_VERSION = 1
+_VERSION = 2
 
 
 class Resumer(_lightning_compat.CallbackBase):
@@ -29,12 +32,14 @@ class Resumer(_lightning_compat.CallbackBase):
 
     Attributes:
         has_unsaved_training: Whether a batch has run since a checkpoint was last reported.
+        is_rerun: Whether the run's checkpoint is from a later fit, so this one has been reported.
     """
 
     def __init__(self, run: Run, trainer: Any, filenames: Sequence[str]) -> None:
         super().__init__()
         self.has_unsaved_training = False
         self._hook: str | None = None  # The hook that is saving a checkpoint right now.
+        self._is_reporting = False
         self._fresh: dict[str, Any] | None = None  # The optimizer settings before any restore.
         self._saved: dict[str, Any] | None = None  # tunecb's state from the loaded checkpoint.
         self._foreign: list[tuple[Any, str]] = []  # The param-group keys that other callbacks set.
@@ -42,16 +47,16 @@ class Resumer(_lightning_compat.CallbackBase):
         _lightning_compat.require_private_names(trainer)
         run.begin_fit()
         self._found: _finders.Found = {}
-        choose = functools.partial(self._choose, run, trainer, filenames)
-        _lightning_compat.choose_checkpoint(trainer, choose)
+        self.is_rerun = bool(filenames and run.fits_before_checkpoint())
+        self._non_finite: set[str] = set()  # The parameters that began so, such as a mask.
+        self._buffers = Buffers(run.id)
+        self._random = RandomState()
+        load = functools.partial(self._load, run, trainer, filenames)
+        _lightning_compat.around_loading(trainer, load)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what only a running fit needs, so that a pickle names no further class."""
-        return {name: value for name, value in vars(self).items() if name != "_buffers"}
-
-    @functools.cached_property
-    def _buffers(self) -> BufferWatch:
-        return BufferWatch()
+        return {k: value for k, value in vars(self).items() if k not in ("_buffers", "_random")}
 
     @property
     def earlier_metrics(self) -> list[str] | None:
@@ -62,22 +67,30 @@ class Resumer(_lightning_compat.CallbackBase):
 
     def is_repeat(self, hook: str, trainer: Any) -> bool:
         """Tell whether the loaded checkpoint was reported at this same hook, epoch and batch."""
-        position = [hook, *_lightning_compat.position(trainer)]
+        position = [hook, *_loops_compat.position(trainer)]
         return self._saved is not None and self._saved["reported_at"] == position
+
+    def has_broken_weights(self, trainer: Any) -> bool:
+        """Tell whether a parameter has gone NaN or infinite on any rank. Each must call it."""
+        is_broken = bool(non_finite_parameters(trainer.lightning_module) - self._non_finite)
+        return bool(trainer.strategy.reduce_boolean_decision(is_broken, all=False))
 
     @contextlib.contextmanager
     def reporting_at(self, hook: str | None) -> Iterator[None]:
         """Record `hook` as the reporting hook in any checkpoint that is saved inside the block."""
         self._hook = hook
+        self._is_reporting = True
         self.has_unsaved_training = False
         try:
             yield
         finally:
             self._hook = None
+            self._is_reporting = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         _settings.convert_numpy(trainer)
         self._fresh = _settings.record(trainer)
+        self._non_finite = non_finite_parameters(pl_module)
         self._buffers.begin(pl_module)
         if self._saved is None:
             _finders.record(trainer, self._found)
@@ -99,46 +112,45 @@ class Resumer(_lightning_compat.CallbackBase):
             return
         saved = checkpoint.get(_KEY)
         if saved is None:
-            self._buffers.after_restore(trainer, checkpoint, None)
             if self._is_own_choice:
-                warnings.warn(
-                    f"{trainer.ckpt_path} was saved without tunecb, so the optimizer keeps its "
-                    "saved hyperparameters even if the config has changed.",
-                    stacklevel=2,
-                )
+                _warn_unless_unchanged(trainer, checkpoint)
             return
         if saved["version"] > _VERSION:
             raise ValueError(f"A newer tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
-        # 0.1.0 saved neither of these.
         self._saved = saved
-        self._found = saved.get("found", {})
-        self._buffers.after_restore(trainer, checkpoint, saved.get("constant_buffers"))
+        self._found = saved.get("found", {})  # 0.1.0 did not save it.
+        self._buffers.after_restore(checkpoint, saved)
+        if self._is_own_choice:  # Trials that start from one given path keep their own seeds.
+            self._random.load(trainer, saved.get("random", []))
         if self._fresh is not None:  # FSDP and DeepSpeed load after `on_fit_start`.
+            self._buffers.begin(pl_module)
             self._continue(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _finders.release(trainer)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *args: Any) -> None:
-        self._buffers.warn_of_undone(pl_module)
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._random.start_epoch(trainer)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.has_unsaved_training = True
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fresh is None:
+        if self._fresh is None or not hasattr(self, "_buffers"):  # A pickle has left that out.
             return
-        metrics = trainer.callback_metrics | _lightning_compat.pending_epoch_metrics(trainer)
+        metrics = trainer.callback_metrics | _loops_compat.pending_epoch_metrics(trainer)
         stored = {name: _storable(value) for name, value in metrics.items()}
         checkpoint[_KEY] = {
             "version": _VERSION,
             "metrics": {name: value for name, value in stored.items() if value is not None},
-            "reported_at": [self._hook, *_lightning_compat.position(trainer)],
+            "reported_at": [self._hook, *_loops_compat.position(trainer)],
             "should_stop": bool(trainer.should_stop),
             "fresh": self._fresh,
             "batches": trainer.num_training_batches,
             "found": self._found,
-            "constant_buffers": self._buffers.constant(pl_module),
+            "buffers": self._buffers.record(pl_module),
+            # Only a report's checkpoint is resumed with it, and all ranks are sure to save that.
+            "random": self._random.of_all_ranks(trainer) if self._is_reporting else [],
         }
         checkpoint.update(without_numpy(checkpoint))  # A search space draws NumPy numbers.
 
@@ -148,45 +160,18 @@ class Resumer(_lightning_compat.CallbackBase):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         _lightning_compat.remove_patches(trainer)
 
-    @contextlib.contextmanager
-    def _choose(
-        self, run: Run, trainer: Any, filenames: Sequence[str], given: Any
-    ) -> Iterator[Any]:
-        """Yield the path to resume from, or None. `given` is Lightning's own choice."""
-        ahead = run.fits_before_checkpoint() if filenames else None
-        # Lightning's "last" may be another trial's, or from before PBT has replaced the weights.
-        is_replaced = ahead is not None or (filenames and run.is_first_fit)
-        if given and is_replaced and _lightning_compat.asks_for_last(trainer):
-            given = None
-        if given and ahead == 0 and not run.is_starting_checkpoint(str(given), filenames):
-            warnings.warn(
-                f"The fit starts from {given}, and not from the checkpoint that Tune has for this "
-                "trial. So a retry loses its progress, and PBT its weights. Pass that path only if "
-                "ray.tune.get_checkpoint() is None.",
-                stacklevel=2,
-            )
-        if ahead and not given:
-            message = "The run's checkpoint is from a later `fit`, so this one starts over."
-            warnings.warn(message, stacklevel=2)
-        if given or ahead == 0:
-            self._buffers.before_restore(trainer.lightning_module)
-        with contextlib.ExitStack() as stack:
-            yield given or (
-                stack.enter_context(self._fetch(run, filenames)) if ahead == 0 else None
-            )
-
-    @contextlib.contextmanager
-    def _fetch(self, run: Run, filenames: Sequence[str]) -> Iterator[str]:
-        with run.checkpoint_folder() as folder:
-            paths = [folder / name for name in filenames if (folder / name).exists()]
-            if not paths:
-                raise FileNotFoundError(
-                    f"The run's checkpoint holds {sorted(os.listdir(folder))}, and not "
-                    f"{filenames[0]!r}. Set `filename`, give `fit` a `ckpt_path`, or pass "
-                    "resume=False to start from scratch."
-                )
-            self._is_own_choice = True
-            yield str(paths[0])
+    def _load(
+        self,
+        run: Run,
+        trainer: Any,
+        filenames: Sequence[str],
+        load: Callable[..., None],
+        given: Any,
+        weights_only: bool | None,
+    ) -> None:
+        may_restore = bool(given) or run.fits_before_checkpoint() == 0
+        self._buffers.before_restore(trainer.lightning_module, may_restore=may_restore)
+        self._is_own_choice = load_start(run, trainer, filenames, load, given, weights_only)
 
     def _continue(self, trainer: Any) -> None:
         saved = self._saved
@@ -195,6 +180,7 @@ class Resumer(_lightning_compat.CallbackBase):
         assert fresh is not None
 
         def restore() -> None:
+            self._buffers.apply_new_config(trainer)
             if self._is_own_choice:  # A user who passes `ckpt_path` wants to keep training.
                 trainer.should_stop = saved["should_stop"]
             for name, value in saved["metrics"].items():
@@ -207,7 +193,23 @@ class Resumer(_lightning_compat.CallbackBase):
                 trainer, saved["fresh"], fresh, saved["batches"], self._foreign
             )
 
-        _lightning_compat.resume_loops(trainer, on_restored=restore, on_data_ready=adopt_config)
+        _loops_compat.resume_loops(
+            trainer,
+            on_restored=restore,
+            on_data_ready=adopt_config,
+            on_continue=functools.partial(self._random.restore, trainer),
+        )
+
+
+def _warn_unless_unchanged(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """A checkpoint from Ray's own callback has no record of how its optimizers were built."""
+    has_changes = changes_since(saved_hyperparameters(checkpoint), trainer)
+    if has_changes or not any(live_hyperparameters(trainer)):
+        warnings.warn(
+            f"{trainer.ckpt_path} was saved without tunecb, so the optimizer and the buffers keep "
+            "their saved values even if the config has changed.",
+            stacklevel=2,
+        )
 
 
 def _storable(value: object) -> object:

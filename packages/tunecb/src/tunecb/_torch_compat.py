@@ -18,3 +18,9 @@ def refresh_last_lr(scheduler: Any) -> None:
         scheduler._last_lr = [
             copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups
         ]
+
+
+def has_persistent_workers_running(loader: Any) -> bool:
+    """A DataLoader keeps its iterator only for those, and has no public way to ask."""
+    is_persistent = getattr(loader, "persistent_workers", False)
+    return is_persistent and getattr(loader, "_iterator", None) is not None
