@@ -1,7 +1,6 @@
 """Steps that really happen, lengths, warm-up, `param=`, the added schedules and `simulate`."""
 
 import math
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from schedcb import (
     CosineAnnealingLR,
     ExponentialLR,
     InverseSqrt,
+    LambdaLR,
     LinearLR,
     MultiStepLR,
     OneCycleLR,
@@ -274,13 +274,31 @@ def test_plot_draws_the_simulated_values():
 
 
 @pytest.mark.parametrize(
-    ("options", "count"), [({}, 0), ({"interval": "step"}, 1), ({"warmup": 5}, 1)]
+    ("options", "message"),
+    [({}, "tensor on the GPU"), ({"interval": "step"}, "advance"), ({"warmup": 5}, "advance")],
 )
-def test_only_a_schedule_that_needs_each_step_warns_of_a_capture(options, count, rig, monkeypatch):
+def test_a_capture_that_would_freeze_the_rate_is_refused(options, message, rig, monkeypatch):
     (run := rig()).attach(ExponentialLR(0.5, **options))
     capturing = SimpleNamespace(is_initialized=lambda: True, is_current_stream_capturing=lambda: 1)
-    monkeypatch.setattr("schedcb._groups.cuda", capturing)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    monkeypatch.setattr("schedcb._refusals.cuda", capturing)
+    with pytest.raises(RuntimeError, match=message):
         run.optimizer.step()
-    assert sum("will not advance" in str(each.message) for each in caught) == count
+
+
+@pytest.mark.parametrize("param", ["lr", "weight_decay"])
+def test_a_second_schedule_does_not_go_on_from_zero(param, rig):
+    def second(schedule):
+        run = rig(weight_decay=0.1)
+        run.loop(first := run.attach(CosineAnnealingLR(param=param)))
+        first.detach()
+        run.used.clear()
+        return run, run.attach(schedule), first.state_dict()
+
+    run, schedule, state = second(CosineAnnealingLR(8, param=param))
+    with pytest.raises(ValueError, match=f"{param} to 0.*Set {param} in each param group"):
+        run.optimizer.step()
+    schedule.load_state_dict(state)
+    run.used.clear()
+    assert run.loop(schedule, stop=1).column(param) == pytest.approx([0.05])
+    run, schedule, _ = second(LambdaLR(lambda n: n / 2, interval="step", param=param))
+    assert run.loop(schedule, stop=3).column(param) == [0.0, 0.05, 0.1]

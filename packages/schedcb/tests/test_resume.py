@@ -16,6 +16,7 @@ from torch.optim import lr_scheduler
 from schedcb import (
     ChainedScheduler,
     CosineAnnealingLR,
+    CyclicLR,
     ExponentialLR,
     InverseSqrt,
     LambdaLR,
@@ -159,7 +160,7 @@ def test_another_classs_state_is_refused_and_nothing_changes(case, cases, rig):
 def test_other_states_that_are_refused(rig):
     state = stopped(rig, StepLR(2))["schedule"]
     for wrong, message in [
-        (state | {"version": 2}, "Upgrade schedcb"),
+        (state | {"version": 99}, "Upgrade schedcb"),
         (rig().optimizer.state_dict(), r"not the state.*'param_groups'"),
         ({"version": 1, "kind": "StepLR"}, "not the state"),
         (None, "not the state"),
@@ -325,17 +326,100 @@ def test_a_longer_run_is_a_change_only_where_the_length_counts(rig, caplog):
     assert "T_max was 4, now 8" in caplog.text
 
 
-@pytest.mark.parametrize("order", [each for each in ORDERS if each[0] == "attach"])
-def test_another_base_rate_is_a_change_like_any_other(order, rig):
-    def make(**options):
-        return CosineAnnealingLR(interval="step", warmup=3, **options)
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("number", [float, torch.tensor])
+@pytest.mark.parametrize("name", ["CosineAnnealingLR", "ReduceLROnPlateau"])
+def test_another_base_rate_is_a_change_like_any_other(name, number, order, cases, rig):
+    def start(lr):
+        run = rig()
+        run.optimizer = torch.optim.AdamW(run.network.parameters(), number(lr), foreach=False)
+        return run
 
-    saved, resumed = stopped(rig, make()), rig(lr=0.5)
-    schedule = resumed.restore(make(), saved, order)
-    planned = rig(lr=0.5)
-    assert resumed.loop(schedule, 7).column() == planned.loop(planned.attach(make())).column()[7:]
-    with pytest.raises(ValueError, match=r"lr was 0\.1, now 0\.5"):
-        rig(lr=0.5).restore(make(on_change="error"), saved, order)
+    def make(**options):
+        return cases[name].ours(warmup=9, **options)
+
+    saved = stopped(lambda: start(0.125), make())
+    adopted, kept = start(0.5), start(0.5)
+    schedule = adopted.restore(make(), saved, order)
+    assert adopted.loop(schedule, 7).used == whole_run(start(0.5), make())[7:]
+    start(0.5).restore(make(on_change="error"), adopted.save(schedule), order)
+    with pytest.warns(UserWarning, match=r"lr was 0\.125, now 0\.5"):
+        schedule = kept.restore(make(on_change="warn"), saved, order)
+    assert kept.loop(schedule, 7).used == whole_run(start(0.125), make())[7:]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_groups_own_base_rate_is_adopted_or_refused_if_a_load_hid_it(order, rig):
+    saved, run = stopped(rig, StepLR(1)), rig(lr=0.5)
+    if order.index("optimizer") < order.index("attach"):
+        with pytest.raises(ValueError, match=r"group 1 has its own.*Attach the schedule before"):
+            run.restore(StepLR(1), saved, order)
+    else:
+        schedule = run.restore(StepLR(1), saved, order)
+        assert run.loop(schedule, 7).used == whole_run(rig(lr=0.5), StepLR(1))[7:]
+
+
+def test_two_schedules_for_one_rate_both_follow_a_new_base(rig):
+    def start(lr):
+        run = rig(lr=lr)
+        return run, [run.attach(each(interval="step")) for each in (LinearLR, CosineAnnealingLR)]
+
+    (old, first), (new, second) = start(0.1), start(0.4)
+    old.loop(first[0], stop=4)
+    for source, target in zip(first, second, strict=True):
+        target.load_state_dict(source.state_dict())
+    expected = [4 * rate for rate in old.loop(first[0], 4).column()[4:]]
+    assert new.loop(second[0], 4).column() == pytest.approx(expected)
+
+
+def test_a_bare_state_follows_a_new_base_rate(rig):
+    oracle, run = rig(), rig(lr=0.4)
+    bare = lr_scheduler.ExponentialLR(oracle.optimizer, 0.5)
+    oracle.run_bare(bare, "epoch", epochs=1)
+    run.attach(ExponentialLR(0.5)).load_state_dict(bare.state_dict())
+    assert run.values()[0]["lr"] == 0.2
+
+
+FUNCTIONS = {
+    "a closure": lambda x, **o: LambdaLR(lambda n: x**n, interval="step", **o),
+    "only lately": lambda x, **o: LambdaLR(lambda n: x if n > 6 else 1, interval="step", **o),
+    "a constant": lambda x, **o: MultiplicativeLR(lambda _: x, interval="step", **o),
+    "scale_fn": lambda x, **o: CyclicLR(0.1, 1, 2, scale_fn=lambda n: x**n, **o),
+    "a member": lambda x, **o: SequentialLR(
+        [MultiplicativeLR(lambda _: x), StepLR(2)], [3], interval="step", **o
+    ),
+}
+
+
+@pytest.mark.parametrize("make", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_change_inside_a_function_is_noticed(make, rig):
+    saved, run = stopped(rig, make(0.9)), rig()
+    rig().restore(make(0.9, on_change="error"), saved)
+    assert run.loop(run.restore(make(0.5), saved), 7).used == whole_run(rig(), make(0.5))[7:]
+    for on_change in "error", "warn":
+        with pytest.raises(ValueError, match=r"(lr_lambda|scale_fn)\(.*\) was"):
+            rig().restore(make(0.5, on_change=on_change), saved)
+
+
+def test_a_function_with_a_state_gets_no_extra_call_and_is_no_change(rig):
+    def make(calls):
+        def factor(_):
+            calls.append(None)
+            return 1 / len(calls)
+
+        return MultiplicativeLR(factor, interval="step", on_change="error")
+
+    saved = stopped(rig, make(calls := []))
+    assert len(calls) == 2 * 7  # For each group and step.
+    rig().restore(make([]), saved)
+
+    def follow(trainer):
+        return LambdaLR(lambda _: 0.5 ** len(trainer.used), interval="step", on_change="error")
+
+    run, resumed = rig(), rig()
+    saved = run.loop(schedule := run.attach(follow(run)), stop=7).save(schedule)
+    resumed.restore(follow(resumed), saved)
+    assert resumed.values() == run.values()
 
 
 def test_an_adopted_plateau_keeps_its_reductions_and_its_best(rig):

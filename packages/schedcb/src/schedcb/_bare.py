@@ -29,7 +29,6 @@ def resume_bare(run: Run, saved: State) -> Run:
     check_groups(len(rates), run.optimizer)
 
     position = next(each["last_epoch"] for each in walk_state(saved) if "last_epoch" in each)
-    initial = next((each["base_lrs"] for each in walk_state(saved) if "base_lrs" in each), None)
     per_epoch = run.spec.run_length.steps_per_epoch
     if run.spec.interval == "step":
         steps = position
@@ -38,7 +37,7 @@ def resume_bare(run: Run, saved: State) -> Run:
         steps = run.spec.steps_in(position)
         epochs = position
     # The replay sets what the state lacks, such as a cycled momentum.
-    run = fast_forward(run, steps, epochs, initial)
+    run = fast_forward(run, steps, epochs)
     run.position = position
 
     replayed = without_bookkeeping(to_plain(run.scheduler.state_dict()))

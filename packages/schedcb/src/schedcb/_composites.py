@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # Members must keep these defaults, because only the composite is attached and stepped.
-_COMPOSITE_OPTIONS = {"warmup": None, "param": "lr", "on_change": "adopt"}
+_COMPOSITE_OPTIONS = {"warmup": None, "param": "lr", "tokens_per_step": None, "on_change": "adopt"}
 
 
 class _Composite(NamedSchedule):
@@ -32,6 +32,8 @@ class _Composite(NamedSchedule):
             self._check_member(f"schedulers[{number}]", member)
         if explicit := _explicit_intervals(options, members):
             options = {**options, "interval": self._common_interval(explicit)}
+        elif _any_counts_tokens(members, options.get("tokens_per_step")):
+            self._default_interval = "step"
         else:
             self._default_interval = self._common_interval({member.interval for member in members})
         super().__init__(options, schedulers=members, **arguments)
@@ -64,6 +66,11 @@ class _Composite(NamedSchedule):
             )
         return intervals.pop()
 
+    def _counts_tokens(self, tokens_per_step: object) -> bool:
+        members = self._arguments["schedulers"]
+        is_own = super()._counts_tokens(tokens_per_step)
+        return is_own or _any_counts_tokens(members, tokens_per_step)
+
     def _build(self, optimizer: Optimizer, arguments: dict[str, Any]) -> Any:
         members = zip(self._arguments["schedulers"], arguments["schedulers"], strict=True)
         built = [member._build(optimizer, own) for member, own in members]
@@ -76,6 +83,11 @@ class _Composite(NamedSchedule):
 
     def _check_by_building(self) -> None:
         """The members have checked their own arguments."""
+
+
+def _any_counts_tokens(members: list[Schedule], tokens_per_step: object) -> bool:
+    named = [member for member in members if isinstance(member, NamedSchedule)]
+    return any(member._counts_tokens(tokens_per_step) for member in named)
 
 
 def _explicit_intervals(options: Mapping[str, Any], members: list[Schedule]) -> set[Interval]:

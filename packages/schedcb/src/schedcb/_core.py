@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_args
 
 from torch.optim import Optimizer
 
+from schedcb._base_values import BaseValues
 from schedcb._engine import Engine, checked_state, unwrap_optimizer
 from schedcb._files import File, read_state, write_state
 from schedcb._groups import Param, Slot
 from schedcb._lengths import (
+    Count,
     Interval,
     Length,
     LengthResolver,
     RunLength,
     checked_length,
+    checked_total,
     in_steps,
+    tokens_to_steps,
 )
+from schedcb._position import step_offset
 from schedcb._resume import State
 from schedcb._run import OnChange, Run, SchedulerSpec
 from schedcb._values import built_in, whole_number
@@ -52,6 +58,7 @@ class BaseSchedule:
     on_exception = optimizer
     state_key = optimizer
     on_init_end = optimizer
+    tokens_per_step: int | None = None  # Pickles from 0.2.0 lack it.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Check here, not in `__init__`: an optimizer shifts the other arguments, so Python would
@@ -73,6 +80,7 @@ class BaseSchedule:
         param: Param = "lr",
         monitor: str | None = None,
         total_steps: Length | None = None,
+        tokens_per_step: Count | None = None,
         on_change: OnChange = "adopt",
     ) -> None:
         if not callable(factory):
@@ -91,8 +99,9 @@ class BaseSchedule:
                 "A schedule with a monitor steps each time the metric is measured, not after each "
                 "optimizer step. Remove interval='step'."
             )
-        total = in_steps(total_steps)
-        self.total_steps = None if total is None else whole_number("total_steps", total, least=1)
+        if tokens_per_step is not None:
+            self.tokens_per_step = whole_number("tokens_per_step", tokens_per_step, least=1)
+        self.total_steps = None if total_steps is None else checked_total(total_steps)
         self.interval = interval
         self.param = param
         self.monitor = monitor
@@ -132,7 +141,7 @@ class BaseSchedule:
         self,
         optimizer: Optimizer,
         *,
-        total_steps: int | None = None,
+        total_steps: int | str | None = None,
         epochs: int | None = None,
         steps_per_epoch: int | None = None,
     ) -> Self:
@@ -144,7 +153,7 @@ class BaseSchedule:
         engine = self._engine
         optimizer = unwrap_optimizer(optimizer)
         resumes = engine.loaded is not None or (engine.run and engine.run.optimizer is optimizer)
-        run_length = RunLength.of(total_steps, epochs, steps_per_epoch)
+        run_length = RunLength.of(self._steps_in(total_steps), epochs, steps_per_epoch)
         self._start(optimizer, run_length, engine.state() if resumes else None)
         attached = _attached_to(optimizer)
         attached[:] = [each for each in attached if each._engine is not engine] + [self]
@@ -198,13 +207,32 @@ class BaseSchedule:
         """Read a state from a binary file or a path."""
         self.load_state_dict(read_state(f))
 
-    def _start(self, optimizer: Optimizer, run_length: RunLength, saved: State | None) -> Run:
-        return self._engine.start(self._scheduler_spec(run_length), optimizer, saved)
+    def _start(
+        self,
+        optimizer: Optimizer,
+        run_length: RunLength,
+        saved: State | None,
+        base: BaseValues | None = None,
+    ) -> Run:
+        """Start a run. A driver passes `base` if it has seen the optimizer before its load."""
+        spec = replace(self._scheduler_spec(run_length), base=base)
+        return self._engine.start(spec, optimizer, saved)
+
+    def _steps_in(self, total: Length | None) -> int | None:
+        if total is None:
+            return None
+        return int(tokens_to_steps("total_steps", checked_total(total), self.tokens_per_step))
+
+    def _step_offset(self, saved: State | None) -> int:
+        """Return what to add to a trainer's limit on steps, so that both end together."""
+        tokens_per_step = self.tokens_per_step if self.on_change == "adopt" else None
+        return step_offset(saved or {}, tokens_per_step)
 
     def _scheduler_spec(self, run_length: RunLength) -> SchedulerSpec:
-        run_length = run_length.with_total(self.total_steps)
-        warmup = LengthResolver(run_length, "step").count("warmup", self.warmup or 0)
-        arguments = self._resolve(LengthResolver(run_length, self.interval))
+        run_length = run_length.with_total(self._steps_in(self.total_steps))
+        resolver = LengthResolver(run_length, self.interval, self.tokens_per_step)
+        warmup = replace(resolver, interval="step").count("warmup", self.warmup or 0)
+        arguments = self._resolve(resolver)
         slot = Slot.of(self.param)
         return SchedulerSpec(
             self._build,
@@ -215,6 +243,7 @@ class BaseSchedule:
             self.monitor,
             self.on_change,
             run_length,
+            self.tokens_per_step,
         )
 
     def _check_state_class(self, state: State) -> None:

@@ -1,11 +1,13 @@
 """Starts, replaces and stops a schedule's `Run`, and holds a loaded state until it is needed."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
 from schedcb._bare import is_bare, resume_bare
+from schedcb._base_values import BaseValues
 from schedcb._groups import Group, restore_on_error
 from schedcb._plain import to_plain
 from schedcb._resume import (
@@ -16,7 +18,6 @@ from schedcb._resume import (
     fast_forward,
     resume,
     state_of,
-    with_new_base,
 )
 from schedcb._run import Run, SchedulerSpec, runs_on, without_warmup
 
@@ -102,6 +103,7 @@ class Engine:
                     f"Another schedule is warming up {spec.slot} of this optimizer. Give "
                     "warmup= to only one of them, or detach() the other."
                 )
+        spec = replace(spec, base=self._base_values(spec, optimizer, resumes=saved is not None))
         run = self._replace(
             spec, optimizer, lambda: self._build(spec, optimizer, saved, initial_groups)
         )
@@ -125,8 +127,7 @@ class Engine:
         """Apply `state` to the run, if any. When detached, also keep it for the next start."""
         was_connected = self.run is not None and self.run.is_connected
         if self.run and self._spec:
-            base = with_new_base(state, self.run.spec, self.run.initial_groups)
-            self.start(self._spec, self.run.optimizer, state, base)
+            self.start(self._spec, self.run.optimizer, state)
         if not was_connected:
             self.detach()
             self.loaded = state
@@ -134,6 +135,16 @@ class Engine:
     def detach(self) -> None:
         if self.run:
             self.run.disconnect()
+
+    def _base_values(
+        self, spec: SchedulerSpec, optimizer: Optimizer, *, resumes: bool
+    ) -> BaseValues | None:
+        """Return the earliest sight of the optimizer: this schedule's, a driver's or a peer's."""
+        if resumes and self.run and self.run.optimizer is optimizer:
+            return self.run.spec.base
+        peers = [run for run in runs_on(optimizer) if run is not self.run]
+        seen = [spec.base, *(run.spec.base for run in peers if run.spec.slot == spec.slot)]
+        return next(filter(None, seen), None) or BaseValues.of(optimizer, spec.slot)
 
     def _replace(self, spec: SchedulerSpec, optimizer: Optimizer, build: Callable[[], Run]) -> Run:
         """Replace the current run with `build()`. If that raises, the current run continues."""

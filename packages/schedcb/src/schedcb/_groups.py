@@ -1,13 +1,12 @@
 """Reading and writing the hyperparameters in param groups, whether numbers or tensors."""
 
 import contextlib
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from torch import Tensor, cuda
+from torch import Tensor
 from torch.optim import Optimizer
 
 from schedcb._plain import equal, is_numpy, to_plain
@@ -167,12 +166,3 @@ def _is_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1
     return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def warn_if_captured() -> None:
-    if cuda.is_initialized() and cuda.is_current_stream_capturing():
-        warnings.warn(
-            "A CUDA graph is capturing optimizer.step(). Its replays run no Python, so the "
-            "schedule will not advance. Capture only the forward and backward pass.",
-            stacklevel=1,
-        )

@@ -1,4 +1,4 @@
-"""Checks lengths such as 100, "3ep" and "10%", and resolves them against the run's length."""
+"""Checks lengths such as 100, "3ep", "10%" and "2B tokens", and resolves them to counts."""
 
 import contextlib
 import math
@@ -14,9 +14,10 @@ Interval = Literal["step", "epoch"]
 Count = int | float
 Length = int | float | str
 
-_RELATIVE = re.compile(
-    r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?)\s*(ep|epochs?|steps?|%)\s*", re.IGNORECASE
-)
+_AMOUNT = r"\s*((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d\d?)?)\s*"
+_RELATIVE = re.compile(rf"{_AMOUNT}(ep|epochs?|steps?|%)\s*", re.IGNORECASE)
+_TOKENS = re.compile(rf"{_AMOUNT}([KMBT]?)\s*tokens?\s*", re.IGNORECASE)
+_SCALES = {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3, "": 1}
 _STEPS = " steps"
 _UNITS = {"e": "ep", "s": _STEPS, "%": "%"}
 
@@ -37,7 +38,11 @@ class UnknownLengthError(ValueError):
 
 
 def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
-    """Return `length` as an int, or as a string in one spelling: "3ep", "500 steps" or "10%"."""
+    """Return `length` as an int, or as a string in one spelling, such as "3ep" or "2B tokens"."""
+    if (amount := tokens_in(length)) is not None:
+        tokens = whole_number(name, float(amount), least=least)
+        suffix = next(each for each, scale in _SCALES.items() if tokens % scale == 0)
+        return f"{tokens // _SCALES[suffix]}{suffix} tokens" if tokens else 0
     if isinstance(length, str) and (match := _RELATIVE.fullmatch(length)):
         amount = Fraction(match[1])
         unit = _UNITS[match[2][0].lower()]
@@ -52,8 +57,38 @@ def checked_length(name: str, length: Any, *, least: int = 0) -> Length:
         return whole_number(name, length, least=least)
     raise ValueError(
         f"{name}={length!r} is not a length. Give a whole number, epochs such as '3ep', steps such "
-        "as '500 steps', or a percentage of the run such as '10%'."
+        "as '500 steps', tokens such as '2B tokens', or a percentage of the run such as '10%'."
     )
+
+
+def checked_total(length: Any) -> Length:
+    """Return a run's total length, which is a number of steps or of tokens."""
+    if tokens_in(length) is not None:
+        return checked_length("total_steps", length, least=1)
+    return whole_number("total_steps", in_steps(length), least=1)
+
+
+def tokens_in(length: Any) -> Fraction | None:
+    """Return the number in a length such as "2B tokens", or None for any other length."""
+    match = _TOKENS.fullmatch(length) if isinstance(length, str) else None
+    return Fraction(match[1]) * _SCALES[match[2].upper()] if match else None
+
+
+def tokens_to_steps(name: str, length: Any, tokens_per_step: int | None) -> Any:
+    """Return the optimizer steps in a length of tokens. Any other length is left as it is."""
+    tokens = tokens_in(length)
+    if tokens is None:
+        return length
+    if tokens_per_step is None:
+        raise ValueError(
+            f"{name}={length!r} needs the number of tokens in an optimizer step, over all ranks "
+            "and accumulated batches. Give the schedule tokens_per_step=."
+        )
+    return max(1, nearest(tokens / tokens_per_step))
+
+
+def nearest(amount: Fraction) -> int:
+    return math.floor(amount + Fraction(1, 2))
 
 
 def in_steps(length: Any) -> Any:
@@ -153,6 +188,7 @@ class LengthResolver:
 
     run_length: RunLength
     interval: Interval
+    tokens_per_step: int | None = None
     start: int = 0
     end: int | None = None
 
@@ -172,18 +208,20 @@ class LengthResolver:
             if self.span is None:
                 raise self.unknown_length_error(f"The default {name}")
             return self.span
+        subject = f"{name}={length!r}"
+        if tokens_in(length) is not None:
+            length = f"{tokens_to_steps(name, length, self.tokens_per_step)}{_STEPS}"
         match = _RELATIVE.fullmatch(length) if isinstance(length, str) else None
         if match is None:
             return length
         amount = Fraction(match[1])
-        subject = f"{name}={length!r}"
         if match[2] == "%":
             if self._total is None:
                 raise self.unknown_length_error(subject)
             amount *= Fraction(self._total, 100)
         elif (match[2] == "ep") != (self.interval == "epoch"):
             amount = self._in_other_unit(subject, amount)
-        return max(1, math.floor(amount + Fraction(1, 2))) if amount else 0
+        return max(1, nearest(amount)) if amount else 0
 
     def unknown_length_error(self, subject: str) -> UnknownLengthError:
         return UnknownLengthError(subject, f"run's total number of {self.interval}s")

@@ -14,7 +14,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from schedcb import _values
 from schedcb._binding import dummy_group
 from schedcb._groups import DummyOptimizer, Param
-from schedcb._lengths import DUMMY_RUN_LENGTH, Interval, Length, LengthResolver, checked_length
+from schedcb._lengths import (
+    DUMMY_RUN_LENGTH,
+    Count,
+    Interval,
+    Length,
+    LengthResolver,
+    checked_length,
+    tokens_in,
+)
 from schedcb._plain import holds_code, to_plain
 from schedcb._resume import State, wrong_class_error
 from schedcb._run import OnChange
@@ -40,6 +48,7 @@ class CommonOptions(TypedDict, total=False):
     interval: Interval
     warmup: Length | None
     param: Param
+    tokens_per_step: Count | None
     on_change: OnChange
 
 
@@ -62,7 +71,9 @@ class NamedSchedule(Schedule):
     ) -> None:
         self._reject_unknown_options(options)
         self._arguments = {name: self._converted(name, value) for name, value in arguments.items()}
-        settings: dict[str, Any] = {"interval": self._default_interval, **options}
+        counts_tokens = self._counts_tokens(options.get("tokens_per_step"))
+        interval = "step" if counts_tokens else self._default_interval
+        settings: dict[str, Any] = {"interval": interval, **options}
         super().__init__(self._scheduler_class, monitor=monitor, **settings)
         self._options = {name: getattr(self, name) for name in options}
         self._check_by_building()
@@ -95,6 +106,12 @@ class NamedSchedule(Schedule):
             return [_length(name, each) for each in value]
         return _length(name, value)
 
+    def _counts_tokens(self, tokens_per_step: object) -> bool:
+        """Tell whether its curve has a length in tokens, or spans a run that is planned in them."""
+        lengths = [each for name in self._lengths for each in _as_list(self._arguments[name])]
+        spans_the_run = tokens_per_step is not None and None in lengths
+        return spans_the_run or any(tokens_in(each) is not None for each in lengths)
+
     def _resolve(self, resolver: LengthResolver) -> dict[str, Any]:
         arguments = dict(self._arguments)
         for name in self._lengths:
@@ -120,7 +137,7 @@ class NamedSchedule(Schedule):
 
     def _check_by_building(self) -> None:
         """Have torch check the arguments now, and not when training starts."""
-        resolver = LengthResolver(DUMMY_RUN_LENGTH, self.interval)
+        resolver = LengthResolver(DUMMY_RUN_LENGTH, self.interval, self.tokens_per_step or 1)
         arguments = NamedSchedule._resolve(self, resolver)
         # Don't call the user's functions this early. `last_epoch` needs the real optimizer's state.
         if holds_code(to_plain(list(arguments.values()))) or arguments.get("last_epoch", -1) != -1:

@@ -16,7 +16,7 @@ def plot(
     schedule: Schedule,
     *,
     initial: float,
-    total_steps: int | None = None,
+    total_steps: int | str | None = None,
     epochs: int | None = None,
     steps_per_epoch: int | None = None,
     metrics: Metrics | None = None,

@@ -4,19 +4,19 @@ import logging
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from torch.optim import Optimizer
 
+from schedcb._base_values import move_base, record_from
 from schedcb._groups import LR, Group, Slot, hyperparameters, write
 from schedcb._inspection import calls_functions, class_name_of, load, load_keywords, state_dict_of
-from schedcb._lengths import RunLength
 from schedcb._plain import differences, equal, from_plain, to_plain
+from schedcb._position import converted_counts, epoch_lengths
 from schedcb._run import OnChange, Run, SchedulerSpec, without_warmup
 
-VERSION = 1
-# These keys are stored in users' files. `state_of` shows what each one holds.
+VERSION = 2
+# Every version has these keys in users' files. `state_of` shows what each one holds.
 KEYS = {"kind", "param", "options", "arguments", "fresh", "start", "owned", "joined", "is_shared"}
 KEYS |= {"steps", "epochs", "position", "scheduler", "groups", "shown"}
 Change = tuple[str, Any, Any]
@@ -39,13 +39,18 @@ def state_of(run: Run) -> State:
             "arguments": run.spec.arguments,
             "fresh": run.initial_groups,  # The groups before the scheduler was built.
             "start": run.initial_state,  # The scheduler just after it was built.
+            "base": run.base,
+            "samples": run.samples.values,
             "owned": [list(slot) for slot in run.scheduled_slots],
             "joined": run.added_at,
             "is_shared": run.is_shared,
             "steps": run.counted_steps(),
+            "step_offset": run.step_offset,
             "epochs": run.epochs,
             "position": run.position,
-            "epoch_lengths": _epoch_lengths(run.spec.run_length),  # Not in 0.1.0's.
+            "epoch_lengths": epoch_lengths(run.spec.run_length),
+            "batches_per_step": run.spec.batches_per_step,
+            "pending_metric": run.pending_metric,
             "scheduler": state_dict_of(run.scheduler),
             "groups": groups,
             "shown": run.binding.effective_values(),
@@ -78,7 +83,8 @@ def check_groups(saved: int, optimizer: Optimizer) -> None:
 
 def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
     """Warn or raise as `on_change` says. Return whether the new schedule replaces the saved one."""
-    named = "; ".join(f"{name} was {old!r}, now {new!r}" for name, old, new in changes)
+    texts = [f"{name} was {old!r}, now {new!r}" for name, old, new in changes]
+    named = "; ".join(dict.fromkeys(texts))
     if not named:
         return False
     fact = f"The schedule has changed since its state was saved: {named}."
@@ -92,24 +98,6 @@ def should_adopt(changes: Iterable[Change], on_change: OnChange) -> bool:
     return on_change == "adopt"
 
 
-def with_new_base(saved: State, spec: SchedulerSpec, groups: list[Group]) -> list[Group] | None:
-    """Return these initial groups, if the user has given the optimizer another base value.
-
-    An optimizer that was loaded before the schedule was attached has the saved value as its base.
-    """
-    if "kind" not in saved or saved["param"] != str(spec.slot):
-        return None
-    values = zip(saved["fresh"], groups, saved["shown"], strict=False)
-    changes = [
-        (f"the optimizer's {spec.slot}", old["lr"], new["lr"])
-        for old, new, shown in values
-        if not any(equal(new["lr"], each) for each in (old["lr"], shown))
-        if "initial_lr" not in new
-    ]
-    is_new = should_adopt(dict.fromkeys(changes), spec.on_change)
-    return groups if is_new else None
-
-
 def resume(
     spec: SchedulerSpec,
     optimizer: Optimizer,
@@ -118,45 +106,35 @@ def resume(
     initial_groups: list[Group] | None = None,
 ) -> Run:
     """Resume from `saved`. If `initial_groups` is given, act as if the run had begun with them."""
-    if saved["param"] != str(spec.slot):
-        raise ValueError(
-            f"The state is of a schedule for {saved['param']}, and this one is for {spec.slot}. "
-            "Load each state into its own schedule."
-        )
-    check_groups(len(saved["groups"]), optimizer)
-    stale_slots = [*(Slot(*slot) for slot in saved["owned"]), *stale_slots]
+    saved = _upgraded(saved)
     # Build from the saved initial groups, so that only the user's changes show up as differences.
-    run = Run(spec, optimizer, saved["fresh"], stale_slots)
-    if class_name_of(run.scheduler) != saved["kind"]:
-        raise wrong_class_error(saved["kind"], class_name_of(run.scheduler))
-    stale_slots = list(dict.fromkeys(stale_slots + run.scheduled_slots))
+    run, stale_slots = _rebuilt(spec, optimizer, saved, stale_slots)
+    base = run.base
     changes = _changes(saved, run)
-    is_new = should_adopt(changes, spec.on_change)
-    if spec.on_change == "adopt" and (moved := _in_units_of(spec, saved)):
-        saved = saved | moved
-        is_new = True
-    if initial_groups is not None and _differ(saved["fresh"], initial_groups, stale_slots):
+    base_changes = []
+    if initial_groups is None:
+        base = spec.base.merged_into(saved) if spec.base else saved["base"]
+        initial_groups, base_changes = _rebased(saved, base)
+    is_new = should_adopt(changes + base_changes, spec.on_change)
+    if (changes or base_changes) and not is_new:
+        run = _as_saved(spec, optimizer, saved, stale_slots)
+        base = saved["base"]
+    elif _differ(saved["fresh"], initial_groups, stale_slots):
         run = Run(spec, optimizer, initial_groups, stale_slots)
         is_new = True
-    elif changes and not is_new:
-        run = Run(_saved_spec(saved, spec), optimizer, saved["fresh"], stale_slots)
-        load_keywords(run.scheduler, saved["start"])
-        run.initial_state = to_plain(saved["start"])
-    run.steps = saved["steps"]
-    run.epochs = saved["epochs"]
-    run.added_at = list(saved["joined"])
-    run.is_shared = saved["is_shared"]
-    if is_new and changes and run.is_shared and spec.monitor is None:
-        warnings.warn(
-            f"Several schedules set {spec.slot}, and one can't be replayed without the others. "
-            f"The new {saved['kind']} continues from the saved value. Put them in one "
-            "ChainedScheduler to replay them all.",
-            stacklevel=2,
-        )
+    if spec.on_change == "adopt" and (counts := converted_counts(saved, spec)):
+        saved = saved | counts
+        is_new = True
+    if not is_new:
+        changes = list(run.samples.changes(saved["samples"]))
+        # A function is not saved, so "warn" could not keep the old one.
+        is_new = should_adopt(changes, "error" if spec.on_change == "warn" else spec.on_change)
+    run.base = base
+    _set_counts(run, saved)
     if not is_new:
         _continue(run, saved, stale_slots)
     elif spec.monitor is None:
-        _replay(run, saved)
+        _replay(run, saved, is_changed=bool(changes))
     else:
         _keep_reductions(run, saved)
     return run
@@ -180,39 +158,73 @@ def fast_forward(run: Run, steps: int, epochs: int, initial: list[Any] | None = 
 
 
 def _options(spec: SchedulerSpec) -> dict[str, Any]:
-    return {"interval": spec.interval, "warmup": spec.warmup, "monitor": spec.monitor}
+    names = "interval", "warmup", "monitor", "tokens_per_step"
+    return {name: getattr(spec, name) for name in names}
 
 
-def _epoch_lengths(run: RunLength) -> list[str] | None:
-    """List the steps in each epoch, as fractions. The last entry holds for all later epochs."""
-    if run.steps_per_epoch is None or run.ends_by_steps:
-        return None
-    return [str(each) for each in (*run.first_epochs, run.steps_per_epoch)]
+def _upgraded(saved: State) -> State:
+    """Add the keys that a state of version 1 lacks."""
+    base = [None if "initial_lr" in group else group["lr"] for group in saved["fresh"]]
+    added = {
+        "base": record_from(base),
+        "samples": [],
+        "step_offset": 0,
+        "epoch_lengths": None,
+        "pending_metric": None,
+    }
+    return added | saved
 
 
-def _in_units_of(spec: SchedulerSpec, saved: State) -> State:
-    """Return the counts that differ for a run which has had the new batch size and interval."""
-    steps = saved["steps"]
-    old = saved.get("epoch_lengths")
-    if old and (_epoch_lengths(spec.run_length) or old) != old:
-        before = RunLength(None, None, Fraction(old[-1]), tuple(map(int, old[:-1])))
-        steps = spec.run_length.same_place(steps, before)
-    position = saved["position"]
-    if spec.monitor is None and (steps, spec.interval) != (
-        saved["steps"],
-        saved["options"]["interval"],
-    ):
-        position = steps if spec.interval == "step" else saved["epochs"]
-    joined = [round(each * position / max(1, saved["position"])) for each in saved["joined"]]
-    counts = {"steps": steps, "position": position, "joined": joined}
-    return {key: value for key, value in counts.items() if value != saved[key]}
+def _rebuilt(
+    spec: SchedulerSpec, optimizer: Optimizer, saved: State, stale_slots: Iterable[Slot]
+) -> tuple[Run, list[Slot]]:
+    """Check that the state fits. Return a run at its start, and all slots that either one sets."""
+    if saved["param"] != str(spec.slot):
+        raise ValueError(
+            f"The state is of a schedule for {saved['param']}, and this one is for {spec.slot}. "
+            "Load each state into its own schedule."
+        )
+    check_groups(len(saved["groups"]), optimizer)
+    stale_slots = [*(Slot(*slot) for slot in saved["owned"]), *stale_slots]
+    run = Run(spec, optimizer, saved["fresh"], stale_slots)
+    if class_name_of(run.scheduler) != saved["kind"]:
+        raise wrong_class_error(saved["kind"], class_name_of(run.scheduler))
+    return run, list(dict.fromkeys(stale_slots + run.scheduled_slots))
 
 
-def _saved_spec(saved: State, spec: SchedulerSpec) -> SchedulerSpec:
+def _rebased(saved: State, base: dict[str, Any]) -> tuple[list[Group], list[Change]]:
+    """Return the initial groups of a run that has begun with `base`, and how they differ."""
+    groups = to_plain(saved["fresh"])
+    changes = []
+    for group, old, new in zip(groups, saved["base"]["values"], base["values"], strict=False):
+        if not equal(old, new):
+            move_base(group, old, new)
+            changes += differences(old, new, f"the optimizer's {saved['param']}")
+    return groups, changes
+
+
+def _as_saved(
+    spec: SchedulerSpec, optimizer: Optimizer, saved: State, stale_slots: list[Slot]
+) -> Run:
+    """Build the saved schedule in place of the changed one."""
     arguments = spec.arguments
     if saved["arguments"].keys() == arguments.keys():  # They differ if just one is from a factory.
         arguments = from_plain(saved["arguments"], arguments)
-    return replace(spec, arguments=arguments, **saved["options"])
+    spec = replace(spec, arguments=arguments, **saved["options"])
+    run = Run(spec, optimizer, saved["fresh"], stale_slots)
+    load_keywords(run.scheduler, saved["start"])
+    run.initial_state = to_plain(saved["start"])
+    return run
+
+
+def _set_counts(run: Run, saved: State) -> None:
+    run.steps = saved["steps"]
+    run.step_offset = saved["step_offset"]
+    run.epochs = saved["epochs"]
+    run.added_at = list(saved["joined"])
+    run.is_shared = saved["is_shared"]
+    if run.spec.monitor == saved["options"]["monitor"]:
+        run.pending_metric = saved["pending_metric"]
 
 
 def _changes(saved: State, run: Run) -> list[Change]:
@@ -239,12 +251,20 @@ def _differ(old: list[Group], new: list[Group], compared: list[Slot]) -> bool:
 def _continue(run: Run, saved: State, slots_to_set: list[Slot]) -> None:
     run.position = saved["position"]
     load(run.scheduler, saved["scheduler"])
+    run.samples.load(saved["samples"])
     write(run.groups, saved["groups"], slots_to_set)
     if run.is_warming_up or run.spec.slot != LR:
         run.binding.restore_effective_values(saved["shown"])
 
 
-def _replay(run: Run, saved: State) -> None:
+def _replay(run: Run, saved: State, *, is_changed: bool) -> None:
+    if run.is_shared and is_changed:
+        warnings.warn(
+            f"Several schedules set {run.spec.slot}, and one can't be replayed without the others. "
+            f"The new {saved['kind']} continues from the saved value. Put them in one "
+            "ChainedScheduler to replay them all.",
+            stacklevel=2,
+        )
     run.replay(saved["position"])
     if run.is_shared:  # The replay left out the other schedules' changes to the value.
         _carry_values_over(run, saved)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from schedcb import _timm
+from schedcb._base_values import BaseValues
 from schedcb._binding import Binding
 from schedcb._groups import (
     LR,
@@ -20,12 +21,13 @@ from schedcb._groups import (
     changed_slots,
     hyperparameters,
     slots,
-    warn_if_captured,
     write,
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
 from schedcb._lengths import Interval, RunLength
-from schedcb._plain import to_plain
+from schedcb._plain import differences, to_plain
+from schedcb._refusals import check_capture, check_not_spent, is_capturing
+from schedcb._samples import Samples
 from schedcb._torch_compat import allow_stepping, follow
 
 OnChange = Literal["warn", "error", "adopt"]
@@ -43,6 +45,14 @@ class SchedulerSpec:
     monitor: str | None
     on_change: OnChange
     run_length: RunLength
+    tokens_per_step: int | None = None
+    batches_per_step: int = 1  # As `run_length` assumes, where a driver has to find that out.
+    base: BaseValues | None = None  # None until the optimizer is known.
+
+    def has_lengths_of(self, other: "SchedulerSpec") -> bool:
+        """Compare the resolved lengths. A factory's unknown length matches any."""
+        changes = differences(self.arguments, other.arguments)
+        return self.warmup == other.warmup and all(own is None for _, own, _ in changes)
 
     def steps_in(self, epochs: int) -> int:
         """Estimate the steps in `epochs`. Without an epoch's length, assume the warm-up is over."""
@@ -96,21 +106,31 @@ class Run:
         )
         self.added_at = [0] * len(self.initial_groups)  # The position at which each was added.
         self.steps = 0  # Optimizer steps so far.
+        self.step_offset = 0  # The part of `steps` that a new `tokens_per_step` has added.
         self.epochs = 0
         self.position = 0  # Scheduler steps so far.
         self.is_shared = False  # Whether another schedule has set the same value.
+        self.base = (spec.base or BaseValues.of(optimizer, spec.slot)).record()
+        self.pending_metric: float | None = None  # Measured, but not yet given to the scheduler.
         self._unread_steps: Tensor | int = 0  # Counted on the device, and not yet in `steps`.
         self._is_in_step = False
+        self._is_unchecked = True
         self._peers = runs_on(optimizer)
         self._handles: list[RemovableHandle] = []
         self._restored: tuple[tuple[int, int], list[Group], list[Any]] | None = None
         self._stale_slots = list(stale_slots)
         self._build()
+        self.samples = Samples(self.scheduler)
 
     @property
     def groups(self) -> list[Group]:
         """The groups that the scheduler works on."""
         return self.binding.view.param_groups
+
+    @property
+    def optimizer_slots(self) -> list[Slot]:
+        """The slots that the schedule sets in the real optimizer."""
+        return self.scheduled_slots if self.spec.slot == LR else [self.spec.slot]
 
     @property
     def is_connected(self) -> bool:
@@ -163,6 +183,7 @@ class Run:
     def step_with_metric(self, metric: float) -> None:
         self.add_new_groups()
         self._advance((metric,))
+        self.pending_metric = None
 
     def counted_steps(self) -> int:
         self.steps += int(self._unread_steps)
@@ -210,6 +231,8 @@ class Run:
                 "values as its arguments, not lists with one value per group."
             ) from error
         extend_lists(self.scheduler, rebuilt, known, len(initial_groups))
+        # The scheduler has new lists of functions now.
+        self.samples = Samples(self.scheduler)
         for group, source in zip(added, dummy.param_groups[known:], strict=True):
             group.update(
                 {key: to_plain(value) for key, value in source.items() if key not in group}
@@ -270,17 +293,36 @@ class Run:
 
     def _call_step(self, metric: tuple[float, ...]) -> None:
         groups = self.binding.view.param_groups
-        if self._step_to is None:
-            call_keeping_types(groups, self.scheduler.step, metric)
-        else:
+        if self._step_to is not None:
             call_keeping_types(groups, self._step_to, (self.position + 1, *metric))
+        elif self.samples.values:
+            arguments = self.position + 1, self.scheduler.step, *metric
+            call_keeping_types(groups, self.samples.record, arguments)
+        else:
+            call_keeping_types(groups, self.scheduler.step, metric)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._is_in_step = True
-        if self.spec.interval == "step" or self.is_warming_up:
-            warn_if_captured()
+        if is_capturing():
+            counts_steps = self.spec.interval == "step" or self.is_warming_up
+            check_capture(optimizer, self.optimizer_slots, counts_steps=counts_steps)
         if len(optimizer.param_groups) != len(self.initial_groups):
             self.add_new_groups()
+        if self._is_unchecked:
+            self._check_first_step()
+        self._is_in_step = True
+
+    def _check_first_step(self) -> None:
+        """This waits for a step, because a state may yet be loaded into a new schedule."""
+        if not self.steps and not self.is_shared:
+            check_not_spent(
+                self.spec.slot, self.initial_groups, self.binding.unscaled(), self._first_values
+            )
+        self._is_unchecked = False
+
+    def _first_values(self, groups: list[Group]) -> list[Any]:
+        dummy = DummyOptimizer(groups, self.binding.view.defaults)
+        self.spec.build(dummy, self.spec.arguments)
+        return [group["lr"] for group in dummy.param_groups]
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._is_in_step:  # The hooks run twice where `step` calls `super().step`.

@@ -1,7 +1,7 @@
 """One schedule for each scheduler of torch: the same name and arguments, without the optimizer.
 
-An argument that counts steps or epochs may also be a length such as "3ep" or "10%". The options
-after the arguments are those of `Schedule`.
+An argument that counts steps or epochs may also be a length such as "3ep", "10%" or "2B tokens".
+The options after the arguments are those of `Schedule`.
 """
 
 # ruff: noqa: N803  (names such as T_max are torch's)
@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 from schedcb import _curves
 from schedcb._core import check_choice
-from schedcb._lengths import Count, Length, LengthResolver, in_steps
+from schedcb._lengths import Count, Length, LengthResolver, in_steps, tokens_in
 from schedcb._named import CommonOptions, NamedSchedule, Options
 from schedcb._values import listed, whole_number
 
@@ -268,7 +268,8 @@ class OneCycleLR(NamedSchedule):
         steps, epochs, steps_per_epoch = map(self._arguments.get, _CYCLE_LENGTH)
         if self.interval == "step":
             steps = in_steps(steps)
-        if self.interval == "step" and not isinstance(steps, str):
+        is_absolute = not isinstance(steps, str) or tokens_in(steps) is not None
+        if self.interval == "step" and is_absolute:
             # torch's `total_steps` argument also serves as the `total_steps` option of `Schedule`.
             self.total_steps = steps or (
                 whole_number("epochs", epochs * steps_per_epoch, least=1)

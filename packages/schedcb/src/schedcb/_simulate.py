@@ -16,7 +16,7 @@ def simulate(
     schedule: Schedule,
     *,
     initial: float,
-    total_steps: int | None = None,
+    total_steps: int | str | None = None,
     epochs: int | None = None,
     steps_per_epoch: int | None = None,
     metrics: Metrics | None = None,
@@ -66,14 +66,15 @@ def simulate(
 
 def run_length_of(
     schedule: Schedule,
-    total_steps: int | None,
+    total_steps: int | str | None,
     epochs: int | None,
     steps_per_epoch: int | None,
     metrics: Metrics | None,
 ) -> RunLength:
     if epochs is None and metrics is not None and not (total_steps and steps_per_epoch):
         epochs = len(metrics)
-    return RunLength.of(total_steps, epochs, steps_per_epoch).with_total(schedule.total_steps)
+    given = RunLength.of(schedule._steps_in(total_steps), epochs, steps_per_epoch)
+    return given.with_total(schedule._steps_in(schedule.total_steps))
 
 
 def _metric(run: Run, metrics: Metrics | None) -> float:

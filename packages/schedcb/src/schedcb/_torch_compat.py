@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 MEMBERS = "_schedulers"
 # The key of the latest rates in a scheduler's state. `get_last_lr` would need a built scheduler.
 LAST_LRS = "_last_lr"
+# The attribute in which a CyclicLR keeps the user's `scale_fn`.
+SCALE_FUNCTION = "_scale_fn_custom"
 # State keys that identify neither the class nor its arguments, and vary between torch releases.
 BOOKKEEPING = frozenset(
     {

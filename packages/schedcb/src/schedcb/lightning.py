@@ -18,8 +18,7 @@ class ScheduleCallback(LightningCallback):
     Args:
         schedule: The schedule to run. If it monitors a metric, it steps after each validation, or
             after each epoch if there is no validation.
-        optimizer: The index of the Trainer's optimizer to schedule. By default it is the first,
-            with a warning if another one has no schedule.
+        optimizer: The index of the Trainer's optimizer to schedule. By default it is the first.
     """
 
     schedule: Schedule

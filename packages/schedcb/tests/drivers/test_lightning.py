@@ -19,6 +19,7 @@ from schedcb import (
     ReduceLROnPlateau,
     Schedule,
     StepLR,
+    simulate,
 )
 from schedcb.lightning import ScheduleCallback
 from testkit.kill import run_ranks
@@ -206,11 +207,72 @@ def test_plateau_steps_once_per_validation_and_resumes_from_any_hook(name, fit, 
         assert schedule.scheduler.last_epoch == count, file.name
 
 
-def test_an_average_that_lightning_loses_warns(fit, tmp_path):
-    fit(plateau(), saver := Saver(tmp_path, "on_train_batch_end"), hooks=AVERAGE)
-    with pytest.warns(UserWarning, match="does not save its average"):
-        fit(plateau(), resume=saver.files[3][0], hooks=AVERAGE)
-    fit(plateau(), resume=saver.files[5][0], hooks=AVERAGE)  # On the last batch it is complete.
+@pytest.mark.parametrize("reduction", ["mean", "max"])
+def test_an_average_that_lightning_loses_is_restored(reduction, fit, tmp_path):
+    def training_step(module, batch):
+        loss = [9.0, 9.0, 9.0, 0.7, 0.3, 0.1][module.global_step]
+        module.log("loss", loss, on_step=False, on_epoch=True, reduce_fx=reduction)
+        return module.network(batch).sum()
+
+    options = {"hooks": {"training_step": training_step}, "max_epochs": 2}
+    saver = Saver(tmp_path, "on_train_batch_end")
+    fit(whole := plateau(monitor="loss"), saver, **options)
+    fit(resumed := plateau(monitor="loss"), resume=saver.files[4][0], **options)
+    assert resumed.scheduler.best == whole.scheduler.best
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_train_end"])
+def test_an_epoch_that_max_steps_cuts_counts_once(hook, fit, tmp_path):
+    whole = fit(StepLR(1), max_steps=12, max_epochs=-1)
+    file, start = None, 0
+    for stop in 4, 8, 12:
+        saver = Saver(tmp_path, hook)
+        run = fit(saver, StepLR(1), max_steps=stop, max_epochs=-1, resume=file)
+        assert run.used == whole.used[start:stop]
+        file, start = saver.files[-1]
+
+
+def test_another_rate_in_configure_optimizers_takes_effect(fit, checkpoint, rig):
+    def make(**options):
+        return CosineAnnealingLR(warmup=8, **options), halving(param="weight_decay")
+
+    file, new = checkpoint(*make()), {"lr": 0.4, "weight_decay": 0.3}
+    assert fit(*make(), on=rig(**new), resume=file).used == fit(*make(), on=rig(**new)).used[6:]
+    with pytest.raises(ValueError, match=r"lr was 0\.1, now 0\.4"):
+        fit(*make(on_change="error"), on=rig(**new), resume=file)
+
+
+def test_a_resume_with_larger_steps_keeps_its_tokens_and_ends_with_the_run(fit, checkpoint, rig):
+    def make(tokens):
+        return CosineAnnealingLR(warmup="1K tokens", tokens_per_step=tokens)
+
+    file = checkpoint(make(100), max_steps=10)
+    planned = fit(make(200), max_steps=5)
+    assert fit(make(200), max_steps=8, resume=file).used == planned.used[3:]
+
+
+def test_manual_steps_that_the_lengths_do_not_count_are_refused(fit, rig):
+    def train(schedule, steps_in, **options):
+        def training_step(module, batch, batch_idx):
+            for _ in range(steps_in[batch_idx]):
+                module.optimizers().step()
+
+        hooks = {"automatic_optimization": False, "training_step": training_step}
+        return fit(schedule, hooks=hooks, **options).column()
+
+    def cosine(**options):
+        return CosineAnnealingLR(interval="step", **options)
+
+    for steps_in, word in ([0, 0, 1], "fewer"), ([2, 2, 2], "more"):
+        with pytest.raises(ValueError, match=f"takes {word}.*total_steps="):
+            train(cosine(), steps_in)
+    expected = simulate(cosine(), initial=0.1, total_steps=4)
+    assert train(cosine(total_steps=4), [0, 0, 1]) == expected
+    assert train(cosine(), [0, 0, 1], max_steps=4, max_epochs=-1) == expected
+    assert train(CosineAnnealingLR(), [0, 0, 1]) == expected
+    unbounded = Schedule(lambda o, _: lr_scheduler.StepLR(o, 2, 0.5), interval="step")
+    assert train(unbounded, [0, 0, 1]) == [0.1, 0.1, 0.05, 0.05]
+    assert len(train(cosine(), [1, 1, 1])) == 12
 
 
 def test_validating_outside_fit_changes_nothing(fit, checkpoint):
@@ -254,7 +316,7 @@ def test_a_checkpoint_of_another_class_or_version_is_refused(fit, checkpoint):
     with pytest.raises(ValueError, match="of StepLR, and this schedule is ExponentialLR"):
         fit(halving(), resume=file)
     with pytest.raises(ValueError, match="Upgrade schedcb"):
-        ScheduleCallback(halving()).load_state_dict({"version": 2})
+        ScheduleCallback(halving()).load_state_dict({"version": 99})
 
 
 def test_a_checkpoint_from_lightnings_own_scheduler_is_caught_up(fit, checkpoint, rig):
@@ -331,7 +393,7 @@ def test_adopt_config_with_several_schedules_and_then_a_plain_resume(
         run = fit(*[Tuner(), *make()][::order], saver, on=rig(**NEW_CONFIG), resume=file)
         assert run.used == expected.used[6:]
         assert run.optimizer.param_groups[0]["betas"][1] == 0.5 / 2**12
-    assert fit(*make(), resume=saver.files[1][0]).used == expected.used[8:]
+    assert fit(*make(), on=rig(**NEW_CONFIG), resume=saver.files[1][0]).used == expected.used[8:]
 
 
 @pytest.mark.parametrize(("order", "number"), [(1, float), (-1, float), (1, torch.tensor)])

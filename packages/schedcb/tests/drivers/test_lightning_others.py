@@ -95,32 +95,26 @@ def test_lengths_count_the_steps_that_varying_accumulation_leaves(tmp_path):
     )
 
 
-def test_a_native_scheduler_on_the_same_rate_warns(tmp_path):
+def test_a_native_scheduler_on_the_same_rate_is_refused(tmp_path):
     options = {"native": lambda optimizer: lr_scheduler.StepLR(optimizer, 1), "epochs": 1}
-    with pytest.warns(UserWarning, match="the StepLR from configure_optimizers.*compound"):
+    with pytest.raises(ValueError, match=r"the StepLR from configure_optimizers.*Return only"):
         rates(tmp_path, ScheduleCallback(CosineAnnealingLR()), **options)
     rates(tmp_path, ScheduleCallback(CosineAnnealingLR(param="weight_decay")), **options)
 
 
-def test_a_second_optimizer_without_a_schedule_warns_unless_that_is_meant(tmp_path):
-    class Two(Module):
+def test_another_optimizer_may_have_a_native_scheduler_or_none(tmp_path):
+    class Three(Module):
         def training_step(self, batch):
-            pass
+            for optimizer in self.optimizers():
+                optimizer.step()
 
         def configure_optimizers(self):
-            both = [torch.optim.SGD([each], 0.1) for each in self.parameters()]
-            return both, [self.native(both[1])] if self.native else []
+            optimizers = [torch.optim.SGD(self.parameters(), 0.1) for _ in range(3)]
+            return optimizers, [lr_scheduler.StepLR(optimizers[1], 1)]
 
-    def run(*indices, **options):
-        (module := Two(**options)).automatic_optimization = False
-        callbacks = [ScheduleCallback(StepLR(1), optimizer=index) for index in indices]
-        rates(tmp_path, *callbacks, module=module, epochs=1)
-
-    with pytest.warns(UserWarning, match="optimizer 1 has none"):
-        run(None)
-    run(0)
-    run(None, 1)
-    run(None, native=lambda optimizer: lr_scheduler.StepLR(optimizer, 1))
+    (module := Three()).automatic_optimization = False
+    seen = rates(tmp_path, ScheduleCallback(StepLR(1, 0.5)), module=module, epochs=2)
+    assert seen[-3:] == [0.05, 0.1, 0.1]
 
 
 @pytest.mark.parametrize("place", ["callbacks", "configure_optimizers", "configure_callbacks"])

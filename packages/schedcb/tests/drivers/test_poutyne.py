@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from schedcb import CosineAnnealingLR, ExponentialLR, OneCycleLR, ReduceLROnPlateau, StepLR
+from schedcb import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    StepLR,
+    simulate,
+)
 
 poutyne = pytest.importorskip("poutyne")
 
@@ -104,15 +111,47 @@ def test_a_state_saved_before_the_schedule_had_its_turn(rig):
         resume(ReduceLROnPlateau)
 
 
-def test_batches_per_step_needs_total_steps(rig):
-    ours, oracle = rig(), rig()
-    ours.fit_poutyne(OneCycleLR(1.0, total_steps=8, warmup="1ep"), batches_per_step=2)
-    oracle.run_bare(torch.optim.lr_scheduler.OneCycleLR(oracle.optimizer, 1.0, 8), "step", epochs=2)
-    assert ours.column()[:6] == [oracle.column()[0] / 2, *oracle.column()[1:]]
-    assert len(ours.used) == 8
-    with pytest.warns(UserWarning, match="give it total_steps=8"):
-        rig().fit_poutyne(OneCycleLR(1.0), batches_per_step=2)
-    rig().fit_poutyne(CosineAnnealingLR(warmup=3), batches_per_step=2)  # No length counts batches.
+def test_a_plateau_that_was_saved_before_its_turn_has_its_validation(rig):
+    def fit(schedule, *callbacks, **options):
+        run = rig(torch.optim.SGD, momentum=0.0)
+        run.record()
+        model = poutyne.Model(run.network, run.optimizer, lambda y, _: y.sum() * 0 + 1)
+        data = [(torch.ones(1, 1), torch.ones(1, 1))]
+        callbacks = [*callbacks, schedule]
+        model.fit_generator(data, data, epochs=4, callbacks=callbacks, verbose=False, **options)
+        return run.column()
+
+    first, second = (ReduceLROnPlateau(factor=0.5, patience=0) for _ in range(2))
+    states = []
+    fit(first, poutyne.LambdaCallback(on_epoch_end=lambda *_: states.append(first.state_dict())))
+    second.load_state_dict(states[1])
+    assert fit(second, initial_epoch=3) == [0.05, 0.025]
+
+
+@pytest.mark.parametrize(("batches_per_step", "steps"), [(2, 4), (3, 3), (9, 1)])
+def test_lengths_count_the_steps_that_batches_per_step_leaves(batches_per_step, steps, rig, caplog):
+    def make():
+        return OneCycleLR(1.0, warmup="50%", on_change="error")
+
+    options = {"batches_per_step": batches_per_step, "steps_per_epoch": 7}
+    schedule, states = make(), []
+    save = poutyne.LambdaCallback(on_epoch_end=lambda *_: states.append(schedule.state_dict()))
+    expected = simulate(make(), initial=0.1, total_steps=4 * steps)
+    assert rig().fit_poutyne(schedule, save, **options).column() == expected
+    (loaded := make()).load_state_dict(states[0])
+    for resumed in loaded, make():
+        assert rig().fit_poutyne(resumed, initial_epoch=2, **options).column() == expected[steps:]
+    assert not caplog.records
+
+
+def test_a_fit_with_larger_steps_keeps_its_place_in_tokens(rig):
+    def make(tokens):
+        return CosineAnnealingLR("1.2K tokens", warmup="800 tokens", tokens_per_step=tokens)
+
+    rig().fit_poutyne(first := make(100), epochs=2)
+    (second := make(300)).load_state_dict(first.state_dict())
+    rates = rig().fit_poutyne(second, initial_epoch=3, batches_per_step=3).column()
+    assert rates == simulate(make(300), initial=0.1, total_steps=4)[2:]
 
 
 def test_data_without_a_length(rig):

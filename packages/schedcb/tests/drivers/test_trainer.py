@@ -112,6 +112,15 @@ def test_a_resume_has_the_same_values(name, train):
         assert train(*SCHEDULES[name](), resume=step, **options).used == expected[step:]
 
 
+def test_a_resume_with_larger_steps_keeps_its_tokens_and_ends_with_the_run(train):
+    def make(tokens):
+        return schedcb.WarmupStableDecay("400 tokens", warmup="600 tokens", tokens_per_step=tokens)
+
+    train(make(100), max_steps=4, save_steps=4)
+    trainer = train(make(200), resume=4, max_steps=8, gradient_accumulation_steps=2)
+    assert rates(trainer) == schedcb.simulate(make(200), initial=0.01, total_steps=6)[2:]
+
+
 def test_a_schedule_for_another_value_leaves_the_trainers_learning_rate(train):
     trainer = train(schedcb.ExponentialLR(0.5, param="weight_decay"))
     assert rates(trainer) == rates(train())
@@ -133,7 +142,7 @@ def test_a_second_train_starts_the_schedule_again(model_init, train):
 
 def test_a_trainer_that_has_trained_can_be_prepared(train):
     trainer = train(schedcb.ConstantLR(1.0), change=lambda trainer: trainer.train(), max_steps=2)
-    assert len(set(rates(trainer)[2:])) == 1
+    assert rates(trainer)[2:] == [0.01, 0.01]
 
 
 def test_what_cannot_work_is_refused(train):

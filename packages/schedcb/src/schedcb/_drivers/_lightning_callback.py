@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from schedcb._base_values import BaseValues, record_from
 from schedcb._core import BaseSchedule
 from schedcb._drivers import _lightning_compat as compat
 from schedcb._drivers import _lightning_others as others
@@ -16,14 +17,14 @@ from schedcb._drivers._lightning_config import (
     reconfigured_groups,
     run_length_of,
 )
+from schedcb._drivers._lightning_manual import StepCheck
 from schedcb._drivers._lightning_plateau import MetricTracker
 from schedcb._engine import Engine, checked_state, unwrap_optimizer
 from schedcb._groups import LR, Group, Slot, hyperparameters
-from schedcb._lengths import RunLength
 from schedcb._resume import State, check_version
-from schedcb._run import Run
+from schedcb._run import OnChange, Run
 
-_VERSION = 1
+_VERSION = 2
 
 
 class LightningCallback(compat.CallbackBase):
@@ -36,19 +37,23 @@ class LightningCallback(compat.CallbackBase):
     _adopts_config: bool
     _has_started: bool
     _has_trained: bool
-    _is_default_optimizer = False
+    _base: BaseValues | None = None  # The scheduled values as `configure_optimizers` made them.
+    _step_check: StepCheck | None = None  # Only for manual optimization.
+    # The epochs that a stop has cut short. Lightning counts them, and the schedule does not. After
+    # such a stop this is None until training goes on, since ckptio may correct Lightning's count.
+    _cut_epochs: int | None = 0
 
     def __init__(self, schedule: BaseSchedule, optimizer: int | None) -> None:
         super().__init__()
         self.schedule = schedule
         self.optimizer = optimizer or 0
-        self._is_default_optimizer = optimizer is None
         self._is_evaluating = False
         self._reset_fit_state()
 
     def __getstate__(self) -> dict[str, Any]:
         """Replace the tracker by a dict, so that a pickle names no private class."""
-        return vars(self) | {"_measurements": self._measurements and vars(self._measurements)}
+        tracker = self._measurements and vars(self._measurements)
+        return vars(self) | {"_measurements": tracker, "_base": None, "_step_check": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -85,6 +90,7 @@ class LightningCallback(compat.CallbackBase):
             "schedule": self.schedule.state_dict() if self._has_started else None,
             "configured": hyperparameters(self._configured),
             "measurements": None,
+            "cut_epochs": self._cut_epochs,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -107,22 +113,30 @@ class LightningCallback(compat.CallbackBase):
                 self.load_state_dict(state)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint["callbacks"][self.state_key]
+        if self._has_trained and not self._is_over and compat.is_cut_short(trainer):
+            state["cut_epochs"] = None
         if self._measurements:
-            state = checkpoint["callbacks"][self.state_key]
             state["measurements"] = self._measurements.state(trainer)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._configured = hyperparameters(self._optimizer_of(trainer).param_groups)
+        optimizer = self._optimizer_of(trainer)
+        self._configured = hyperparameters(optimizer.param_groups)
+        if not (trainer.ckpt_path and others.has_reloaded_groups(trainer, self)):
+            self._base = BaseValues.of(optimizer, Slot.of(self.schedule.param))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Lightning has restored the optimizer by now, and knows the loader's length.
         if self._is_over:
             return
-        self._warn_of_other_schedulers(trainer)
+        if Slot.of(self.schedule.param) == LR:
+            others.refuse_native_scheduler(trainer, self._optimizer_of(trainer))
         saved = self._saved
         run = self._resume(trainer, saved) if saved and saved["schedule"] else self._begin(trainer)
         self._saved = None
         self._has_started = True
+        if not pl_module.automatic_optimization:
+            self._step_check = StepCheck(self.schedule)
         if run.spec.monitor is not None:
             self._measurements = MetricTracker(run.spec.monitor)
             if saved and saved["measurements"]:
@@ -140,10 +154,25 @@ class LightningCallback(compat.CallbackBase):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if not self._has_trained:  # A resume may skip a validation and both epoch hooks.
+            self._count_cut_epochs(trainer)
             _catch_up(trainer)
             self._has_trained = True
         if self._measurements:
             self._measurements.begin_batch(trainer)
+        if self._step_check:
+            self._step_check.begin_batch()
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        if self._step_check and unwrap_optimizer(optimizer) is self._run.optimizer:
+            self._step_check.has_tried = True
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._measurements:
+            self._measurements.end_batch(trainer)
+        if self._step_check:
+            self._step_check.end_batch(trainer)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._measurements and not self._is_evaluating:
@@ -163,7 +192,10 @@ class LightningCallback(compat.CallbackBase):
                 tracker.step_with_logged_metric(engine, trainer)
             tracker.end_epoch()
         if is_complete and not self._is_over:
+            self._count_cut_epochs(trainer)
             self._end_epochs(trainer, trainer.current_epoch + 1)
+        elif compat.is_cut_short(trainer):
+            self._cut_epochs = None
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.schedule.detach()
@@ -184,17 +216,12 @@ class LightningCallback(compat.CallbackBase):
         """Whether weight averaging has taken the learning rate over, in this fit or before it."""
         return bool(self._saved and self._saved.get("is_over"))
 
-    def _warn_of_other_schedulers(self, trainer: Any) -> None:
-        if Slot.of(self.schedule.param) == LR:
-            others.warn_of_native_scheduler(trainer, self.optimizer)
-        if self._is_default_optimizer:
-            scheduled = [each.optimizer for each in _schedule_callbacks(trainer)]
-            others.warn_of_unscheduled_optimizers(trainer, scheduled)
-
     def _reset_fit_state(self) -> None:
         self._saved = None
         self._measurements = None
         self._configured = []
+        self._base = None
+        self._step_check = None
         self._adopts_config = False
         self._has_started = False
         self._has_trained = False
@@ -209,19 +236,22 @@ class LightningCallback(compat.CallbackBase):
 
     def _begin(self, trainer: Any) -> Run:
         """Start without a state from a checkpoint."""
-        schedule = self.schedule
         engine = self.schedule._engine
-        optimizer = self._optimizer_of(trainer)
-        run_length = run_length_of(trainer)
         has_progress = trainer.global_step > 0 or trainer.current_epoch > 0
+        is_second_fit = has_progress and engine.run and trainer.ckpt_path is None
+        if is_second_fit and engine.loaded is None:
+            return self._start(trainer, engine.state())
+        self._cut_epochs = 0
         if engine.loaded is not None:
-            run = schedule._start(optimizer, run_length, engine.loaded)
+            run = self._start(trainer, engine.loaded)
             run.epochs = trainer.current_epoch
             return run
-        if has_progress and engine.run and trainer.ckpt_path is None:  # A second `fit` call.
-            return schedule._start(optimizer, run_length, engine.state())
-        run = schedule._start(optimizer, run_length, None)
+        run = self._start(trainer, None)
         return self._skip_ahead(trainer) if has_progress else run
+
+    def _start(self, trainer: Any, state: State | None) -> Run:
+        run_length = run_length_of(trainer, self.schedule._step_offset(state))
+        return self.schedule._start(self._optimizer_of(trainer), run_length, state, self._base)
 
     def _skip_ahead(self, trainer: Any) -> Run:
         steps = trainer.global_step // len(trainer.optimizers)
@@ -235,37 +265,47 @@ class LightningCallback(compat.CallbackBase):
         return self.schedule._engine.skip_to(steps, epochs, initial)
 
     def _resume(self, trainer: Any, saved: dict[str, Any]) -> Run:
-        schedule = self.schedule
         state = checked_state(saved["schedule"])
-        optimizer = self._optimizer_of(trainer)
-        run_length = run_length_of(trainer)
+        self._cut_epochs = saved.get("cut_epochs", 0)
         if self._adopts_config:
-            return self._adopt(optimizer, run_length, state, saved["configured"])
-        self._configured = saved["configured"]  # The checkpoint's values override the new ones.
-        return schedule._start(optimizer, run_length, state)
+            return self._adopt(trainer, state, saved["configured"])
+        slot = Slot.of(self.schedule.param)
+        self._configured = hyperparameters(saved["configured"])  # The checkpoint's values hold.
+        state.setdefault("base", record_from([slot.get(group) for group in self._configured]))
+        run = self._start(trainer, state)
+        for group, value in zip(self._configured, run.base["values"], strict=False):
+            if value is not None:  # The scheduled value may be a new one.
+                slot.put(group, value)
+        return run
 
-    def _adopt(
-        self, optimizer: Optimizer, run_length: RunLength, state: State, old: list[Group]
-    ) -> Run:
+    def _adopt(self, trainer: Any, state: State, old: list[Group]) -> Run:
         schedule = self.schedule
         new = self._configured
-        spec = schedule._scheduler_spec(run_length)
-        if spec.on_change == "warn":
-            spec = replace(spec, on_change="adopt")
+        optimizer = self._optimizer_of(trainer)
+        spec = schedule._scheduler_spec(run_length_of(trainer, schedule._step_offset(state)))
+        on_change: OnChange = "error" if spec.on_change == "error" else "adopt"
+        spec = replace(spec, on_change=on_change, base=self._base)
         initial_groups = reconfigured_groups(state, spec.slot, old, new)
         run = schedule._engine.start(spec, optimizer, state, initial_groups)
         reconfigure_tuple_elements(run, old, new)
         return run
 
+    def _count_cut_epochs(self, trainer: Any) -> None:
+        if self._cut_epochs is None and not self._is_over:
+            self._cut_epochs = trainer.current_epoch - self._run.epochs
+
     def _end_epochs(self, trainer: Any, count: int) -> None:
         """Catch up to `count` epochs. Then hand over to weight averaging, if that has begun."""
+        if self._cut_epochs is None:
+            return
         run = self._run
         last = others.first_averaged_epoch(trainer) if run.spec.slot == LR else math.inf
-        while run.epochs < min(count, last):
+        while run.epochs + self._cut_epochs < min(count, last):
             run.end_epoch()
         if count >= last:
             self._saved = self.state_dict() | {"is_over": True}
             self._measurements = None
+            self._step_check = None
             self.schedule.detach()
 
 

@@ -1,7 +1,8 @@
 """Both of Lightning's namespaces, and every private Lightning name that schedcb uses.
 
 Lightning has no public way to tell that a validation is due, to run a validation that it skips on
-resume, or to read a training metric's average before the epoch ends. Checked against Lightning 2.6.
+resume, or to read and restore a training metric's average before the epoch ends. Checked against
+Lightning 2.6.
 """
 
 import functools
@@ -60,6 +61,12 @@ def is_epoch_complete(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
+def is_cut_short(trainer: Any) -> bool:
+    """Tell whether the fit is stopping inside an epoch, which Lightning then counts as done."""
+    is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return bool(is_stopping) and not is_epoch_complete(trainer)
+
+
 def is_metric_due(trainer: Any) -> bool:
     """Tell whether a validation follows the finished batch or, without any, the epoch ends."""
     loop = trainer.fit_loop.epoch_loop
@@ -73,8 +80,32 @@ def is_metric_due(trainer: Any) -> bool:
 
 
 def is_training_average(trainer: Any, name: str) -> bool:
-    logged = trainer.fit_loop.epoch_loop._results.values()
-    return any(m.meta.on_epoch and name in (m.meta.name, f"{m.meta.name}_epoch") for m in logged)
+    return _running_average(trainer, name) is not None
+
+
+def sums_of_average(trainer: Any, name: str) -> list[float] | None:
+    """Return a training metric's total over the epoch so far, and its weight, if it has them."""
+    average = _running_average(trainer, name)
+    if average is None or not average.is_tensor:  # A torchmetrics object keeps its own.
+        return None
+    return [float(average.value), float(getattr(average, "cumulated_batch_size", 1))]
+
+
+def add_to_average(trainer: Any, name: str, total: float, weight: float) -> None:
+    average = _running_average(trainer, name)
+    both = average.value.new_tensor([total, float(average.value)])
+    if average.meta.is_mean_reduction:
+        average.value = both.sum()
+        average.cumulated_batch_size = average.cumulated_batch_size + round(weight)
+    else:
+        average.value = average.meta.reduce_fx(both)
+
+
+def _running_average(trainer: Any, name: str) -> Any:
+    for each in trainer.fit_loop.epoch_loop._results.values():
+        if each.meta.on_epoch and name in (each.meta.name, f"{each.meta.name}_epoch"):
+            return each
+    return None
 
 
 def training_metric(trainer: Any, name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from schedcb._base_values import move_base
 from schedcb._core import BaseSchedule
 from schedcb._drivers._lightning_others import callback_named
 from schedcb._groups import LR, DummyOptimizer, Group, Slot, changed_slots, hyperparameters, write
@@ -14,13 +15,14 @@ from schedcb._resume import State
 from schedcb._run import Run, runs_on
 
 
-def run_length_of(trainer: Any) -> RunLength:
+def run_length_of(trainer: Any, step_offset: int = 0) -> RunLength:
+    """Return the length in the schedule's steps, which are `step_offset` ahead of the Trainer's."""
     *first, per_epoch = _epoch_lengths(trainer)
     # Weight averaging adds an epoch for the statistics of batch normalization.
     averaging = callback_named(trainer, "StochasticWeightAveraging")
     epochs = averaging.swa_end + 1 if averaging else trainer.max_epochs
     epochs = epochs if epochs and 0 < epochs < math.inf else None
-    limit = trainer.max_steps if trainer.max_steps > 0 else None
+    limit = max(1, trainer.max_steps + step_offset) if trainer.max_steps > 0 else None
     # `max_steps` counts the steps of all optimizers, and we can't know how many are this one's.
     if limit and len(trainer.optimizers) > 1:
         epochs_end_first = (
@@ -68,15 +70,10 @@ def reconfigured_groups(
     groups: list[Group] = to_plain(state["fresh"])
     for group, was, now in zip(groups, old, new, strict=False):
         changed = changed_slots(was, now)
-        first = to_plain(group["lr"])
         if slot == LR:
-            write([group], [now], changed)
+            write([group], [now], [each for each in changed if each != LR])
         if slot in changed:
-            group["lr"] = slot.get(now)
-            if state["is_shared"] and slot.get(was):  # Another schedule may have scaled it first.
-                group["lr"] = group["lr"] * (first / slot.get(was))
-            if "initial_lr" in group:
-                group["initial_lr"] = to_plain(slot.get(now))
+            move_base(group, slot.get(was), slot.get(now))
     return groups
 
 
@@ -85,12 +82,8 @@ def reconfigure_tuple_elements(run: Run, old: list[Group], new: list[Group]) -> 
 
     The caller of `adopt_config` leaves the whole key alone, so nothing else would set them.
     """
-    keys = {slot.key for slot in _real_slots(run)}
-    scheduled = {slot for each in runs_on(run.optimizer) for slot in _real_slots(each)}
+    keys = {slot.key for slot in run.optimizer_slots}
+    scheduled = {slot for each in runs_on(run.optimizer) for slot in each.optimizer_slots}
     for group, was, now in zip(run.optimizer.param_groups, old, new, strict=False):
         changed = [slot for slot in changed_slots(was, now) if slot.key in keys]
         write([group], [now], set(changed) - scheduled)
-
-
-def _real_slots(run: Run) -> list[Slot]:
-    return run.scheduled_slots if run.spec.slot == LR else [run.spec.slot]

@@ -1,11 +1,10 @@
 """What else in a Lightning Trainer bears on a schedule: other callbacks, and native schedulers."""
 
 import math
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import yaml
+from torch.optim import Optimizer
 
 from schedcb._core import BaseSchedule
 from schedcb._engine import unwrap_optimizer
@@ -23,24 +22,22 @@ def first_averaged_epoch(trainer: Any) -> float:
     return averaging.swa_start if averaging else math.inf
 
 
-def warn_of_native_scheduler(trainer: Any, index: int) -> None:
-    for scheduler in _native_schedulers(trainer, index):
-        warnings.warn(
-            f"Both a schedule and the {type(scheduler).__name__} from configure_optimizers set the "
-            f"learning rate of optimizer {index}, so their changes compound. Return only the "
-            "optimizer. To combine the two, put them in a schedcb.ChainedScheduler.",
-            stacklevel=2,
-        )
+def refuse_native_scheduler(trainer: Any, optimizer: Optimizer) -> None:
+    for config in trainer.lr_scheduler_configs:
+        if unwrap_optimizer(config.scheduler.optimizer) is optimizer:
+            raise ValueError(
+                f"Both a schedule and the {type(config.scheduler).__name__} from "
+                "configure_optimizers would set one optimizer's learning rate. Return only the "
+                "optimizer. To combine the two, put them in a schedcb.ChainedScheduler."
+            )
 
 
-def warn_of_unscheduled_optimizers(trainer: Any, scheduled: Sequence[int]) -> None:
-    indices = (index for index in range(len(trainer.optimizers)) if index not in scheduled)
-    if others := [index for index in indices if not _native_schedulers(trainer, index)]:
-        warnings.warn(
-            f"The schedule is for the first optimizer only, so optimizer {others[0]} has none. Add "
-            f"ScheduleCallback(..., optimizer={others[0]}), or pass optimizer=0 if that is meant.",
-            stacklevel=2,
-        )
+def has_reloaded_groups(trainer: Any, callback: object) -> bool:
+    """Tell whether fine-tuning puts its saved param groups back before `callback` sees them."""
+    finetuning = callback_named(trainer, "BaseFinetuning")
+    if finetuning is None:
+        return False
+    return bool(trainer.callbacks.index(finetuning) < trainer.callbacks.index(callback))
 
 
 def represent_in_yaml(callback_class: type) -> None:
@@ -57,9 +54,3 @@ def represent_in_yaml(callback_class: type) -> None:
 
     yaml.Dumper.add_multi_representer(BaseSchedule, schedule)
     yaml.Dumper.add_multi_representer(callback_class, callback)
-
-
-def _native_schedulers(trainer: Any, index: int) -> list[Any]:
-    optimizer = unwrap_optimizer(trainer.optimizers[index])
-    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
-    return [each for each in schedulers if unwrap_optimizer(each.optimizer) is optimizer]

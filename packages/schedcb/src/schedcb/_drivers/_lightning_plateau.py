@@ -26,22 +26,29 @@ class MetricTracker:
     needs_metric: bool = False  # The scheduler has had no metric since the latest batch began.
     is_validated: bool = False  # A validation has finished since the latest batch began.
     needs_average: bool = False  # The checkpoint is from inside the epoch that the metric averages.
+    sums: list[float] | None = None  # That average's saved sums, until they are added back.
 
     def load(self, saved: dict[str, Any]) -> None:
         self.pending = saved["debt"]
         self.needs_metric = saved["debt"] is not None
         self.needs_average = saved["is_partial"]
+        self.sums = saved.get("sums")
 
     def state(self, trainer: Any) -> dict[str, Any]:
+        if not self.needs_average:
+            self.end_batch(trainer)  # The save may come before the callback's own turn.
         pending = self.pending
         if pending is None and self.needs_metric and compat.is_metric_due(trainer):
             metric = self._logged(trainer)
             mean = None if metric is None else _mean_over_ranks(trainer, float(metric))
             pending = {"epoch": trainer.current_epoch, "metric": mean}
         is_average = compat.is_training_average(trainer, self.name)
+        is_partial = (is_average or bool(self.sums)) and not compat.is_epoch_complete(trainer)
+        sums = (self.sums or compat.sums_of_average(trainer, self.name)) if is_partial else None
         return {
             "debt": pending,
-            "is_partial": is_average and not compat.is_epoch_complete(trainer),
+            "is_partial": is_partial,
+            "sums": sums and [_mean_over_ranks(trainer, each) for each in sums],
         }
 
     def step_with_saved_metric(self, engine: Engine) -> bool:
@@ -60,11 +67,18 @@ class MetricTracker:
             self.needs_metric = False
 
     def begin_batch(self, trainer: Any) -> None:
-        if self.needs_average and not compat.is_training_average(trainer, self.name):
-            self._warn("Lightning does not save its average over the epoch so far")
+        if self.needs_average and compat.is_training_average(trainer, self.name):
+            self.sums = None  # ckptio has restored it.
+        elif self.needs_average and self.sums is None:
+            self._warn("the checkpoint lacks its average over the epoch so far")
         self.needs_average = False
         self.needs_metric = True
         self.is_validated = False
+
+    def end_batch(self, trainer: Any) -> None:
+        if self.sums and compat.is_training_average(trainer, self.name):
+            compat.add_to_average(trainer, self.name, *self.sums)
+            self.sums = None
 
     def step_with_logged_metric(self, engine: Engine, trainer: Any) -> None:
         if not self.needs_metric:
@@ -77,6 +91,7 @@ class MetricTracker:
             self._step(engine, _mean_over_ranks(trainer, engine.attached.read_metric(metrics)))
 
     def end_epoch(self) -> None:
+        self.sums = None
         self.needs_metric = self.pending is not None
 
     def _logged(self, trainer: Any) -> Any:

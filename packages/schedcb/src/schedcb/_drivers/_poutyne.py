@@ -1,7 +1,9 @@
 """The hooks that let a schedule go into Poutyne's `Model.fit(callbacks=[...])`."""
 
+import math
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,7 +11,8 @@ from torch.optim import Optimizer
 from schedcb._core import BaseSchedule
 from schedcb._engine import Engine, unwrap_optimizer
 from schedcb._lengths import RunLength
-from schedcb._run import Run, runs_on
+from schedcb._resume import VERSION, State
+from schedcb._run import Run, SchedulerSpec, runs_on
 
 
 class PoutyneSchedule(BaseSchedule):
@@ -21,8 +24,9 @@ class PoutyneSchedule(BaseSchedule):
     # Pickles hold the next two attributes, so keep their names and values.
     # Until a fit's first epoch begins: what the run started from, and its step count at that time.
     _origin: tuple[str, int] | None = None
-    # Until the first epoch ends: the run's step count when that epoch began.
+    # Until a fit's first optimizer step: the run's step count when its first epoch began.
     _steps_before: int | None = None
+    _is_resumed = False  # Whether this fit goes on from a state.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "model"}
@@ -37,13 +41,14 @@ class PoutyneSchedule(BaseSchedule):
         engine = self._engine
         optimizer = unwrap_optimizer(self.model.optimizer)
         engine.detach()
+        self._steps_before = None
         _detach_failed_fits(optimizer, self.params)
         if engine.loaded is None and engine.run and engine.run.optimizer is optimizer:
             origin = "earlier fit"  # The first epoch's number will show whether to continue it.
             engine.run.connect()
         else:
             origin = "nothing" if engine.loaded is None else "state"
-            self._start(optimizer, self._fit_length(), engine.loaded)
+            self._start_fit(optimizer, engine.loaded)
         _open_fits(optimizer)[engine] = self.params
         self._origin = origin, engine.attached.counted_steps()
 
@@ -54,15 +59,31 @@ class PoutyneSchedule(BaseSchedule):
             self._origin = None
             if steps == run.counted_steps():  # They differ if a DelayCallback delayed this hook.
                 run = self._go_to_epoch(run, origin, epoch_number - 1)
-            self._steps_before = run.counted_steps()
+                self._steps_before = run.counted_steps()
         run.epochs = epoch_number - 1
+
+    def on_train_batch_begin(self, batch_number: int, logs: Mapping[str, Any]) -> None:
+        """Find out `batches_per_step`, which Poutyne tells no callback, from the first step."""
+        if self._steps_before is None:
+            return
+        run = self._engine.attached
+        assumed = run.spec.batches_per_step
+        if run.counted_steps() > self._steps_before:
+            self._steps_before = None
+            if batch_number - 1 < assumed:
+                self._refit(run, batch_number - 1)
+        elif batch_number > assumed:  # The step may come after this batch.
+            self._steps_before = self._refit(run, batch_number).counted_steps()
+
+    def on_valid_end(self, logs: Mapping[str, Any]) -> None:
+        """Keep the metric, as a callback that is listed earlier may save before `on_epoch_end`."""
+        run = self._engine.run
+        if run and run.is_connected and run.spec.monitor in logs:
+            run.pending_metric = run.read_metric(logs)
 
     def on_epoch_end(self, epoch_number: int, logs: Mapping[str, Any]) -> None:
         self.end_epoch(logs)
-        if self._steps_before is not None:
-            run = self._engine.attached
-            self._check_estimate(run.counted_steps() - self._steps_before)
-            self._steps_before = None
+        self._steps_before = None
 
     def on_train_end(self, logs: Mapping[str, Any]) -> None:
         engine = self._engine
@@ -73,11 +94,9 @@ class PoutyneSchedule(BaseSchedule):
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing. Steps are counted by hooks on the optimizer."""
 
-    on_train_batch_begin = _ignore
-    on_train_batch_end = on_train_batch_begin
-    on_backward_end = on_train_batch_begin
+    on_train_batch_end = _ignore
+    on_backward_end = on_train_batch_end
     on_valid_begin = _ignore
-    on_valid_end = on_valid_begin
     on_valid_batch_begin = on_valid_begin
     on_valid_batch_end = on_valid_begin
     on_test_begin = _ignore
@@ -89,17 +108,28 @@ class PoutyneSchedule(BaseSchedule):
     on_predict_batch_begin = on_predict_begin
     on_predict_batch_end = on_predict_begin
 
-    def _fit_length(self, steps: int | None = None) -> RunLength:
+    def _fit_spec(self, batches_per_step: int) -> SchedulerSpec:
         params = self.params or {}
-        return RunLength.of(
-            None, params.get("epochs") or None, steps or params.get("steps") or None
-        )
+        steps = math.ceil((params.get("steps") or 0) / batches_per_step)
+        run_length = RunLength.of(None, params.get("epochs") or None, steps or None)
+        return replace(self._scheduler_spec(run_length), batches_per_step=batches_per_step)
+
+    def _start_fit(self, optimizer: Optimizer, saved: State | None) -> Run:
+        self._is_resumed = saved is not None and "kind" in saved
+        spec = self._fit_spec((saved or {}).get("batches_per_step", 1))
+        return self._engine.start(spec, optimizer, saved)
+
+    def _refit(self, run: Run, batches_per_step: int) -> Run:
+        engine = self._engine
+        spec = self._fit_spec(batches_per_step)
+        if self._is_resumed or (not run.epochs and spec.has_lengths_of(run.spec)):
+            return engine.start(spec, run.optimizer, engine.state())
+        new = engine.start(spec, run.optimizer, {"version": VERSION})
+        return engine.skip_to(spec.steps_in(run.epochs), run.epochs) if run.epochs else new
 
     def _go_to_epoch(self, run: Run, origin: str, ended: int) -> Run:
         if origin == "earlier fit":
-            run = self._start(
-                run.optimizer, self._fit_length(), self._engine.state() if ended else None
-            )
+            run = self._start_fit(run.optimizer, self._engine.state() if ended else None)
         elif origin == "nothing" and ended:
             if run.spec.run_length.steps_per_epoch is None and run.spec.interval == "step":
                 raise ValueError(
@@ -107,6 +137,9 @@ class PoutyneSchedule(BaseSchedule):
                     "schedule's state, or pass steps_per_epoch= to fit."
                 )
             return self._engine.skip_to(run.spec.steps_in(ended), ended)
+        if run.epochs < ended and run.pending_metric is not None:
+            run.step_with_metric(run.pending_metric)
+            run.end_epoch()
         if run.epochs < ended and run.spec.monitor is not None:
             warnings.warn(
                 f"The schedule has seen {run.spec.monitor} up to epoch {run.epochs}, and this "
@@ -117,21 +150,6 @@ class PoutyneSchedule(BaseSchedule):
         while run.epochs < ended:
             run.end_epoch()
         return run
-
-    def _check_estimate(self, steps: int) -> None:
-        """Warn if lengths assumed one optimizer step per batch, but the epoch had fewer steps."""
-        batches = (self.params or {}).get("steps")
-        if self.total_steps is not None or not batches or not 0 < steps < batches:
-            return
-        assumed = self._scheduler_spec(self._fit_length())
-        real = self._scheduler_spec(self._fit_length(steps))
-        if (assumed.warmup, repr(assumed.arguments)) != (real.warmup, repr(real.arguments)):
-            warnings.warn(
-                f"The schedule assumed {batches} optimizer steps per epoch, but there were "
-                f"{steps}. With batches_per_step, give it "
-                f"total_steps={self._fit_length(steps).total_steps}.",
-                stacklevel=2,
-            )
 
 
 def _open_fits(optimizer: Optimizer) -> dict[Engine, object]:

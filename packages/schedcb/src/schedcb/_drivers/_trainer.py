@@ -7,11 +7,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from schedcb._base_values import BaseValues
 from schedcb._core import BaseSchedule
 from schedcb._engine import unwrap_optimizer
-from schedcb._groups import LR, Slot, hyperparameters
+from schedcb._groups import LR, Slot
 from schedcb._lengths import RunLength
-from schedcb._resume import VERSION, check_version, with_new_base
+from schedcb._resume import VERSION, check_version
 from schedcb._run import Run
 
 try:
@@ -54,7 +55,7 @@ class _Scheduler:
 
     Attributes:
         stock: The Trainer's own scheduler, which goes on if no schedule sets the learning rate.
-        built: The param groups' settings, before a checkpoint overwrites them.
+        base: The values of each scheduled parameter, before a checkpoint overwrites them.
         loaded: A checkpoint's states by parameter, until training begins.
         used_rates: The rates of an optimizer step, until the Trainer has logged them.
     """
@@ -63,7 +64,8 @@ class _Scheduler:
         self.optimizer = optimizer
         self._schedules = schedules
         self.stock = stock
-        self.built = hyperparameters(optimizer.param_groups)
+        slots = [Slot.of(each.param) for each in schedules.values()]
+        self.base = {str(slot): BaseValues.of(optimizer, slot) for slot in slots}
         self.loaded: dict[str, Any] = {}
         self.used_rates: list[float] | None = None
 
@@ -138,15 +140,18 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
                 f"The Trainer has set a {type(scheduler).__name__} of its own in place of the "
                 "schedule. Let it call create_scheduler."
             )
-        length = _run_length(args, state, objects["train_dataloader"])
         for param, schedule in self.schedules.items():
             schedule.detach()  # An earlier `train` may have failed.
             saved = scheduler.loaded.get(param) or schedule._engine.loaded
-            spec = schedule._scheduler_spec(length)
-            base = with_new_base(saved or {}, spec, scheduler.built) if spec.slot == LR else None
-            schedule._engine.start(spec, optimizer, saved or {"version": VERSION}, base)
+            total_steps = max(1, state.max_steps + schedule._step_offset(saved))
+            length = _run_length(args, total_steps, objects["train_dataloader"])
+            base = scheduler.base[param]
+            schedule._start(optimizer, length, saved or {"version": VERSION}, base)
             if state.global_step and not saved:
                 _skip_ahead(schedule, state)
+            elif not saved and any(value is None for value in base.values):
+                # After an earlier `train`, start from the initial value, as the Trainer's own does.
+                schedule._engine.skip_to(0, 0)
         self._has_trained = False
         self._unmatched = {}
         self._measured = {
@@ -225,12 +230,12 @@ class _Driver(TrainerCallback):  # type: ignore[misc]
                 run.end_epoch()
 
 
-def _run_length(args: Any, state: Any, loader: Any) -> RunLength:
+def _run_length(args: Any, total_steps: int, loader: Any) -> RunLength:
     try:
         per_epoch = math.ceil(len(loader) / args.gradient_accumulation_steps)
     except TypeError:
-        return RunLength(state.max_steps)
-    return RunLength.of(state.max_steps, None, per_epoch)
+        return RunLength(total_steps)
+    return RunLength.of(total_steps, None, per_epoch)
 
 
 def _metric_name(schedule: BaseSchedule, metrics: Mapping[str, Any]) -> str | None:
