@@ -27,7 +27,8 @@ from schedcb._lengths import (
 )
 from schedcb._position import step_offset
 from schedcb._resume import State
-from schedcb._run import OnChange, Run, SchedulerSpec
+from schedcb._run import Run
+from schedcb._spec import OnChange, SchedulerSpec
 from schedcb._values import built_in, whole_number
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from schedcb._resume import (
     resume,
     state_of,
 )
-from schedcb._run import Run, SchedulerSpec, runs_on, without_warmup
+from schedcb._run import Run, runs_on, without_warmup
+from schedcb._spec import SchedulerSpec
 
 
 def checked_state(state: object) -> State:

@@ -25,8 +25,8 @@ from schedcb._lengths import (
 )
 from schedcb._plain import holds_code, to_plain
 from schedcb._resume import State, wrong_class_error
-from schedcb._run import OnChange
 from schedcb._schedule import Schedule
+from schedcb._spec import OnChange
 
 _MAY_BE_NONE = {"T_max", "timescale", "total_iters", "total_steps", "epochs", "steps_per_epoch"}
 _MAY_BE_ZERO = {"milestones", "step_size_down", "step_size_up", "total_iters"}

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from schedcb._lengths import RunLength, nearest
-from schedcb._run import SchedulerSpec
+from schedcb._spec import SchedulerSpec
 
 
 def epoch_lengths(run: RunLength) -> list[str] | None:

@@ -13,7 +13,8 @@ from schedcb._groups import LR, Group, Slot, hyperparameters, write
 from schedcb._inspection import calls_functions, class_name_of, load, load_keywords, state_dict_of
 from schedcb._plain import differences, equal, from_plain, to_plain
 from schedcb._position import converted_counts, epoch_lengths
-from schedcb._run import OnChange, Run, SchedulerSpec, without_warmup
+from schedcb._run import Run, without_warmup
+from schedcb._spec import OnChange, SchedulerSpec
 
 VERSION = 2
 # Every version has these keys in users' files. `state_of` shows what each one holds.
@@ -111,7 +112,7 @@ def resume(
     run, stale_slots = _rebuilt(spec, optimizer, saved, stale_slots)
     base = run.base
     changes = _changes(saved, run)
-    base_changes = []
+    base_changes: list[Change] = []
     if initial_groups is None:
         base = spec.base.merged_into(saved) if spec.base else saved["base"]
         initial_groups, base_changes = _rebased(saved, base)
@@ -195,7 +196,7 @@ def _rebuilt(
 def _rebased(saved: State, base: dict[str, Any]) -> tuple[list[Group], list[Change]]:
     """Return the initial groups of a run that has begun with `base`, and how they differ."""
     groups = to_plain(saved["fresh"])
-    changes = []
+    changes: list[Change] = []
     for group, old, new in zip(groups, saved["base"]["values"], base["values"], strict=False):
         if not equal(old, new):
             move_base(group, old, new)

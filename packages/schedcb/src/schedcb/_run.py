@@ -1,9 +1,8 @@
 """One built scheduler on one optimizer, and the optimizer hooks that step it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -24,40 +23,11 @@ from schedcb._groups import (
     write,
 )
 from schedcb._inspection import describe, extend_lists, slots_set_by
-from schedcb._lengths import Interval, RunLength
-from schedcb._plain import differences, to_plain
+from schedcb._plain import to_plain
 from schedcb._refusals import check_capture, check_not_spent, is_capturing
 from schedcb._samples import Samples
+from schedcb._spec import SchedulerSpec
 from schedcb._torch_compat import allow_stepping, follow
-
-OnChange = Literal["warn", "error", "adopt"]
-
-
-@dataclass(frozen=True)
-class SchedulerSpec:
-    """How to build and step a scheduler, with lengths such as "10%" resolved to counts."""
-
-    build: Callable[[Optimizer, dict[str, Any]], Any]
-    arguments: dict[str, Any]
-    slot: Slot
-    interval: Interval
-    warmup: int
-    monitor: str | None
-    on_change: OnChange
-    run_length: RunLength
-    tokens_per_step: int | None = None
-    batches_per_step: int = 1  # As `run_length` assumes, where a driver has to find that out.
-    base: BaseValues | None = None  # None until the optimizer is known.
-
-    def has_lengths_of(self, other: "SchedulerSpec") -> bool:
-        """Compare the resolved lengths. A factory's unknown length matches any."""
-        changes = differences(self.arguments, other.arguments)
-        return self.warmup == other.warmup and all(own is None for _, own, _ in changes)
-
-    def steps_in(self, epochs: int) -> int:
-        """Estimate the steps in `epochs`. Without an epoch's length, assume the warm-up is over."""
-        run = self.run_length
-        return int(run.steps_in(epochs)) if run.steps_per_epoch else epochs * self.warmup
 
 
 def runs_on(optimizer: Optimizer) -> list["Run"]:

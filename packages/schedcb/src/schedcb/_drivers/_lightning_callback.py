@@ -22,7 +22,8 @@ from schedcb._drivers._lightning_plateau import MetricTracker
 from schedcb._engine import Engine, checked_state, unwrap_optimizer
 from schedcb._groups import LR, Group, Slot, hyperparameters
 from schedcb._resume import State, check_version
-from schedcb._run import OnChange, Run
+from schedcb._run import Run
+from schedcb._spec import OnChange
 
 _VERSION = 2
 

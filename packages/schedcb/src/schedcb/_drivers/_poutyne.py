@@ -12,7 +12,8 @@ from schedcb._core import BaseSchedule
 from schedcb._engine import Engine, unwrap_optimizer
 from schedcb._lengths import RunLength
 from schedcb._resume import VERSION, State
-from schedcb._run import Run, SchedulerSpec, runs_on
+from schedcb._run import Run, runs_on
+from schedcb._spec import SchedulerSpec
 
 
 class PoutyneSchedule(BaseSchedule):
