@@ -46,7 +46,8 @@ class Sandbox(Environment):
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    names = "depcheck", "packaging", *(["tomli"] if sys.version_info < (3, 11) else [])
+    names = ["depcheck", "filelock", "packaging", "webencodings"]
+    names += ["tomli"] if sys.version_info < (3, 11) else []
     return copy_packages(tmp_path_factory.mktemp("library"), *names)
 
 

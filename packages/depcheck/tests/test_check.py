@@ -520,3 +520,9 @@ def test_a_file_that_is_gone_does_not_pass_for_an_empty_one(env):
     (env.site / "twice/dropped.py").unlink()
     os.utime(env.add("twice", "2.0", {"twice/__init__.py": ""}), (0, 0))
     assert env.facts("twice") == [(None, "2.0")]
+
+
+def test_a_shared_namespace_has_the_version_of_the_distribution_of_its_name(env):
+    env.add("optimum", "2.5", {"optimum/core.py": ""})
+    env.add("optimum-onnx", "0.1", {"optimum/onnx.py": ""})
+    assert env.facts("optimum>=1.0", "optimum.onnx<1") == [(None, "2.5"), (None, "0.1")]

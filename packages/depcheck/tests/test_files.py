@@ -58,7 +58,8 @@ def depcheck(env, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r", "utf-8")]
+    ("newline", "encoding"),
+    [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r", "utf-8"), ("\r\n", "utf-16")],
 )
 def test_each_line_of_a_requirements_file_is_checked_or_listed(env, newline, encoding):
     write_files(env.work, {"more files/dev.txt": NESTED})
@@ -114,12 +115,11 @@ def test_deep_imports_what_a_file_names(env):
         (b"a; 'x' in extras", "r.txt:1: \"a; 'x' in extras\" is not a requirement"),
         (b"-r", "r.txt:1: -r takes one file"),
         (b"\x1b[2J", "r.txt:1: '\\x1b[2J' is not"),
-        ("alpha".encode("utf-16"), "r.txt:1: the text is not UTF-8"),
-        ("alpha".encode("utf-16-le"), "Save it as UTF-8"),
-        ("alpha\n# é".encode("cp1252"), "r.txt:2: the text is not UTF-8"),
+        ("alpha".encode("utf-16-le"), "r.txt:1: 'a\\x00l"),
+        ("# é\nalphé".encode("cp1252"), "r.txt:2: 'alph"),
         (b"#" * (17 << 20), "over 16 MiB"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_a_bad_requirements_file_is_refused_with_the_place(env, content, message):
     (env.work / "r.txt").write_bytes(content)

@@ -58,9 +58,37 @@ def test_the_fix_names_the_distribution_and_never_the_module(env):
         env.add("google-auth", files={"google/auth/__init__.py": ""})
 
 
+def test_a_name_that_may_be_only_an_import_name_gets_no_command(env):
+    env.add("needy", files={"needy.py": "import apex"})
+    env.add("clip", info={"direct_url.json": '{"url": "file:///src/clip", "dir_info": {}}'})
+    unnamed, named = env.ask("""
+        def advice(use):
+            return failure(use)[1].partition(" -m pip install ")[2].strip("'\\"\\n")
+
+        unnamed = [
+            advice(lambda: lazy_import("apex").amp),
+            advice(lambda: lazy_import("clip.newer").x),
+            advice(lambda: import_object("apex.amp")),
+            advice(lambda: require("apex")),
+            advice(lambda: require("apex.amp>=1")),
+            advice(lambda: require("google.colab")),
+            check("needy", deep=True).fix or "",
+        ]
+        named = [
+            advice(lambda: lazy_import("apex", install_hint="mylib[fast]").amp),
+            advice(lambda: lazy_import("acme", requirement="acme").x),
+            advice(lambda: require("acme>=1")),
+            advice(lambda: lazy_import("matplotlib.pyplot").plot),
+        ]
+        unnamed, named
+    """)
+    assert unnamed == [""] * 7
+    assert named == ["mylib[fast]", "acme", "acme>=1", "matplotlib"]
+
+
 def test_the_fix_uses_the_environments_installer(env, env_without_pip):
     env_without_pip.variables["PATH"] = ""
-    assert "-m ensurepip && " in env_without_pip.ask("check('a').fix")
+    assert "-m ensurepip && " in env_without_pip.ask("check('a>=1').fix")
     env.add("by-pip", info={"INSTALLER": "pip\n"})
     env.add("by-conda", info={"INSTALLER": "conda\n"})
     (env.prefix / "conda-meta").mkdir()
@@ -70,7 +98,7 @@ def test_the_fix_uses_the_environments_installer(env, env_without_pip):
     (env.prefix / "conda-meta").rmdir()
     with (env.prefix / "pyvenv.cfg").open("a") as settings:
         settings.write("uv = 0.9.0\n")
-    assert env.ask("check('a').fix").startswith("uv pip install --python ")
+    assert env.ask("check('a>=1').fix").startswith("uv pip install --python ")
 
 
 def test_windows_gets_double_quotes(env):

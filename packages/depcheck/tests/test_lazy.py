@@ -34,7 +34,7 @@ def test_a_missing_package_raises_at_each_use_until_it_is_there(modules):
     late = lazy_import("late.sub")
     for _ in range(2):
         with pytest.raises(
-            MissingDependencyError, match=r"test_lazy.py:\d+ needs .* install .*late$"
+            MissingDependencyError, match=r"test_lazy.py:\d+ needs .* no module late.sub.$"
         ):
             _ = late.x
     assert "late" not in sys.modules

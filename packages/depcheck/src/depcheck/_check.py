@@ -8,6 +8,7 @@ from depcheck._locate import locate
 from depcheck._names import is_import_name, normalize, public
 from depcheck._requirement import Requirement
 from depcheck._resolve import broken, name_and_version, resolve, resolve_distribution
+from depcheck._running import running_version
 from depcheck._status import Problem, Status, Subject
 from depcheck._text import redact
 
@@ -63,6 +64,11 @@ def check_distribution(
     return _evaluate(wanted, *resolve_distribution(wanted), visited)
 
 
+def check_module(name: str) -> Status:
+    """Check a name that is an import name, and never a distribution name."""
+    return Status(name, *resolve(Requirement(name), name, only_module=True))
+
+
 def _check_shallow(wanted: Requirement, module: str | None) -> Status:
     if module is not None and not is_import_name(module):
         raise ValueError(f"module={module!r} is not an import name, such as 'cv2' or 'ray.tune'.")
@@ -74,12 +80,15 @@ def _check_shallow(wanted: Requirement, module: str | None) -> Status:
 def _evaluate(
     wanted: Requirement, subject: Subject, problem: Problem | None, visited: Visited
 ) -> Status:
+    running = running_version(subject.module, subject.distribution) if wanted.specifier else None
     if wanted.specifier and not wanted.allows(subject.version):
         if problem is None:
             problem = _wrong_version(wanted, subject)
         elif problem.remedy and subject.distribution:
             # Reinstalling the same version would not satisfy the specifier.
             problem.remedy = _wrong_version(wanted, subject).remedy
+    elif running and not wanted.allows(running):
+        problem = problem or _needs_restart(wanted, subject, running)
     if not wanted.extras or (problem and not subject.distribution):
         return Status(wanted.text, subject, problem)
     distribution = subject.distribution
@@ -95,7 +104,8 @@ def _wrong_version(wanted: Requirement, subject: Subject) -> Problem:
     if owner := subject.distribution:
         # Upgrade the distribution that is installed. For example, installing opencv-python would
         # overwrite the files of opencv-python-headless.
-        remedy = wanted.named(owner.name)
+        is_safe = owner.is_from_an_index or owner.key == normalize(wanted.name)
+        remedy = wanted.named(owner.name) if is_safe else None
         detail = f"{name_and_version(owner)} is installed"
         return Problem("wrong-version", detail, ("install", remedy, owner))
     if subject.module is None:
@@ -104,6 +114,11 @@ def _wrong_version(wanted: Requirement, subject: Subject) -> Problem:
     version = f"is version {subject.version}" if subject.version else "declares no version"
     # Suggest no command: after an install, this copy would still be imported first.
     return Problem("wrong-version", f"{place} {version}")
+
+
+def _needs_restart(wanted: Requirement, subject: Subject, running: str) -> Problem:
+    need = f"Python must restart to use {wanted.name} {subject.version}"
+    return Problem("wrong-version", f"{need}: it has already imported {running}")
 
 
 def _check_extras(
@@ -195,11 +210,10 @@ def _failed_import(subject: Subject, name: str, error: BaseException) -> Problem
     problem.cause = error
     needed = error.name if isinstance(error, ModuleNotFoundError) else None
     if needed and is_import_name(needed) and needed.partition(".")[0] != name.partition(".")[0]:
-        # Prefer an unmet dependency from the metadata. It is safer to recommend than a
-        # distribution name guessed from the failed import.
+        # Prefer an unmet dependency from the metadata, which has its distribution's name.
         declared = parse_declared(subject.distribution.requirements if subject.distribution else [])
         unmet = (check_distribution(each) for each in declared if each.applies())
-        for status in *unmet, _check_shallow(Requirement(needed), None):
+        for status in *unmet, check_module(needed):
             if status._problem:
                 problem.remedy = status._problem.remedy
                 break

@@ -36,14 +36,15 @@ _OPTIONS = {
 
 def command_to(
     action: Action, requirement: str, present: Distribution | None, *, conda: bool = True
-) -> str:
+) -> str | None:
     """Return the shell command for this environment; `present` is what is installed now."""
+    if present and action != "install" and not present.is_from_an_index:
+        # On the index, its name may be an unrelated project. An editable has its own folder.
+        project = present.project_folder() if action == "reinstall" else None
+        return _pip_command([*_OPTIONS[action], "--editable", project]) if project else None
     if conda and (words := _conda_command(action, requirement, present)):
         return _join(words)
-    project = present.project_folder() if present else None
-    # Reinstall an editable from its folder: on the index, its name may be an unrelated project.
-    what = ["--editable", project] if project and action == "reinstall" else [redact(requirement)]
-    return _pip_command([*_OPTIONS[action], *what])
+    return _pip_command([*_OPTIONS[action], redact(requirement)])
 
 
 def command_for_file(action: Action, path: os.PathLike[str]) -> str:

@@ -40,12 +40,16 @@ def read_bytes(path: str) -> bytes:
         return b""
 
 
-def read_text(path: str) -> str:
-    import json
+def decode(data: bytes) -> str:
+    """Return UTF-8, or UTF-16 with a BOM, as text. A stray byte becomes U+FFFD."""
+    import webencodings  # type: ignore[import-untyped]
 
-    data = read_bytes(path)
-    text = data.decode(json.detect_encoding(data), "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip()
+    text: str = webencodings.decode(data, "utf-8")[0]
+    return text
+
+
+def read_text(path: str) -> str:
+    return decode(read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n").lstrip()
 
 
 def read_lines(path: str) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 
-from depcheck._check import check
+from depcheck._check import check, check_module
 from depcheck._importing import import_if_present, is_importing
 from depcheck._locate import contains_code, locate
 from depcheck._names import is_import_name, public
@@ -199,9 +199,11 @@ def _member(parent: Any, path: str, name: str, *, is_last: bool) -> Any:
 def _missing(
     name: str, requirement: str | None, feature: str | None, install_hint: str | None = None
 ) -> ImportError:
-    for status in check(requirement or name, module=name), check(name, module=name):
-        if not status:
-            error = error_for(status, feature, install_hint)
-            error.name = name
-            return error
-    return ModuleNotFoundError(f"{name} was found, but can't be imported.", name=name)
+    status = check(requirement, module=name) if requirement else None
+    if status is None or status:
+        status = check_module(name)
+    if status:
+        return ModuleNotFoundError(f"{name} was found, but can't be imported.", name=name)
+    error = error_for(status, feature, install_hint)
+    error.name = name
+    return error

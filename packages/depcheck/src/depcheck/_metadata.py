@@ -48,6 +48,12 @@ class Distribution:
         return "".join(read_lines(self._file("INSTALLER"))[:1])
 
     @property
+    def is_from_an_index(self) -> bool:
+        """False if pip or uv took it from a folder, a file or a URL."""
+        # conda's packages keep this file from the machine that built them.
+        return self.installer == "conda" or not read_bytes(self._file("direct_url.json"))
+
+    @property
     def top_level(self) -> list[str]:
         return [line.replace("/", ".") for line in read_lines(self._file("top_level.txt"))]
 

@@ -17,6 +17,7 @@ ALIASES = {
     "PIL": "pillow",
     "absl": "absl-py",
     "attr": "attrs",
+    "azure.storage.blob": "azure-storage-blob",
     "bs4": "beautifulsoup4",
     "cv2": "opencv-python",
     "dateutil": "python-dateutil",
@@ -26,6 +27,9 @@ ALIASES = {
     "fast_tokenizer": "fast-tokenizer-python",
     "fitz": "pymupdf",
     "git": "GitPython",
+    "google.auth": "google-auth",
+    "google.cloud.bigquery": "google-cloud-bigquery",
+    "google.cloud.storage": "google-cloud-storage",
     "google.protobuf": "protobuf",
     "grpc": "grpcio",
     "hydra": "hydra-core",
@@ -38,6 +42,7 @@ ALIASES = {
     "pptx": "python-pptx",
     "pynvml": "nvidia-ml-py",
     "pywt": "PyWavelets",
+    "ruamel.yaml": "ruamel.yaml",
     "serial": "pyserial",
     "skimage": "scikit-image",
     "sklearn": "scikit-learn",
@@ -45,6 +50,50 @@ ALIASES = {
     "win32api": "pywin32",
     "yaml": "PyYAML",
     "zmq": "pyzmq",
+    "zope.interface": "zope-interface",
+}
+# Well-known modules whose distribution on the index has the same name.
+_SAME_NAME = {
+    "accelerate",
+    "boto3",
+    "datasets",
+    "diffusers",
+    "einops",
+    "fsspec",
+    "h5py",
+    "jax",
+    "lightning",
+    "matplotlib",
+    "mlflow",
+    "numba",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "optuna",
+    "pandas",
+    "peft",
+    "psutil",
+    "pyarrow",
+    "pydantic",
+    "pytest",
+    "ray",
+    "requests",
+    "rich",
+    "safetensors",
+    "scipy",
+    "sentencepiece",
+    "tensorboard",
+    "tensorflow",
+    "tiktoken",
+    "timm",
+    "tokenizers",
+    "torch",
+    "torchaudio",
+    "torchmetrics",
+    "torchvision",
+    "tqdm",
+    "transformers",
+    "wandb",
 }
 # Namespace packages that many distributions share. Each distribution is named after its
 # subpackage: `google.cloud.storage` comes from google-cloud-storage.
@@ -99,6 +148,11 @@ def normalize(name: str) -> str:
 
 def alias_of(module: str) -> str | None:
     return next((ALIASES[name] for name in with_parents(module) if name in ALIASES), None)
+
+
+def is_well_known(module: str) -> bool:
+    """Say whether the tables have this module's distribution, so that its name is no guess."""
+    return alias_of(module) is not None or module.partition(".")[0] in _SAME_NAME
 
 
 def distribution_for(module: str) -> str:

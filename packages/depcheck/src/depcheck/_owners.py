@@ -41,7 +41,9 @@ def owner_of(module: Module) -> Distribution | None:
     if not any(_is_unchanged(each, module) for each in owners):
         owners = [each for each in beside if _owns(each, module)] or _editable_owners(module)
     if module.is_namespace and len({each.key for each in owners}) > 1:
-        return None
+        # Plugins share it, as optimum-onnx shares optimum. It belongs to the one of its own name.
+        name = normalize(ALIASES.get(module.name, module.name))
+        owners = [each for each in owners if each.key == name]
     return _last_written(owners) if owners else None
 
 

@@ -13,6 +13,8 @@ from depcheck._names import (
     distribution_for,
     is_distribution_name,
     is_import_name,
+    is_well_known,
+    normalize,
     with_parents,
 )
 from depcheck._owners import installed, main_module_of, owner_of, provides
@@ -27,8 +29,11 @@ if TYPE_CHECKING:
     Resolution = tuple[Subject, Problem | None]
 
 
-def resolve(wanted: Requirement, module: str | None) -> Resolution:
-    """Try the name as an import name first, and then as a distribution name."""
+def resolve(wanted: Requirement, module: str | None, *, only_module: bool = False) -> Resolution:
+    """Try the name as an import name first, and then as a distribution name.
+
+    With `only_module`, the author has written no requirement, and `wanted` just repeats `module`.
+    """
     name = module or wanted.name
     if not is_import_name(name) or name.lower() == "python":
         return resolve_distribution(wanted)
@@ -39,7 +44,9 @@ def resolve(wanted: Requirement, module: str | None) -> Resolution:
         return Subject(None), conflict
     if not module and not alias_of(name) and (distribution := installed(name)):
         return _verify_files(distribution)
-    return _explain_missing(wanted, name, conflict, is_named=module not in (None, wanted.name))
+    # Only a distribution has a version, extras or a URL. A bare name may be just an import name.
+    is_given = bool(module or wanted.specifier or wanted.extras or wanted.url)
+    return _explain_missing(wanted, name, conflict, is_given=is_given and not only_module)
 
 
 def resolve_distribution(wanted: Requirement) -> Resolution:
@@ -107,9 +114,10 @@ def _verify_files(distribution: Distribution) -> Resolution:
 
 
 def _explain_missing(
-    wanted: Requirement, name: str, conflict: Problem | None, *, is_named: bool
+    wanted: Requirement, name: str, conflict: Problem | None, *, is_given: bool
 ) -> Resolution:
-    """Explain a module that can't be found."""
+    """Explain a module that can't be found. With `is_given`, `wanted` names a distribution."""
+    is_named = name != wanted.name
     if name.partition(".")[0] in sys.stdlib_module_names and not is_named:
         return Subject(None), Problem("missing", f"this Python's standard library has no {name}")
     if problem := _as_file(name):
@@ -122,7 +130,11 @@ def _explain_missing(
     if distribution is None:
         if parent and is_inside and not is_named:
             return Subject(None), Problem("missing", f"{parent.file} has no submodule {name}")
-        problem = _not_installed(wanted, expected)
+        is_as_written = is_given and normalize(expected) == normalize(wanted.name)
+        if is_as_written or is_well_known(wanted.name):
+            problem = _not_installed(wanted, expected)
+        else:  # On the index, a guessed name may be a stranger's package, as apex and clip are.
+            problem = Problem("missing", f"there is no module {name}", ("install", None, None))
         if last_versions:
             problem.remedy = "install", last_versions, None
         if conflict:

@@ -17,31 +17,33 @@ if TYPE_CHECKING:
     from depcheck._metadata import Distribution
 
 _IMPORTED_AT = time.time()
-# By a module's name: its spec, which a reload or a new import replaces, and its version.
-_recorded: dict[str, tuple[object, str | None]] = {}
+# By a distribution and a module of it: the module's spec, which a reload replaces, and the version.
+_recorded: dict[tuple[str, str], tuple[object, str | None]] = {}
 
 
 def running_version(module: Module | None, distribution: Distribution | None) -> str | None:
     """Return the version that is imported, if any, and record it for later checks."""
     if module is None or distribution is None:
         return None
-    imported = (each for each in with_parents(module.name) if attributes(each).get("__file__"))
-    name = next(imported, None)
-    if name is None:
-        return None
-    if not _is_recorded(name):
-        record(name, _version_at_first_sight(name, distribution))
-    return _recorded[name][1]
+    for name in with_parents(module.name):
+        path = name.replace(".", "/")
+        is_own = name == module.name or distribution.records(f"{path}/__init__.py")
+        if is_own and attributes(name).get("__file__"):
+            if not _is_recorded(distribution.key, name):
+                record(distribution.key, name, _version_at_first_sight(name, distribution))
+            return _recorded[distribution.key, name][1]
+    return None
 
 
-def record(name: str, version: str | None) -> None:
-    """Note the version of an imported module, unless it is known already."""
-    if not _is_recorded(name):
-        _recorded[name] = attributes(name).get("__spec__"), version
+def record(key: str, name: str, version: str | None) -> None:
+    """Note the version of distribution `key` that module `name` came from, unless it is known."""
+    if not _is_recorded(key, name):
+        _recorded[key, name] = attributes(name).get("__spec__"), version
 
 
-def _is_recorded(name: str) -> bool:
-    return name in _recorded and _recorded[name][0] is attributes(name).get("__spec__")
+def _is_recorded(key: str, name: str) -> bool:
+    known = _recorded.get((key, name))
+    return known is not None and known[0] is attributes(name).get("__spec__")
 
 
 def _version_at_first_sight(name: str, distribution: Distribution) -> str | None:

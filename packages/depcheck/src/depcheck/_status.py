@@ -45,13 +45,17 @@ class Subject:
 
 
 class Problem:
-    """Why a requirement is not satisfied, and what an installer can do about it."""
+    """Why a requirement is not satisfied, and what an installer can do about it.
+
+    The `remedy` is an action, the requirement to give the installer, and what is installed now. The
+    requirement is None if an install would help, but the distribution's name is not known.
+    """
 
     def __init__(
         self,
         reason: Reason,
         detail: str,
-        remedy: tuple[Action, str, Distribution | None] | None = None,
+        remedy: tuple[Action, str | None, Distribution | None] | None = None,
         cause: BaseException | None = None,
     ) -> None:
         self.reason = reason
@@ -110,12 +114,13 @@ class Status:
 
     @property
     def fix(self) -> str | None:
-        """The shell command that fixes it, or None if none is needed or none would help."""
+        """The shell command that fixes it, or None if none is needed or none is known."""
         if not (self._problem and self._problem.remedy):
             return None
         from depcheck._commands import command_to
 
-        return command_to(*self._problem.remedy)
+        action, requirement, present = self._problem.remedy
+        return command_to(action, requirement, present) if requirement else None
 
     @property
     def cause(self) -> BaseException | None:
@@ -185,7 +190,7 @@ def error_for(
     assert status._problem is not None
     fix = status.fix
     # Installing the hint, such as "mylib[plots]", would not repair a broken package.
-    if install_hint and fix and status.reason != "broken":
+    if install_hint and status._problem.remedy and status.reason != "broken":
         fix = command_to("install", install_hint, None, conda=False)
     need = f"{feature} needs {status.requirement}" if feature else f"{status.requirement} is needed"
     error = MissingDependencyError(status._problem.explain(need, fix))

@@ -3,7 +3,9 @@
 import base64
 import http.server
 import os
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,7 +14,8 @@ from testkit.wheels import build_wheel, write_files
 
 
 def tree(folder):
-    files = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    ignored = {"__pycache__", ".depcheck.lock"}
+    files = (path for path in folder.rglob("*") if ignored.isdisjoint(path.parts))
     return {
         path.relative_to(folder).as_posix(): path.is_dir() or path.read_bytes() for path in files
     }
@@ -31,10 +34,10 @@ def test_a_new_package_imports_at_once_and_an_upgrade_asks_for_a_restart(either_
             assert not check("tool")
             first = install("tool").version
             import tool, part
-            second = install("part>=2").version, part.VERSION
+            second = install("part>=2").version, part.VERSION, is_available("part>=2")
         first, second, [str(each.message) for each in caught if each.category is RuntimeWarning]
     """)
-    assert (first, second) == ("1.0", ("2.0", "1.0"))
+    assert (first, second) == ("1.0", ("2.0", "1.0", False))
     assert "of part was already imported" in warning
     assert "Restart" in warning
 
@@ -149,6 +152,39 @@ def test_an_index_gets_its_credentials_and_messages_do_not(either_env, index):
     assert index in errors[1][1]
     assert "private" in log
     assert "hunter" not in f"{errors}{log}"
+
+
+def test_a_token_in_the_path_of_an_index_is_masked(either_env, index):
+    # The second port is closed. pip then shows the path without its host.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hosts = index, f"127.0.0.1:{closed.getsockname()[1]}"
+        either_env.variables |= {"PIP_RETRIES": "1", "UV_HTTP_RETRIES": "0"}
+        errors, log = either_env.ask(f"""
+            import io, logging
+            logging.basicConfig(stream=(log := io.StringIO()), level="DEBUG")
+            urls = [f"http://{{host}}/hunter4/org/simple" for host in {hosts}]
+            [failure(install, "absent", index_url=url)[1] for url in urls], log.getvalue()
+        """)
+    assert f"{hosts[1]}/****" in errors[1]
+    assert "hunter" not in f"{errors}{log}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [None, "libs"])
+def test_of_two_processes_that_install_at_once_one_waits(env_without_pip, target):
+    # This stand-in for pip fails if another is running.
+    main = "import os, time; os.mkdir('busy'); time.sleep(0.5); os.rmdir('busy')"
+    write_files(env_without_pip.site, {"pip/__init__.py": "", "pip/__main__.py": main})
+    code = f"""
+        import filelock, time
+        open(str(os.getpid()) + ".ready", "w").close()
+        while sum(name.endswith(".ready") for name in os.listdir()) < 2:
+            time.sleep(0.01)
+        install("tool", target={target!r}).reason
+    """
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(env_without_pip.ask, [code, code])) == ["missing"] * 2
 
 
 def test_an_externally_managed_python_is_left_alone(env):

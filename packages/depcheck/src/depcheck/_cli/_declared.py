@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from depcheck._check import check_distribution
+from depcheck._files import decode
 from depcheck._names import is_distribution_name
 from depcheck._requirement import Requirement
 from depcheck._status import Status
@@ -30,7 +31,7 @@ class Finding(NamedTuple):
 
 
 def read(path: Path) -> str:
-    """Return a UTF-8 file's text, or raise `ValueError` with the reason."""
+    """Return a file's text, or raise `ValueError` with the reason."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -40,14 +41,7 @@ def read(path: Path) -> str:
         raise ValueError(
             f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no list of requirements."
         )
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}:{number}: the text is not UTF-8. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    return text
+    return decode(data)
 
 
 def parse(place: str, text: str) -> Requirement:

@@ -10,7 +10,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from depcheck._cli._declared import Finding, examine, parse, read
 from depcheck._commands import command_for_file
-from depcheck._text import redact
+from depcheck._text import redact, redact_paths
 
 # They say where to install from and how, which does not change what is required.
 _INSTALLER_OPTIONS = re.compile(
@@ -61,7 +61,7 @@ def _check(path: Path, seen: set[str], deep: bool, included_at: str = "") -> Ite
             else:
                 yield examine(place, parse(place, _requirement(option, value)), deep=deep)
         except _UncheckableError as reason:
-            yield Finding(place, redact(line), None, str(reason))
+            yield Finding(place, redact_paths(redact(line), []), None, str(reason))
 
 
 class _UncheckableError(Exception):

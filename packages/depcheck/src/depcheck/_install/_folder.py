@@ -74,7 +74,8 @@ def merge(staged: Path, target: str) -> None:
     }
     with restore_files_on_failure(list({*old, *moves.values()}), target):
         try:
-            _delete(old, target)
+            # The others are replaced in one step each, as another process may be importing them.
+            _delete(list(set(old) - set(moves.values())), target)
             for source, destination in moves.items():
                 destination.parent.mkdir(parents=True, exist_ok=True)
                 source.replace(destination)

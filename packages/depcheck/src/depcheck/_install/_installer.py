@@ -9,7 +9,7 @@ import sysconfig
 
 from depcheck._commands import has_pip
 from depcheck._files import read_text
-from depcheck._text import printable, redact
+from depcheck._text import printable, redact, redact_paths
 
 _log = logging.getLogger("depcheck")
 # `python -m pip` would run a pip.py in the working folder.
@@ -36,15 +36,14 @@ def run_installer(verb: str, what: str, *options: str, index_url: str | None = N
         encoding="utf-8",
         errors="replace",
     )
-    output = done.stdout
-    for url in index_url, *(os.environ[name] for name in os.environ if _is_index_setting(name)):
-        for each in (url or "").split() or [""]:
-            output = redact(output, each)
+    configured = [value for name, value in os.environ.items() if _is_index_setting(name)]
+    urls = " ".join([what, index_url or "", *configured]).split()
+    output = _masked(done.stdout, urls)
     lines = [printable(line.expandtabs()) for line in output.splitlines() if line.strip()]
     _log.debug("Installer output:\n%s", "\n".join(lines))
     if done.returncode:
         reason = "\n".join(lines[-_MAX_LINES:]) or f"It ended with status {done.returncode}."
-        raise RuntimeError(f"Could not {verb} {redact(what)}:\n{reason}")
+        raise RuntimeError(f"Could not {verb} {_masked(what, urls)}:\n{reason}")
 
 
 def refuse_if_externally_managed(verb: str, what: str) -> None:
@@ -54,14 +53,20 @@ def refuse_if_externally_managed(verb: str, what: str) -> None:
         return
     advice = read_text(marker).partition("Error")[2].lstrip(" =:").partition("\nError")[0]
     raise RuntimeError(
-        f"Will not {verb} {redact(what)}: {sys.executable} is externally managed (PEP 668), and "
-        "changing its packages could break the system. Use a virtual environment, or pass target= "
-        f"to use a folder.\n{advice}".strip()
+        f"Will not {verb} {_masked(what, [what])}: {sys.executable} is externally managed "
+        "(PEP 668), and changing its packages could break the system. Use a virtual environment, "
+        f"or pass target= to use a folder.\n{advice}".strip()
     )
 
 
+def _masked(text: str, urls: list[str]) -> str:
+    for url in urls:
+        text = redact(text, url)
+    return redact_paths(text, urls)
+
+
 def _is_index_setting(name: str) -> bool:
-    return name.startswith(("PIP_", "UV_")) and "INDEX" in name
+    return name.startswith(("PIP_", "UV_")) and ("INDEX" in name or "FIND_LINKS" in name)
 
 
 def _command(verb: str) -> list[str]:

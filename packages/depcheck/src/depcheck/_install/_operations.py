@@ -13,11 +13,13 @@ from depcheck._files import list_names, real
 from depcheck._importlib_compat import forget_listings
 from depcheck._install._folder import merge, remove, restore_version_on_failure, temporary_folder_in
 from depcheck._install._installer import refuse_if_externally_managed, run_installer
+from depcheck._install._lock import locked
 from depcheck._locate import search_path
 from depcheck._metadata import Distribution, distributions_in
 from depcheck._names import ALIASES, is_distribution_name, normalize, public
 from depcheck._owners import installed, modules_of
 from depcheck._requirement import Requirement
+from depcheck._running import record
 from depcheck._status import Status
 from depcheck._text import redact
 
@@ -31,6 +33,7 @@ def install(
     """Install a requirement with pip, or with uv if there is no pip, ready to be imported.
 
     If another version is already imported, a `RuntimeWarning` says that Python must restart.
+    If another process is installing into the same place, this waits for it.
 
     Args:
         requirement: A distribution's name, with optional extras, specifier or URL, and marker.
@@ -69,7 +72,8 @@ def uninstall(distribution: str, *, target: PathLike | None = None) -> bool:
     found = _copies(distribution, roots)
     try:
         if target is not None and found:
-            remove(found, roots[0])
+            with locked(roots[0]):
+                remove(_copies(distribution, roots), roots[0])
         elif found:
             _uninstall_from_environment(distribution, found)
     finally:
@@ -96,7 +100,7 @@ def install_quietly(
     try:
         if target is None:
             refuse_if_externally_managed("install", request)
-            with restore_version_on_failure(installed(name, folders)):
+            with locked(None), restore_version_on_failure(installed(name, folders)):
                 run_installer("install", request, index_url=index_url)
         else:
             _install_into(folders[0], request, index_url)
@@ -105,7 +109,10 @@ def install_quietly(
         _activate(folders, hooks)
     finally:
         _refresh()
-    return check_distribution(wanted), _outdated(versions)
+    outdated = _outdated(versions)
+    for module, key in outdated.items():
+        record(key, module, versions.get(key))
+    return check_distribution(wanted), sorted(outdated)
 
 
 def warn_to_restart(modules: list[str]) -> None:
@@ -120,7 +127,7 @@ def warn_to_restart(modules: list[str]) -> None:
 
 def _install_into(target: str, request: str, index_url: str | None) -> None:
     os.makedirs(target, exist_ok=True)
-    with temporary_folder_in(target) as staged:
+    with locked(target), temporary_folder_in(target) as staged:
         run_installer("install", request, "--target", str(staged), index_url=index_url)
         merge(staged, target)
 
@@ -128,9 +135,10 @@ def _install_into(target: str, request: str, index_url: str | None) -> None:
 def _uninstall_from_environment(name: str, copies: list[Distribution]) -> None:
     refuse_if_externally_managed("uninstall", name)
     # pip removes one copy per run. It also reports success for a copy that it refuses to remove.
-    for _ in copies:
-        if any(os.path.exists(each.path) for each in copies):
-            run_installer("uninstall", name)
+    with locked(None):
+        for _ in copies:
+            if any(os.path.exists(each.path) for each in copies):
+                run_installer("uninstall", name)
     if left := [each.path for each in copies if os.path.exists(each.path)]:
         raise RuntimeError(f"Could not uninstall {name}: the installer left {left[0]} in place.")
 
@@ -173,7 +181,12 @@ def _versions() -> dict[str, str | None]:
     return {key: each.version for key, each in _visible_distributions().items()}
 
 
-def _outdated(before: dict[str, str | None]) -> list[str]:
-    after = _visible_distributions()
-    changed = [each for key, each in after.items() if each.version != before.get(key)]
-    return sorted({name for each in changed for name in modules_of(each) if sys.modules.get(name)})
+def _outdated(before: dict[str, str | None]) -> dict[str, str]:
+    """Map each imported module whose distribution has changed to that distribution."""
+    return {
+        name: key
+        for key, each in _visible_distributions().items()
+        if each.version != before.get(key)
+        for name in modules_of(each)
+        if sys.modules.get(name)
+    }
