@@ -27,19 +27,33 @@ def test_a_run_that_is_killed_around_a_rollback_ends_bit_identical(tmp_path):
     assert calm["guard"]["rollbacks"] == 1
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_schedule_that_is_not_listed_warns_if_it_is_left_behind():
+def scheduled(attach=True):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
-    schedule = schedcb.ExponentialLR(0.5, interval="step").attach(optimizer)
+    if attach:
+        schedcb.CosineAnnealingLR(interval="step").attach(optimizer, total_steps=20)
+    return optimizer
+
+
+def rates_of(optimizer, steps):
+    return [(optimizer.step(), optimizer.param_groups[0]["lr"])[1] for _ in range(steps)]
+
+
+def test_a_schedule_that_is_not_listed_goes_back_with_its_optimizer():
+    expected, optimizer = rates_of(scheduled(), 6), scheduled()
     with rollback(optimizer):
-        pass
-    with rollback(optimizer, schedule):
-        optimizer.step()
-    SpikeGuard(optimizer, schedule).observe(1.0)
-    with pytest.warns(UserWarning, match="ExponentialLR schedule is not"), rollback(optimizer):
-        optimizer.step()
-    with pytest.warns(UserWarning, match="ExponentialLR schedule is not"):
-        SpikeGuard(optimizer).observe(1.0)
+        rates_of(optimizer, 15)
+    assert rates_of(optimizer, 1) == expected[:1]
+    (guard := SpikeGuard(optimizer)).observe(1.0)
+    rates_of(optimizer, 15)
+    assert guard.observe(float("nan"))
+    assert rates_of(optimizer, 5) == expected[1:]
+
+
+def test_a_schedule_from_inside_the_block_ends_with_it():
+    with rollback(optimizer := scheduled(attach=False)):
+        schedcb.ExponentialLR(2.0, interval="step").attach(optimizer)
+        rates_of(optimizer, 3)
+    assert rates_of(optimizer, 2) == [0.1, 0.1]
 
 
 def test_a_cacher_goes_into_a_managers_state(tmp_path, device):

@@ -23,16 +23,17 @@ def main(folder):
     pixels = pixels.float() / 16
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    schedule = schedcb.CosineAnnealingLR(interval="step").attach(optimizer, total_steps=STEPS)
-    guard = SpikeGuard(model, optimizer, schedule, every=20)
-    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "guard": guard}
+    schedcb.CosineAnnealingLR(interval="step").attach(optimizer, total_steps=STEPS)
+    guard = SpikeGuard(model, optimizer, every=20)
+    state = {"model": model, "optimizer": optimizer, "guard": guard}
 
     with ckptio.CheckpointManager(folder, save_every=25) as manager:
         for step in range((manager.restore(state) or 0) + 1, STEPS + 1):
             batch = torch.randint(1500, (128,))
             inputs = 1000 * torch.rand(128, 64) if step == 225 else pixels[batch]  # One is garbage.
             optimizer.zero_grad()
-            (loss := nn.functional.cross_entropy(model(inputs), labels[batch])).backward()
+            loss = nn.functional.cross_entropy(model(inputs), labels[batch])
+            loss.backward()
             optimizer.step()
             if guard.observe(loss):
                 print(f"step {step}: loss {loss:.1f}, rolled back")

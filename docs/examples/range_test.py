@@ -16,7 +16,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 def step():
     batch = torch.randint(1500, (128,))
     optimizer.zero_grad()
-    (loss := nn.functional.cross_entropy(model(pixels[batch]), labels[batch])).backward()
+    loss = nn.functional.cross_entropy(model(pixels[batch]), labels[batch])
+    loss.backward()
     optimizer.step()
     return loss.item()
 
@@ -31,7 +32,8 @@ with rollback(model, optimizer):
             break
 print("weights unchanged:", all(map(torch.equal, before, model.parameters())))
 
-optimizer.param_groups[0]["lr"] = rate = min(losses, key=losses.get) / 10
+rate = min(losses, key=losses.get) / 10
+optimizer.param_groups[0]["lr"] = rate
 for _ in range(200):
     step()
 accuracy = (model.eval()(pixels[1500:]).argmax(1) == labels[1500:]).float().mean()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 
 import pytest
@@ -62,6 +63,40 @@ def test_allowing_the_public_class_is_enough_for_weights_only():
     with torch.serialization.safe_globals([StateCacher]):
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert_identical(loaded.retrieve("a"), state)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def load_weights_only(cacher, *allowed):
+    torch.save(cacher, file := io.BytesIO())
+    with torch.serialization.safe_globals([StateCacher, *allowed]):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_weights_only_covers_the_pickles_inside(protocol, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cacher = StateCacher(False, pickle_protocol=protocol)
+    cacher.store("a", MakesAFolder())
+    cacher._start_empty = set  # An attribute from the file does not replace a method.
+    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
+        load_weights_only(cacher)
+    assert not os.listdir()
+
+
+def test_weights_only_opens_what_the_caller_allows(cacher, device):
+    cacher.cache_dir = str(cacher.cache_dir)
+    cacher.store("layer", layer := nn.Linear(2, 2, device=device))
+    cacher.store("data", data := {"steps": {1, 2}, "name": b"a", "w": [layer.weight.detach()]})
+    with pytest.raises(pickle.UnpicklingError, match="Linear"):
+        load_weights_only(cacher)
+    loaded = load_weights_only(cacher, nn.Linear)
+    assert_identical(loaded.retrieve("data"), data)
+    loaded.restore("layer", target := nn.Linear(2, 2, device=device))
+    assert_identical(target.state_dict(), layer.state_dict())
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

@@ -50,14 +50,18 @@ class BlobStore:
         self._resident: collections.OrderedDict[Blob, None] = collections.OrderedDict()
         self._resident_bytes = 0
         self._spare_buffers: dict[int, list[memoryview]] = {}
-        self._buffers_needed = collections.Counter[int]()
+        self._buffers_needed = collections.defaultdict[int, int](int)
         self._file: CacheFile | None = None
         self._pending_writes: list[Blob] = []
 
     def add(self, sources: Iterable[Source]) -> list[Blob]:
         """Return a blob for each source, reusing equal ones. If this raises, call `recount`."""
         blobs: list[Blob] = []
+        has_limit = self.limit is not None
         for data, address in sources:
+            if not has_limit and address is not None and len(data) < _memory.LARGE_BYTES:
+                blobs.append(self._find_or_copy_small(data))
+                continue
             blob = self._find_or_insert(data, address)
             blobs.append(blob)
             if address is None and self._pending_writes and self._pending_writes[-1] is blob:
@@ -93,7 +97,7 @@ class BlobStore:
         extents = collections.defaultdict(list)
         self._spare_buffers = {}
         wanted = self._buffers_needed
-        self._buffers_needed = collections.Counter()
+        self._buffers_needed = collections.defaultdict(int)
         for blob in blobs:
             blob.refcount -= 1
             if blob.refcount:
@@ -149,6 +153,26 @@ class BlobStore:
         view = _memory.allocate(blob.nbytes)
         self.read_into(blob, view)
         return view
+
+    def _find_or_copy_small(self, data: memoryview) -> Blob:
+        """As `_find_or_insert` with no limit. For small tensors, calls cost more than the copy."""
+        nbytes = len(data)
+        key = zlib.crc32(data)
+        known = self._by_key.get(key)
+        if known is not None and self._equals(known, data):
+            known.refcount += 1
+            return known
+        blob = Blob(nbytes, (key,))
+        if spares := self._spare_buffers.get(nbytes):
+            blob.data = spares.pop()
+            blob.data[:] = data
+        else:
+            blob.data = memoryview(bytearray(data))
+        blob.is_reusable = True
+        self._buffers_needed[nbytes] += 1
+        self._by_key[key] = blob
+        self.nbytes += nbytes
+        return blob
 
     def _find_or_insert(self, data: memoryview, address: int | None) -> Blob:
         nbytes = len(data)

@@ -9,13 +9,14 @@ import importlib
 import os
 import pickle
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from statecache import _restore, _snapshot
+from statecache import _restore, _snapshot, _torch_compat
 from statecache._blobs import Blob, BlobStore
 from statecache._pickling import decode_item, encode_item
 from statecache._snapshot import MapLocation, Rebuilder, Snapshot
@@ -196,16 +197,22 @@ class StateCacher:
                 f"This StateCacher was pickled in format {version}, but this statecache reads "
                 f"only up to format {_VERSION}. Upgrade statecache."
             )
-        vars(self).update(state, pickle_module=importlib.import_module(state["pickle_module"]))
+        is_restricted = _torch_compat.is_loading_weights_only()
+        # No entry may hide a method, or it could turn the restriction off.
+        vars(self).update({k: v for k, v in state.items() if not hasattr(type(self), k)})
         vars(self).pop(_VERSION_KEY, None)
-        contents = vars(self).pop("_contents")
+        vars(self).pop("_contents", None)
         self._start_empty()
+        self.pickle_module = _import_pickle_module(state["pickle_module"], is_restricted)
+        if is_restricted:
+            # Store each object anew, so that no pickle from the file is left to run later.
+            scratch = BlobStore()
+            for key, snapshot in _snapshots_in(state, scratch):
+                self._import({key: _snapshot.load_restricted(snapshot, scratch)}, replaced=[key])
+                scratch.release(snapshot.blobs)
+            return
         with self._changing():
-            for key, fields in state["_snapshots"]:
-                views = (memoryview(bytearray(contents[number])) for number in fields["blobs"])
-                blobs = self._blobs.add((view, 0) for view in views)
-                items = fields["items"] if version == 1 else list(map(decode_item, fields["items"]))
-                self._snapshots[key] = Snapshot(**fields | {"blobs": blobs, "items": items})
+            self._snapshots.update(_snapshots_in(state, self._blobs))
             self._blobs.release(())
 
     def _start_empty(self) -> None:
@@ -271,6 +278,25 @@ class StateCacher:
             finally:
                 if was_enabled:
                     gc.enable()
+
+
+def _snapshots_in(state: dict[str, Any], store: BlobStore) -> Iterator[tuple[Hashable, Snapshot]]:
+    """Yield the keys and snapshots of a pickled cacher, and add their bytes to `store`."""
+    for key, fields in state["_snapshots"]:
+        views = (memoryview(bytearray(state["_contents"][number])) for number in fields["blobs"])
+        blobs = store.add((view, 0) for view in views)
+        is_first_version = state.get(_VERSION_KEY, 1) == 1
+        items = fields["items"] if is_first_version else list(map(decode_item, fields["items"]))
+        yield key, Snapshot(**fields | {"blobs": blobs, "items": items})
+
+
+def _import_pickle_module(name: str, is_restricted: bool) -> ModuleType:
+    if is_restricted and name not in sys.modules and name not in ("cloudpickle", "dill"):
+        raise pickle.UnpicklingError(
+            f"This StateCacher uses the pickle module {name!r}, which weights_only=True does not "
+            "import. If you trust that module, import it before the load."
+        )
+    return importlib.import_module(name)
 
 
 def _as_bytes(size: int | str) -> int:

@@ -1,5 +1,6 @@
 """`SpikeGuard`, which goes back to a trusted snapshot when the loss spikes."""
 
+import copy
 import functools
 import logging
 import math
@@ -11,21 +12,31 @@ from typing import Any, NamedTuple, SupportsFloat
 import torch
 import torch.distributed as dist
 
-from statecache import _ranks
+from statecache import _ranks, _schedulers
 from statecache._cacher import StateCacher, private_key
 from statecache._losses import RecentLosses
-from statecache._rollback import checked_objects, run_all, unlisted_schedules, warn_of_schedule
+from statecache._rollback import checked_objects, run_all
 
 _logger = logging.getLogger("statecache")
-_VERSION = 1
+_VERSION = 2  # Version 1 has no schedulers.
 
 
 class _Point(NamedTuple):
-    """A snapshot: its step, the losses before it, and which of the two sets of keys holds it."""
+    """A snapshot, with the losses before it. `slot` says which of two sets of keys holds it."""
 
     step: int
     losses: list[float]
+    schedulers: list[list[dict[str, Any]]]
     slot: int
+
+    def to_data(self) -> dict[str, Any]:
+        schedulers = copy.deepcopy(self.schedulers)
+        return {"step": self.step, "losses": list(self.losses), "schedulers": schedulers}
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any], slot: int) -> "_Point":
+        schedulers = copy.deepcopy(data.get("schedulers", []))
+        return _Point(data["step"], list(data["losses"]), schedulers, slot)
 
 
 class SpikeGuard:
@@ -35,8 +46,8 @@ class SpikeGuard:
     is trusted once `every` more steps were healthy, as a loss can rise some steps after its cause.
 
     Args:
-        objects: What goes back: modules, optimizers, schedules, tensors, and anything with
-            `state_dict` and `load_state_dict`. None is ignored.
+        objects: What goes back: modules, optimizers with their schedulers, tensors, and anything
+            with `state_dict` and `load_state_dict`. None is ignored.
         every: The healthy steps between two snapshots.
         threshold: How many standard deviations above the median a spike is, by robust estimates.
         window: How many recent losses those come from.
@@ -73,6 +84,7 @@ class SpikeGuard:
         self._max_rollbacks = _at_least(0, "max_rollbacks", max_rollbacks)
         self._recent = RecentLosses(_at_least(8, "window", window), threshold)
         self._cacher = cacher or StateCacher()
+        self._schedulers = _schedulers.Follower(self._objects)
         self._groups = None if process_group is None else [process_group]
         self._keys = [[private_key() for _ in self._objects] for _ in range(2)]
         if cacher is not None:
@@ -103,8 +115,6 @@ class SpikeGuard:
         self._healthy_steps += 1
         if self._trusted is None:  # Not at construction: a checkpoint may be loaded after that.
             self._trusted = self._snapshot(0)
-            for run in unlisted_schedules(self._objects):
-                warn_of_schedule(run)
         elif self._healthy_steps >= self._every:
             if self._candidate is not None:
                 self._trusted = self._candidate
@@ -124,19 +134,19 @@ class SpikeGuard:
             "rollbacks": self.rollbacks,
             "failures": self._failures,
             "losses": self._recent.values(),
-            "points": [{"step": point.step, "losses": list(point.losses)} for point in points],
+            "points": [point.to_data() for point in points],
             "snapshots": self._cacher._export(keys),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if state_dict.get("version") != _VERSION or "points" not in state_dict:
+        if state_dict.get("version") not in (1, _VERSION) or "points" not in state_dict:
             raise ValueError(
                 f"Expected the state_dict() of a SpikeGuard, version {_VERSION}. If a later "
                 "statecache wrote it, upgrade."
             )
         saved = state_dict["points"]
         snapshots = state_dict["snapshots"]
-        points = [_Point(each["step"], list(each["losses"]), n) for n, each in enumerate(saved)]
+        points = [_Point.from_data(each, slot) for slot, each in enumerate(saved)]
         if len(snapshots) != len(points) * len(self._objects):
             raise ValueError(
                 f"The state is of a guard over {len(snapshots) // len(points)} objects, and this "
@@ -155,7 +165,7 @@ class SpikeGuard:
         for key, obj in zip(self._keys[slot], self._objects, strict=True):
             self._cacher.store(key, obj.detach() if torch.is_tensor(obj) else obj.state_dict())
         self._healthy_steps = 0
-        return _Point(self._step, self._recent.values(), slot)
+        return _Point(self._step, self._recent.values(), self._schedulers.capture(), slot)
 
     def _go_back(self, loss: float) -> None:
         fact = f"The loss is {loss:.4g} at step {self._step}"
@@ -165,7 +175,8 @@ class SpikeGuard:
         self._candidate = None
         self._healthy_steps = 0
         pairs = zip(self._keys[point.slot], self._objects, strict=True)
-        run_all(functools.partial(self._restore, *pair) for pair in pairs)
+        steps = [functools.partial(self._restore, *pair) for pair in pairs]
+        run_all([*steps, functools.partial(self._schedulers.restore, point.schedulers)])
         self._recent.reset(point.losses)  # The losses will be those of that time again.
         if self._failures >= self._max_rollbacks:
             raise RuntimeError(

@@ -3,11 +3,14 @@
 Pickles from 0.1.0 name this module and its three item classes. Keep those names and their fields.
 """
 
+import collections
 import io
+import itertools
+import operator
 import pickle
 import types
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -19,6 +22,7 @@ from statecache._ranks import is_sharded
 Path: TypeAlias = tuple[Hashable, ...]
 
 _PLAIN_DATA = frozenset({str, int, float, bool, tuple, list, dict, type(None)})
+_DENSE_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 # `copy.deepcopy` keeps these types by reference. Pickle fails on some of them, such as lambdas.
 _SHARED = (
     type,
@@ -87,7 +91,7 @@ def refuse_lazy(tensor: torch.Tensor) -> None:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Tell whether storage, dtype, offset, shape and strides fully describe the tensor's values."""
     return (
-        (type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter)
+        type(tensor) in _DENSE_TYPES
         and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
@@ -115,6 +119,36 @@ class TensorTable:
         self._storage_numbers: dict[int, int] = {}
         self._metadata: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._alive: list[object] = []  # Keeps the objects alive, so that no id() is reused.
+
+    def add_flat(self, state: Any) -> dict[Path, int] | None:
+        """Number the tensors of a flat state dict on the CPU at once, and return its `slots`.
+
+        This is a shortcut for an empty table. It gives the same items as `dump` alone, but with no
+        Python call for each tensor. For any other object it does nothing, and returns None.
+        """
+        if type(state) not in (dict, collections.OrderedDict):
+            return None
+        keys = list(state)
+        values = list(state.values())
+        if not _are_plain_cpu_tensors(values):
+            return None
+        tensors, self._item_numbers, item_of_value = _numbered(values)
+        storages = list(map(torch.Tensor.untyped_storage, tensors))
+        self.storages, self._storage_numbers, storage_of_tensor = _numbered(storages)
+        self.devices = [CPU] * len(self.storages)
+        fields = zip(
+            storage_of_tensor,
+            _column("dtype", tensors),
+            map(torch.Tensor.storage_offset, tensors),
+            _interned(_column("shape", tensors)),
+            _interned(map(torch.Tensor.stride, tensors)),
+            _column("requires_grad", tensors),
+            map(operator.is_not, map(type, tensors), itertools.repeat(torch.Tensor)),
+            strict=True,
+        )
+        self.items = list(map(tuple.__new__, itertools.repeat(TensorItem), fields))
+        self._alive += tensors
+        return dict(zip(zip(keys), item_of_value, strict=True))
 
     def dump(self, obj: object) -> bytes:
         number = self._number if self._protocol else self._number_as_text
@@ -183,6 +217,38 @@ class TensorTable:
             self.storages.append(storage)
             self.devices.append(CPU if is_cpu or storage.device == CPU else storage.device)
         return number
+
+
+def _column(name: str, tensors: list[Any]) -> Iterator[Any]:
+    return map(operator.attrgetter(name), tensors)
+
+
+def _are_plain_cpu_tensors(values: list[Any]) -> bool:
+    """As `is_dense` for each, and also on the CPU and without attributes."""
+    if not _DENSE_TYPES.issuperset(map(type, values)):
+        return False
+    facts = operator.attrgetter("is_cpu", "layout", "is_nested", "is_quantized")
+    return (
+        set(map(facts, values)) == {(True, torch.strided, False, False)}
+        and not any(map(torch.Tensor.is_conj, values))
+        and not any(map(torch.Tensor.is_neg, values))
+        and not any(map(vars, values))
+    )
+
+
+def _numbered(objects: list[Any]) -> tuple[list[Any], dict[int, int], Iterable[int]]:
+    """Return the distinct objects, their numbers by `id`, and the number of each object."""
+    numbers = dict(zip(map(id, objects), itertools.count()))
+    if len(numbers) == len(objects):
+        return objects, numbers, range(len(objects))
+    distinct = {id(each): each for each in objects}
+    numbers = dict(zip(distinct, itertools.count()))
+    return list(distinct.values()), numbers, [numbers[id(each)] for each in objects]
+
+
+def _interned(values: Iterable[Any]) -> Iterator[Any]:
+    """Give equal values one object."""
+    return map({}.setdefault, *itertools.tee(values))
 
 
 class _ViewsOfShards:

@@ -22,6 +22,14 @@ def capture(generators: Iterable[object], *, with_globals: bool) -> list[Callabl
     return steps + _capture_other_accelerator() if with_globals else steps
 
 
+def is_generator(value: object) -> bool:
+    """Tell whether it is a generator that has a state. SystemRandom has none."""
+    kinds = [torch.Generator, random.Random]
+    if numpy_random := sys.modules.get("numpy.random"):
+        kinds += [numpy_random.Generator, numpy_random.RandomState]
+    return isinstance(value, tuple(kinds)) and not isinstance(value, random.SystemRandom)
+
+
 def _capture_other_accelerator() -> list[Callable[[], object]]:
     # In a CUDA build, asking for the accelerator could start the driver, which breaks a later fork.
     if torch.backends.cuda.is_built() or not torch.accelerator.is_available():

@@ -5,13 +5,13 @@ Pickles from 0.1.0 can name `rollback` and `Rollback` in this module. Keep those
 
 import contextlib
 import functools
-import warnings
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from statecache import _loaders, _rng, _torch_compat
+from statecache import _attributes, _loaders, _rng, _schedulers
 from statecache._cacher import StateCacher, private_key
 from statecache._pickling import is_dense, refuse_lazy
 
@@ -49,8 +49,54 @@ class Rollback:
             if key in self._cacher:
                 del self._cacher[key]
 
+    def _steps_for_all(self, listed: tuple[Any, ...]) -> Iterator[_Step]:
+        """Snapshot them, and yield the functions that restore them, in the order to call them."""
+        roots = [each for each in listed if isinstance(each, torch.nn.Module)]
+        modules = [module for root in roots for module in root.modules()]
+        tensors = [tensor for root in roots for tensor in (*root.parameters(), *root.buffers())]
+        covered = set(map(id, [*listed, *tensors]))
+        objects = list(listed)
+        yield from map(_attributes.record_module, modules)
+        for value in _attributes.values_in(modules):
+            if id(value) in covered:
+                continue
+            if _attributes.has_state(value):
+                objects.append(value)
+            else:
+                yield from self._steps_for_attribute(value)
+        for obj in objects:
+            yield from self._steps_for(obj)
+        yield from _schedulers.record(objects)
+
+    def _steps_for_attribute(self, value: Any) -> Iterator[_Step]:
+        if isinstance(value, torch.Tensor):
+            if _has_values(value):
+                yield self._step_for_plain_tensor(value)
+        elif _attributes.is_writable_array(value):
+            key = self._store(value)
+            yield lambda: operator.setitem(value, ..., self._cacher.retrieve(key))
+        else:
+            yield from _attributes.record(value)
+
+    def _step_for_plain_tensor(self, tensor: torch.Tensor) -> _Step:
+        if tensor.requires_grad and tensor.is_leaf:
+            return self._step_for_tensor(tensor, with_values=True)
+        memory = tensor.detach()
+        key = self._store(memory)
+
+        def undo() -> None:
+            if not _has_values(tensor):
+                return
+            if is_dense(tensor) and not _is_same_memory(tensor, memory):
+                tensor.data = memory
+            # Write only after a change, as it may be a view of a read-only file.
+            if not (is_dense(tensor) and _has_same_bits(tensor, self._cacher.retrieve(key))):
+                with torch.inference_mode(tensor.is_inference()):
+                    self._cacher.restore(key, tensor)
+
+        return undo
+
     def _steps_for(self, obj: Any) -> Iterator[_Step]:
-        """Snapshot `obj`, and yield the functions that restore it, in the order to call them."""
         if isinstance(obj, torch.Tensor):
             yield self._step_for_tensor(obj, with_values=True)
             return
@@ -58,11 +104,11 @@ class Rollback:
             yield _loaders.record(obj)
             return
         if isinstance(obj, torch.nn.Module):
-            yield from map(_record_structure, obj.modules())
             in_state = set(map(id, obj.state_dict(keep_vars=True).values()))
             for tensor in *obj.parameters(), *obj.buffers():
                 yield self._step_for_tensor(tensor, with_values=id(tensor) not in in_state)
         elif isinstance(obj, torch.optim.Optimizer):
+            yield _schedulers.record_attached(obj)
             yield _record_groups(obj)
         yield functools.partial(self._cacher.restore, self._store(obj.state_dict()), obj)
 
@@ -107,8 +153,9 @@ def rollback(
     Training after the block is bit-identical to training without it.
 
     Args:
-        objects: Modules (weights, all buffers, gradients, modes), optimizers (state and groups),
-            tensors, and anything with `state_dict` and `load_state_dict`. None is ignored.
+        objects: Modules (weights, buffers, gradients, modes and plain attributes), optimizers
+            (state, groups and schedulers), tensors, and anything with `state_dict` and
+            `load_state_dict`. None is ignored.
         rng: Also restore Python's, NumPy's and torch's global generators.
         generators: Other generators to restore, such as a DataLoader's.
         cacher: The cacher for the snapshot, such as one on disk. By default it stays in memory.
@@ -122,8 +169,7 @@ def rollback(
     objects = checked_objects(objects, "rollback")
     snapshot = Rollback(cacher or StateCacher())
     try:
-        steps = [step for obj in objects for step in snapshot._steps_for(obj)]
-        steps += _watch_unlisted_schedules(objects)
+        steps = list(snapshot._steps_for_all(objects))
         snapshot._steps = steps + _rng.capture(generators, with_globals=rng)
         try:
             yield snapshot
@@ -159,59 +205,6 @@ def run_all(steps: Iterable[_Step]) -> None:
         raise errors[0]
 
 
-def unlisted_schedules(objects: tuple[Any, ...]) -> list[Any]:
-    """Return the runs of the schedcb schedules that follow these optimizers, and are not listed."""
-    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
-    inner = [
-        x
-        for each in optimizers
-        for x in vars(each).values()
-        if isinstance(x, torch.optim.Optimizer)
-    ]
-    runs = [run for each in optimizers + inner for run in vars(each).get("_schedcb_runs", ())]
-    listed = [getattr(getattr(each, "schedule", each), "scheduler", None) for each in objects]
-    return [run for run in runs if not any(run.scheduler is each for each in listed)]
-
-
-def warn_of_schedule(run: Any) -> None:
-    warnings.warn(
-        f"The optimizer's {type(run.scheduler).__name__} schedule is not among the objects, so it "
-        "does not go back, and the next rates will be wrong. List it beside the optimizer.",
-        stacklevel=2,
-    )
-
-
-def _watch_unlisted_schedules(objects: tuple[Any, ...]) -> list[_Step]:
-    def check(run: Any, place: tuple[int, int]) -> None:
-        if (run.steps, run.position) != place:
-            warn_of_schedule(run)
-
-    runs = unlisted_schedules(objects)
-    return [functools.partial(check, run, (run.steps, run.position)) for run in runs]
-
-
-def _record_structure(module: torch.nn.Module) -> _Step:
-    """Record a module's class, mode, children, tensors and hooks, which `weight_norm` changes."""
-    cls = type(module)
-    attributes = dict(vars(module))
-    own = {name: attributes[name] for name in _torch_compat.STRUCTURE if name in attributes}
-    contents = [(each, each.copy()) for each in own.values() if isinstance(each, dict | set)]
-
-    def undo() -> None:
-        module.__class__ = cls
-        current = vars(module)
-        current.update(attributes | current | own)
-        for container, entries in contents:
-            container.clear()
-            container.update(entries)
-        # Plain attributes stay, unless a new one hides a method, a tensor or a child.
-        for name in current.keys() - attributes.keys():
-            if hasattr(cls, name) or any(name in container for container, _ in contents):
-                del current[name]
-
-    return undo
-
-
 def _record_groups(optimizer: torch.optim.Optimizer) -> _Step:
     """Record an optimizer's groups. After `add_param_group`, the snapshot would not match them."""
     groups = [(group, list(group["params"])) for group in optimizer.param_groups]
@@ -229,3 +222,16 @@ def _is_same_memory(left: torch.Tensor, right: torch.Tensor) -> bool:
         (left.data_ptr(), left.shape, left.stride())
         == (right.data_ptr(), right.shape, right.stride())
     )
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """FSDP leaves views of freed memory on its modules."""
+    if is_dense(tensor):
+        return tensor.untyped_storage().nbytes() > 0
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+
+
+def _has_same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    # The view needs a last dimension of stride 1.
+    as_bytes = (each.detach().unsqueeze(-1).view(torch.uint8) for each in (left, right))
+    return torch.equal(*as_bytes)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from statecache import _memory, _torch_compat
+from statecache import _memory, _restricted, _torch_compat
 from statecache._blobs import Blob, BlobStore, Source
 from statecache._memory import CPU
 from statecache._pickling import (
@@ -60,6 +60,7 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
     table = TensorTable(module, protocol)
     has_state = isinstance(obj, (torch.nn.Module, torch.optim.Optimizer))
     state = obj.state_dict() if has_state else obj  # type: ignore[attr-defined]
+    flat_slots = table.add_flat(obj)
     try:
         pickles = [table.dump(obj), table.dump(state)] if has_state else [table.dump(obj)]
     except Exception as error:
@@ -68,7 +69,7 @@ def take(obj: object, store: BlobStore, module: Any, protocol: int) -> Snapshot:
         return Snapshot(deep_copy=copy.deepcopy(obj))
     _memory.synchronize(set(table.devices))
     blobs = store.add(_sources(table, pickles))
-    slots = table.slots(state)
+    slots = flat_slots or table.slots(state)
     name = (module or pickle).__name__
     is_flat = isinstance(state, dict) and len(state) == len(slots)
     return Snapshot(blobs, table.devices, table.items, slots, name, is_flat)
@@ -82,7 +83,11 @@ def _sources(table: TensorTable, pickles: list[bytes]) -> Iterator[Source]:
     for storage, device in zip(table.storages, table.devices, strict=True):
         if device is CPU:
             address = storage.data_ptr()
-            started.append((_memory.view_at(address, storage.nbytes()), address))
+            source = _memory.view_at(address, storage.nbytes()), address
+            if started:  # It must wait for the copies before it, to keep the order.
+                started.append(source)
+            else:
+                yield source
             continue
         started.append((_memory.start_copy(storage), None))
         copying.add(device)
@@ -109,6 +114,12 @@ def export(snapshots: list[Snapshot], store: BlobStore) -> list[dict[str, Any]]:
         }
         for snapshot in snapshots
     ]
+
+
+def load_restricted(snapshot: Snapshot, store: BlobStore) -> dict[str, Any]:
+    """As `export`, for a snapshot from a file that is not trusted."""
+    value = _RestrictedRebuilder(snapshot, store, CPU if snapshot.blobs else None).load_object()
+    return {"value": value, "devices": [str(device) for device in snapshot.devices]}
 
 
 def on_devices(snapshot: Snapshot, names: list[str]) -> Snapshot:
@@ -147,14 +158,17 @@ class Rebuilder:
         return obj.state_dict() if hasattr(obj, "state_dict") else obj
 
     def _unpickle(self, blob: Blob) -> Any:
-        module = importlib.import_module(self._snapshot.pickle_module)
-        base = getattr(module, "Unpickler", pickle.Unpickler)  # cloudpickle has none of its own.
+        base = self._unpickler_class()
         unpickler = type("Unpickler", (base,), {"persistent_load": staticmethod(self._item)})
         try:
             return unpickler(io.BytesIO(self._store.read(blob))).load()
         finally:
             # Only the garbage collector frees a class. Until then it would keep the tensors alive.
             del unpickler.persistent_load  # type: ignore[attr-defined]
+
+    def _unpickler_class(self) -> Any:
+        module = importlib.import_module(self._snapshot.pickle_module)
+        return getattr(module, "Unpickler", pickle.Unpickler)  # cloudpickle has none of its own.
 
     def _item(self, reference: int | str) -> Any:
         number = int(reference)
@@ -193,6 +207,11 @@ class Rebuilder:
         elif blob.nbytes:
             _memory.as_tensor(storage).copy_(host_bytes(self._store, blob))
         return storage
+
+
+class _RestrictedRebuilder(Rebuilder):
+    def _unpickler_class(self) -> Any:
+        return _restricted.Unpickler
 
 
 class _SharingRebuilder(Rebuilder):

@@ -1,5 +1,9 @@
 """Every private torch name that statecache uses, each with its reason."""
 
+import inspect
+import io
+import pickle
+import traceback
 from typing import Any
 
 import torch
@@ -39,3 +43,26 @@ def loads_by_copying(module: nn.Module) -> bool:
 def replica_group(wrapper: nn.Module) -> Any:
     """Return the group over which FSDP1's hybrid sharding replicates, or None."""
     return vars(wrapper).get("_inter_node_pg")
+
+
+def members_of(scheduler: object) -> list[Any]:
+    """Return what a SequentialLR or a ChainedScheduler holds. No public name has that."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def last_rates(scheduler: object) -> Any:
+    """Return the rates that it last set, or None. `get_last_lr` raises if there are none."""
+    return getattr(scheduler, "_last_lr", None)
+
+
+def is_loading_weights_only() -> bool:
+    """Tell whether torch's restricted unpickler has called us. It passes no flag to say so."""
+    namespace = vars(_torch._weights_only_unpickler)
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals is namespace for frame, _ in stack)
+
+
+def allowed_global(module: str, name: str) -> Any:
+    """Have torch's restricted unpickler look a name up. Its own allowlist is not public."""
+    lookup = pickle.GLOBAL + f"{module}\n{name}\n".encode() + pickle.STOP
+    return _torch._weights_only_unpickler.Unpickler(io.BytesIO(lookup)).load()
