@@ -188,6 +188,7 @@ ORDERS = {
     [
         ("shuffled", [(4, 1), (3, 2), (3, 3), (2, None)]),
         ("shuffled", [(4, 4), (5, None)]),
+        ("shuffled", [(1, 1), (8, None)]),
         ("own generator", [(2, 3), (5, None)]),
         ("distributed", [(2, 1), (3, None)]),
     ],

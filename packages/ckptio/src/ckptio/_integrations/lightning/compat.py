@@ -59,6 +59,7 @@ _PRIVATE_NAMES = (
     "epoch_loop._num_ready_batches_reached",
     "epoch_loop._should_accumulate",
     "epoch_loop._results",
+    "epoch_loop._skip_next_val",
     "epoch_loop._batches_that_stepped",
     "epoch_loop.batch_progress",
     "epoch_loop.reset",

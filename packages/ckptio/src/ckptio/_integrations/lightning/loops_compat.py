@@ -155,6 +155,8 @@ class Loops:
         shift = done - progress.current.ready
         counts = progress.current.state_dict()
         progress.current.load_state_dict({name: each + shift for name, each in counts.items()})
+        if done == 0 and progress.current.completed < done:  # Its validation check is to come.
+            self._epoch._skip_next_val = True  # Or any interval would divide 0 batches.
         if not (count or progress.is_last_batch):  # `drop_last` has left no batch after all.
             progress.is_last_batch = True
             self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=False)
