@@ -18,7 +18,6 @@ def test_the_demo_survives_its_kills():
     starts = re.findall(r"starting at batch (\d+) of epoch", output)
     assert [batch != "1" for batch in starts] == [False, True, True]
     assert "equal, bit for bit" in output
-    assert re.search(r"load: ckptio [\d.]+ s, torch [\d.]+ s", output)
 
 
 def test_the_demo_fails_when_the_optimizer_is_not_restored(tmp_path):

@@ -6,13 +6,10 @@ With --sweep, go on to do the same to a trial of a Ray Tune sweep.
 import re
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import torch
 
-import ckptio
-from testkit.bench import race
 from testkit.compare import differences
 from testkit.kill import Child, run_python
 
@@ -40,20 +37,6 @@ def final_weights(folder):
     return torch.load(max(folder.glob("step-*.pt")))["model"]
 
 
-def show_speed(path):
-    state = {f"layer{index}": torch.randn(1000, 2000) for index in range(25)}
-    savers = {"ckptio": partial(ckptio.save, durable=False), "torch": torch.save}
-    saving = race(
-        {name: partial(save, state, path) for name, save in savers.items()},
-        before=partial(path.unlink, missing_ok=True),
-    )
-    loading = race({"ckptio": partial(ckptio.load, path), "torch": partial(torch.load, path)})
-    print("A checkpoint of 200 MB; neither side syncs, and only ckptio verifies:")
-    for verb, seconds in ("save", saving), ("load", loading):
-        ours, theirs = seconds["ckptio"], seconds["torch"]
-        print(f"  {verb}: ckptio {ours:.3f} s, torch {theirs:.3f} s ({theirs / ours:.1f}x)")
-
-
 def show_sweep(folder):
     """Run it in a process of its own, and show its lines without Ray's and Lightning's."""
     with Child(TRAIN.with_name("sweep_killed.py"), folder, timeout=900) as sweep:
@@ -70,7 +53,6 @@ def main(root, *, with_sweep):
     if found := differences(final_weights(root / "killed"), torch.load(root / "plain.pt")):
         sys.exit("\n".join(["The final weights differ:", *found]))
     print("The final weights are equal, bit for bit.")
-    show_speed(root / "timing.pt")
     if with_sweep:
         show_sweep(root / "sweeps")
 

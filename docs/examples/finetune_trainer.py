@@ -5,7 +5,6 @@ Usage: python finetune_trainer.py FOLDER
 
 import pydoc_data.topics
 import random
-import signal
 import sys
 
 import torch
@@ -44,12 +43,11 @@ def main(folder):
         train_dataset=range(0, 32 * 480, 32),
         data_collator=random_crops,
     )
-    ckptio.transformers.prepare_trainer(trainer, stop_signals=[signal.SIGTERM])
+    ckptio.transformers.prepare_trainer(trainer)
     schedcb.transformers.prepare_trainer(trainer, schedcb.OneCycleLR(3e-3))
 
     trainer.train(resume_from_checkpoint=True)
-    if trainer.state.global_step == trainer.state.max_steps:  # Otherwise a signal has stopped it.
-        trainer.save_model(f"{folder}/final")
+    trainer.save_model(f"{folder}/final")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ trainer, delete FOLDER and run it again: it ends with the same bits.
 """
 
 import hashlib
-import signal
 import sys
 
 import torch
@@ -35,12 +34,10 @@ def train(folder, mirror):
         folder,
         save_every="0.5s",  # "10min" in a real run
         keep_every=500,
-        keep_best=1,
         monitor="accuracy",  # The evaluator adds it.
         mode="max",
         mirror=mirror,
         frozen_once=True,
-        stop_signals=[signal.SIGTERM],
     ) as manager:
         step = manager.restore(state) or 0
         print(f"starting after step {step}")
@@ -52,8 +49,6 @@ def train(folder, mirror):
                 step += 1
                 if manager.should_save(step):
                     manager.save(step, state)
-                    if manager.should_stop():
-                        return
         manager.save(step, state)
     print("weights:", hashlib.sha256(head.weight.detach().numpy()).hexdigest())
 

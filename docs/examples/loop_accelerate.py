@@ -27,8 +27,7 @@ def main(folder):
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     loader = ckptio.ResumableLoader(loader)  # After `prepare`, which divides it between the ranks.
 
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-    state |= {"scaler": accelerator.scaler}
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
     with ckptio.CheckpointManager(folder, save_every=7) as manager:
         step = manager.restore(state) or 0
         while loader.epoch < 4:
@@ -39,7 +38,7 @@ def main(folder):
                     optimizer.step()
                     scheduler.step()
                     optimizer.zero_grad()
-                if accelerator.sync_gradients:  # Save only when no gradients have built up.
+                if accelerator.sync_gradients:  # accelerate's own count is not saved.
                     step += 1
                     if manager.should_save(step):
                         manager.save(step, state)

@@ -27,7 +27,7 @@ def main(folder, devices="1"):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     loader = ckptio.ResumableLoader(fabric.setup_dataloaders(loader))
 
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
     with ckptio.CheckpointManager(folder, save_every=7) as manager:
         step = manager.restore(state) or 0
         while loader.epoch < 4:

@@ -16,14 +16,14 @@ def main(folder):
     loader, model, optimizer = build()
     loader = ckptio.ResumableLoader(loader)
     state = {"model": model, "optimizer": optimizer, "loader": loader}
-    with ckptio.CheckpointManager(folder) as manager:
+    with ckptio.CheckpointManager(folder, save_every=SAVE_EVERY) as manager:
         step = manager.restore(state) or 0
         print(f"starting at batch {loader.position + 1} of epoch {loader.epoch + 1}")
         for epoch in range(loader.epoch, EPOCHS):
             for batch in loader:
                 train_on(batch, model, optimizer)
                 step += 1
-                if step % SAVE_EVERY == 0:
+                if manager.should_save(step):
                     manager.save(step, state)
             print(f"epoch {epoch + 1} done")
         manager.save(step, state)

@@ -43,7 +43,7 @@ def main(folder):
         return loss.item()
 
     state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    with ckptio.CheckpointManager(folder) as manager:
+    with ckptio.CheckpointManager(folder, save_every=25) as manager:
         done = manager.restore(state) or 0
         print(f"starting after step {done}")
         if not done:
@@ -51,7 +51,7 @@ def main(folder):
         schedule.attach(optimizer, total_steps=STEPS)
         for step in range(done + 1, STEPS + 1):
             train_step()
-            if step % 25 == 0:
+            if manager.should_save(step):
                 manager.save(step, state)
 
     accuracy = (model.eval()(pixels[1500:]).argmax(1) == labels[1500:]).float().mean()
