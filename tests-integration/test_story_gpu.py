@@ -76,13 +76,12 @@ def test_a_captured_step_goes_on_from_a_rollback():
 
 
 @pytest.mark.real_gpu("CUDA graphs")
-def test_a_schedule_by_steps_warns_of_a_captured_step():
+def test_a_schedule_by_steps_refuses_a_captured_step():
     schedcb.ExponentialLR(0.5, interval="step").attach((run := Run(seed=0)).optimizer)
-    with pytest.warns(UserWarning, match="CUDA graph.*will not advance"):
+    with pytest.raises(RuntimeError, match="CUDA graph.*would not advance"):
         run.captured()
 
 
-@pytest.mark.filterwarnings("error:A CUDA graph")
 @pytest.mark.real_gpu("CUDA graphs")
 def test_a_captured_step_follows_a_schedule_by_epochs():
     (schedule := schedcb.ExponentialLR(0.0)).attach((run := Run(seed=0)).optimizer)

@@ -9,7 +9,6 @@ import weakref
 
 _SYNC_FILE_RANGE_WRITE = 2
 _MADV_POPULATE_WRITE = 23
-_MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 # ext4, XFS, F2FS, Btrfs, and the overlay on one of them that containers run in.
 _LOCAL_DISKS = {0xEF53, 0x58465342, 0xF2F52010, 0x9123683E, 0x794C7630}
 _FUSE = 0x65735546
@@ -23,9 +22,8 @@ if libc:
     _pointer = ctypes.c_void_p
     _size = ctypes.c_size_t
     _int = ctypes.c_int
-    libc.mmap.restype = libc.mremap.restype = ctypes.c_ssize_t
+    libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = _pointer, _size, _int, _int, _int, ctypes.c_int64
-    libc.mremap.argtypes = _pointer, _size, _size, _int, _pointer
     libc.munmap.argtypes = _pointer, _size
     libc.madvise.argtypes = _pointer, _size, _int
     libc.mincore.argtypes = _pointer, _size, _pointer
@@ -90,20 +88,16 @@ def release_free_memory() -> None:
 
 
 class Mapping:
-    """Private pages of a file, or anonymous ones. It exists only where `libc` does.
+    """A file's pages, to ask which are cached. It exists only where `libc` does."""
 
-    Unlike `mmap.mmap` it holds no descriptor, and its pages can be exchanged at the same address.
-    """
-
-    def __init__(self, size: int, fd: int = -1, offset: int = 0, *, writable: bool = False) -> None:
+    def __init__(self, size: int, fd: int) -> None:
         assert libc
-        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0)
-        self.address = _checked(libc.mmap(None, size, protection, flags, fd, offset))
-        self.size = size
+        self.address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, 0)
+        if self.address == -1:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
         self._libc = libc
-        self._unmap = weakref.finalize(self, libc.munmap, self.address, size)
-        self._unmap.atexit = False
+        weakref.finalize(self, libc.munmap, self.address, size).atexit = False
 
     def cached_share(self, offset: int, size: int) -> float:
         """Return the share of a range's pages that are in memory."""
@@ -112,16 +106,3 @@ class Mapping:
         if self._libc.mincore(self.address + offset - lead, lead + size, pages) != 0:
             return 1
         return 1 - pages.raw.count(0) / len(pages)
-
-    def take_pages(self, other: "Mapping") -> None:
-        """Move the pages of a mapping of the same size here. `other` must not be used again."""
-        other._unmap.detach()  # First, since its address is free for anyone right after the move.
-        size = self.size
-        _checked(self._libc.mremap(other.address, size, size, _MREMAP_TO_ADDRESS, self.address))
-
-
-def _checked(address: int) -> int:
-    if address == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return address

@@ -29,7 +29,8 @@ ELEMENT_SIZES: dict[torch.dtype, int] = {
     dtype: _torch._utils._element_size(dtype) for dtype in STORAGE_CLASSES
 }
 
-_PLAIN_DTYPES = {dtype for dtype in STORAGE_CLASSES if not str(dtype).startswith("torch.q")}
+PLAIN_DTYPES = {dtype for dtype in STORAGE_CLASSES if not str(dtype).startswith("torch.q")}
+NEWER_DTYPES: set[torch.dtype] = _torch.storage._new_dtypes()
 _flags_of = _torch._C._get_tensor_metadata
 _HAS_NAMED_TENSORS = hasattr(torch.Tensor, "has_names")
 
@@ -39,7 +40,7 @@ def is_plain(tensor: Any) -> bool:
     return (
         (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
-        and tensor.dtype in _PLAIN_DTYPES
+        and tensor.dtype in PLAIN_DTYPES
         and not (tensor.is_nested or tensor.__dict__ or tensor._backward_hooks)
         and not (_HAS_NAMED_TENSORS and tensor.has_names())
         and not _flags_of(tensor)  # Lazy conjugation and negation.
@@ -140,9 +141,10 @@ def loads_no_data() -> bool:
 WRAPPER_ATTRIBUTES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
-def without_storage(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """Return a tensor of a subclass whose `__torch_dispatch__` supplies the values."""
-    return _torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+def without_storage(cls: type, like: torch.Tensor) -> Any:
+    """Return a CPU tensor of a subclass whose `__torch_dispatch__` supplies the values."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return _torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device="cpu")
 
 
 def plain_dispatch() -> contextlib.AbstractContextManager[None]:
@@ -151,21 +153,23 @@ def plain_dispatch() -> contextlib.AbstractContextManager[None]:
     return context
 
 
-def customizes_loading(module: torch.nn.Module) -> bool:
-    """Tell whether a module may accept other keys or shapes than its `state_dict` has.
+def loading_code(module: torch.nn.Module) -> set[str]:
+    """Name the Python modules whose hooks or overrides take part when `module` loads its state.
 
-    FSDP2's own hooks convert nothing.
+    FSDP2's own hooks convert nothing, and don't count.
     """
-    methods = "load_state_dict", "_load_from_state_dict"
-    is_overridden = any(
-        getattr(type(module), m) is not getattr(torch.nn.Module, m) for m in methods
-    )
+    methods = [
+        getattr(type(module), name)
+        for name in ("load_state_dict", "_load_from_state_dict")
+        if getattr(type(module), name) is not getattr(torch.nn.Module, name)
+    ]
     hooks = (
         *module._load_state_dict_pre_hooks.values(),
         *module._load_state_dict_post_hooks.values(),
     )
-    owners = (getattr(getattr(each, "hook", each), "__module__", "") for each in hooks)
-    return is_overridden or not all("fsdp._fully_shard" in str(each) for each in owners)
+    functions = [*methods, *(getattr(each, "hook", each) for each in hooks)]
+    owners = {str(getattr(each, "__module__", "")) for each in functions}
+    return {each for each in owners if "fsdp._fully_shard" not in each}
 
 
 def is_extra_state(key: object) -> bool:

@@ -192,6 +192,10 @@ class State:
         prefixes = (path[:end] for end in range(len(path), 0, -1))
         return next((self._handlers[each] for each in prefixes if each in self._handlers), None)
 
+    def can_defer(self, path: KeyPath) -> bool:
+        handler = self.handler_of(path)
+        return handler is not None and handler.can_defer(path[len(handler.path) :])
+
     def without(self, names: Iterable[str]) -> "State":
         left_out = set(names)
         handlers = (each for each in self if each.path[0] not in left_out)

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptio._base.trees import KeyPath, children, rebuild, updated
+from ckptio._state.deferred import class_of
 from ckptio._state.placement import Placement
 from ckptio._state.tensors import tensors_in
 
@@ -45,7 +46,7 @@ def numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, torch.Ten
 
 def can_reuse(live: Any, saved: Any) -> bool:
     """Tell whether `live` is a tensor on a GPU that can take the saved one's values as they are."""
-    if type(live) is not type(saved) or not isinstance(live, torch.Tensor) or not live.is_cuda:
+    if type(live) is not class_of(saved) or not isinstance(live, torch.Tensor) or not live.is_cuda:
         return False
     if type(live) is not torch.Tensor and not hasattr(live, "placements"):  # As a DTensor has.
         return False
@@ -110,7 +111,7 @@ class _Hooks:
         spared = {
             key: torch.empty(0, device="cpu")
             for key, value in children(state).items()
-            if type(value) is torch.Tensor and value.ndim and key != "step"
+            if class_of(value) is torch.Tensor and value.ndim and key != "step"
             if value.dtype != parameter.dtype or value in self._for_host
         }
         return state | spared if spared and isinstance(state, dict) else state

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ckptio._base import torch_compat
+from ckptio._state.deferred import class_of
+from ckptio._state.tensors import storage_of
 
 
 def gpus_in_use() -> list[int]:
@@ -62,8 +64,8 @@ class Placement:
         return is_noted and not self._is_from_host(tensor)
 
     def _is_from_host(self, tensor: torch.Tensor) -> bool:
-        is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        return is_dense and tensor.untyped_storage() in self._saved_on_host
+        is_dense = class_of(tensor) is torch.Tensor and tensor.layout is torch.strided
+        return is_dense and storage_of(tensor) in self._saved_on_host
 
     def _target_for(self, saved: torch.device) -> str:
         backend = getattr(torch, saved.type, None)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptio._base.trees import KeyPath
-from ckptio._format.zip.mapped import MappedRecords
-from ckptio._state.deferred import Deferred
+from ckptio._state.deferred import Backlog, can_stream
 from ckptio._state.placement import Placement
 
 _SHOWN = 3
@@ -35,7 +34,7 @@ class Saved:
         entries: The saved value of each entry.
         placement: The devices that their tensors were saved from.
         parameters: For each optimizer that has such a record, its parameters.
-        mapped: For each file, the large storages that are only mapped and not yet checked.
+        backlogs: For each file, the tensors that are still in it, and not yet checked.
         notes: What the nodes of the entries were before they became tensors and plain data.
         originals: The objects that the file itself held for some of those nodes, as pickles.
         is_own: Whether the per-rank entries are this rank's, and not rank 0's.
@@ -43,7 +42,6 @@ class Saved:
         elsewhere: The entries that other ranks restore.
         problems: Why some saved values can't be given to this rank, by their object's path.
         left_out: The paths of the objects of which nothing is restored for that reason.
-        deferred: The tensors that are still in their files, and not yet checked.
         advice: What else a message about a mismatch should suggest.
     """
 
@@ -51,7 +49,7 @@ class Saved:
     entries: dict[str, Any]
     placement: Placement
     parameters: dict[str, list[Parameter]] = field(default_factory=dict)
-    mapped: list[MappedRecords] = field(default_factory=list)
+    backlogs: list[Backlog] = field(default_factory=list)
     notes: dict[KeyPath, dict[str, Any]] = field(default_factory=dict)
     originals: dict[KeyPath, Any] = field(default_factory=dict)
     is_own: bool = True
@@ -59,7 +57,6 @@ class Saved:
     elsewhere: set[Any] = field(default_factory=set)
     problems: dict[KeyPath, str] = field(default_factory=dict)
     left_out: set[KeyPath] = field(default_factory=set)
-    deferred: list[Deferred] = field(default_factory=list)
     advice: str = ""
 
     def first_place(self, path: KeyPath) -> KeyPath:
@@ -77,11 +74,13 @@ class Saved:
 
         That is the live one itself if it could be filled straight from the file.
         """
-        targets = [live for live, _ in pairs]
-        sources = [saved for _, saved in pairs]
-        for file in self.mapped:
-            sources = file.read_into(list(zip(targets, sources, strict=True)))
-        return sources
+        filled = set()
+        for backlog in self.backlogs:
+            own: list[Any] = [pair for pair in pairs if backlog.has(pair[1]) and can_stream(*pair)]
+            with torch.no_grad():
+                backlog.fill(own)
+            filled |= set(map(id, own))
+        return [pair[0] if id(pair) in filled else pair[1] for pair in pairs]
 
 
 class Plan(NamedTuple):
@@ -91,10 +90,8 @@ class Plan(NamedTuple):
         apply: Loads the parts that fit.
         mismatches: Describes each part that does not fit.
         casts: Names each tensor that fits, but was saved in another dtype.
-        adopted: The saved tensors that the entry keeps, or that the user's code reads. They get
-            memory of their own, which a later change to the file can't reach.
-        reread: The saved tensors that `apply` reads from the file again, into or in place of the
-            live ones.
+        adopted: The deferred tensors that the entry keeps, and that replace none of its own. They
+            are read as they are checked.
         warning: What the caller should be told at once.
         stands_in_for: The paths of entries that it restores, though only one side lists them.
         hollow: The live tensors on the meta device, which need memory before `apply`.
@@ -105,7 +102,6 @@ class Plan(NamedTuple):
     mismatches: Sequence[str] = ()
     casts: Sequence[str] = ()
     adopted: Sequence[torch.Tensor] = ()
-    reread: Sequence[torch.Tensor] = ()
     warning: str = ""
     stands_in_for: Sequence[KeyPath] = ()
     hollow: Sequence[torch.Tensor] = ()

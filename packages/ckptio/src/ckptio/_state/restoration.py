@@ -67,13 +67,10 @@ class Restoration:
         self.details = self._report(missing, strict=strict)
         listed = (plan for each, plan in plans.items() if not is_hidden(each.name))
         self.is_empty = bool(self.details) and all(each.is_empty for each in listed)
-        for tensor in () if self.is_empty else saved.deferred:
-            tensor.stored.check()
-        for file in saved.mapped:
-            file.check(
-                adopted=(tensor for each in plans.values() for tensor in each.adopted),
-                reread=(tensor for each in plans.values() for tensor in each.reread),
-            )
+        adopted = [tensor for each in plans.values() for tensor in each.adopted]
+        for backlog in saved.backlogs:
+            backlog.settle_all(adopted)
+            backlog.check()
 
     def apply(self) -> None:
         """Load the objects in the state's order, and the random state last."""
@@ -81,14 +78,12 @@ class Restoration:
             materialize(self._hollow)
             self._apply_plans()
         finally:
-            # Free all that no object has kept, or `detach` would copy it.
+            # Drop all that no object has kept, or `finish` would read it.
             self._plans.clear()
             self._saved.entries.clear()
             self._saved.originals.clear()
-            for file in self._saved.mapped:
-                file.detach()
-        for file in self._saved.mapped:
-            file.confirm()
+            while self._saved.backlogs:
+                self._saved.backlogs.pop().finish()
 
     def _apply_plans(self) -> None:
         state = self._state

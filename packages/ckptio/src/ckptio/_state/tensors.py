@@ -7,6 +7,7 @@ import torch
 
 from ckptio._base import dist_compat
 from ckptio._base.trees import walk
+from ckptio._state.deferred import Deferred
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -39,6 +40,8 @@ def is_sharded(value: object) -> bool:
 
 def storage_of(tensor: torch.Tensor) -> object:
     """Return what a tensor shares with its aliases."""
+    if type(tensor) is Deferred:
+        return tensor.stored.storage()
     tensor = innermost(tensor)
     has_storage = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
     return tensor.untyped_storage() if has_storage else id(tensor)

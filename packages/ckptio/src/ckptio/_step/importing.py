@@ -14,7 +14,7 @@ from ckptio._base.trees import KeyPath, at, children, rebuild, with_node
 from ckptio._format.pickles.inert import Call
 from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._state import optimizer_keys
-from ckptio._state.deferred import Deferred
+from ckptio._state.deferred import Backlog, Deferred, is_fillable, settle
 from ckptio._state.entries import NOTES, Handler, State, is_hidden
 from ckptio._state.handlers.modules import ModuleHandler
 from ckptio._state.handlers.optimizers import OptimizerHandler
@@ -47,7 +47,7 @@ class Importer:
     def read(self, root: KeyPath = (), lone_name: Any = None) -> SavedStep:
         """The entries lie at `root`. With a `lone_name`, that is the place of the one entry."""
         saved = self._open(root, lone_name)
-        self._build(saved)
+        backlog = self._build(saved)
         for handler in self.state:
             place = saved.first_place(handler.path)
             node = at(saved.entries, place)
@@ -60,7 +60,7 @@ class Importer:
                 saved.entries = with_node(saved.entries, place, node)
                 handler.arrange(saved, self.state)
         self._refuse_per_rank(saved)
-        self._find_twins(saved)
+        self._find_twins(saved, backlog)
         return saved
 
     def _open(self, root: KeyPath, lone_name: Any) -> SavedStep:
@@ -94,7 +94,7 @@ class Importer:
             notes = stand_ins(archive.name, read_pickle(archive, HIDDEN_RECORD)).get(NOTES, {})
         return dict(Builder(self.contents).build(notes | self.contents.notes))
 
-    def _build(self, saved: SavedStep) -> None:
+    def _build(self, saved: SavedStep) -> Backlog:
         """Entries that the state does not ask for stay stand-ins, so they need no trust."""
         builder = Builder(self.contents)
         modules = [each for each in self.state.entries() if isinstance(each, ModuleHandler)]
@@ -110,6 +110,7 @@ class Importer:
         for name in entries_needed(self.state, saved):
             if name in saved.entries:
                 saved.entries[name] = builder.build(saved.entries[name])
+        return builder.backlog
 
     def _is_of(self, module: Handler, key: Any, node: Any) -> bool:
         """Tell a state dict's item from another value that was saved beside the tensors."""
@@ -178,32 +179,23 @@ class Importer:
                     "a run of ckptio's with its manager"
                 )
 
-    def _find_twins(self, saved: SavedStep) -> None:
+    def _find_twins(self, saved: SavedStep, backlog: Backlog) -> None:
         """Note the live tensor of each, and read those that their handler can't take deferred."""
         live = LiveTensors(self.state, self.wants.peeks, {})
+        kept = []
 
-        def settle(path: KeyPath, node: Any, twin: Any) -> Any:
+        def visit(path: KeyPath, node: Any, twin: Any) -> Any:
             if type(node) is not Deferred:
                 return node
-            stored: Any = node.stored
-            stored.twin = live.find(path, node)
-            handler = self.state.handler_of(path)
-            if (
-                handler
-                and handler.can_defer(path[len(handler.path) :])
-                and _is_fillable(stored.twin)
-            ):
-                saved.deferred.append(node)
-                return node
-            return stored.read()
+            node.stored.twin = live.find(path, node)
+            is_odd = torch.is_tensor(node.stored.twin) and not is_fillable(node.stored.twin)
+            if is_odd or not self.state.can_defer(path):
+                return settle(node)
+            kept.append(node)
+            return node
 
         needed = entries_needed(self.state, saved)
         entries = {name: node for name, node in saved.entries.items() if name in needed}
-        saved.entries |= rebuild(entries, entries, settle)
-
-
-def _is_fillable(twin: Any) -> bool:
-    if not torch.is_tensor(twin) or torch.nn.parameter.is_lazy(twin):
-        return True
-    is_plain = type(twin) in (torch.Tensor, torch.nn.Parameter) or hasattr(twin, "placements")
-    return is_plain and twin.layout is torch.strided and not twin.is_quantized
+        saved.entries |= rebuild(entries, entries, visit)
+        backlog.keep_only(kept)
+        saved.backlogs.append(backlog)

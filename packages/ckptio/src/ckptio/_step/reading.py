@@ -10,24 +10,26 @@ from typing import Any
 
 import torch
 
-from ckptio._base.errors import CorruptCheckpointError, damaged
+from ckptio._base.errors import damaged
 from ckptio._base.memory import collector_paused
-from ckptio._base.trees import KeyPath
+from ckptio._base.trees import KeyPath, rebuild
 from ckptio._format.formats import Format, identify
 from ckptio._format.pickles.unpickling import unpickle
-from ckptio._format.zip.mapped import MappedRecords
 from ckptio._format.zip.reader import Reader, open_archive
 from ckptio._io.load import load_source
+from ckptio._state.deferred import Deferred, is_fillable, settle
 from ckptio._state.entries import NOTES, State
 from ckptio._state.placement import Placement
 from ckptio._state.plan import Parameter, Saved
 from ckptio._state.tensors import is_sharded
+from ckptio._step.contents.ranges import reading_pool
+from ckptio._step.deferred_records import DeferredRecords
 from ckptio._step.frozen_index import FrozenIndex
 from ckptio._step.layout import StateLayout
 from ckptio._step.metadata import StepMetadata
 from ckptio._step.ranks_record import RANKS, STORED, RanksRecord, Seat, rank_record
 from ckptio._step.shard_index import Item
-from ckptio._step.shard_reading import fill
+from ckptio._step.shard_reading import entries_needed, fill
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._step.skeleton import map_tensors
 from ckptio._step.twins import LiveTensors, sharded_like
@@ -55,7 +57,7 @@ class SavedStep(Saved):
 
 @dataclass
 class StepReader:
-    """Reads what `state` needs. If storages are mapped, their file stays in `open_files`."""
+    """Reads what `state` needs. A file with deferred tensors stays in `open_files`."""
 
     state: State
     wants: Wants
@@ -71,8 +73,9 @@ class StepReader:
                 shared, given_away = self._read_file(layout)
             refused = {at for at in shared.ranks.conflicts if at[:1] in shared.problems}
             saved.frozen.merge(saved.entries, shared.entries, shared.name, given_away | refused)
-            saved.mapped += shared.mapped
+            saved.backlogs += shared.backlogs
             saved.problems |= shared.problems
+        self._settle_what_handlers_need(saved)
         return saved
 
     def _read_file(self, step: StateLayout) -> tuple[SavedStep, set[KeyPath]]:
@@ -87,8 +90,8 @@ class StepReader:
                 self._shard_whole_tensors(saved)
                 return saved, set()
             reader = stack.enter_context(open_archive(source))
-            saved = self._read_first_part(name, reader, placement)
-            view = self._read_own_part(saved, reader, step, items)
+            saved = self._read_first_part(name, reader, placement, stack)
+            view = self._read_own_part(saved, reader, step, items, stack)
             for handler in self.state:
                 handler.arrange(saved, self.state)
             if isinstance(step, ShardedLayout):
@@ -96,7 +99,7 @@ class StepReader:
                 fill(saved, view.origins, self.state, live, step, items)
             else:
                 self._shard_whole_tensors(saved)
-            if saved.mapped:
+            if saved.backlogs:
                 self.open_files.enter_context(stack.pop_all())
         return saved, view.given_away
 
@@ -107,11 +110,37 @@ class StepReader:
         live = LiveTensors(self.state, self.wants.peeks, {})
 
         def shard(path: KeyPath, tensor: torch.Tensor) -> torch.Tensor:
-            return sharded_like(tensor, live.find(path, tensor))
+            twin = live.find(path, tensor)
+            if type(tensor) is not Deferred or not is_sharded(twin):
+                return sharded_like(tensor, twin)
+            if self.state.can_defer(path) and is_fillable(twin):
+                tensor.stored.twin = twin
+                return tensor
+            return sharded_like(settle(tensor), twin)
 
         saved.entries = dict(map_tensors(saved.entries, shard))
 
-    def _read_first_part(self, name: str, reader: Reader, placement: Placement) -> SavedStep:
+    def _settle_what_handlers_need(self, saved: SavedStep) -> None:
+        """Read each deferred tensor, unless its handler takes it so or no handler takes it."""
+        if not any(saved.backlogs):
+            return
+        needed = entries_needed(self.state, saved)
+        can_wait: dict[int, bool] = {}
+
+        def visit(path: KeyPath, node: Any, twin: Any) -> Any:
+            if type(node) is Deferred:
+                is_allowed = path[0] not in needed or self.state.can_defer(path)
+                can_wait[id(node)] = can_wait.get(id(node), True) and is_allowed
+            return node
+
+        rebuild(saved.entries, saved.entries, visit)
+        for backlog in saved.backlogs:
+            backlog.drop_unused()
+            backlog.settle_all([each for each in backlog.waiting() if not can_wait.get(id(each))])
+
+    def _read_first_part(
+        self, name: str, reader: Reader, placement: Placement, stack: contextlib.ExitStack
+    ) -> SavedStep:
         saved = SavedStep(
             name,
             entries={},
@@ -120,23 +149,26 @@ class StepReader:
             frozen=FrozenIndex.read(reader),
             parameters=read_parameters(reader),
         )
-        saved.entries, mapped = _read_entries(reader, self.state, placement, self.weights_only)
-        saved.mapped = [mapped] if mapped else []
+        saved.entries = self._read_entries(reader, saved, stack)
         saved.notes = saved.entries.pop(NOTES, {})
         count = next(n for n in itertools.count(1) if rank_record(n) not in reader.records)
         saved.ranks = RanksRecord(**saved.entries.pop(RANKS, {"count": count}))
         return saved
 
     def _read_own_part(
-        self, saved: SavedStep, reader: Reader, step: StateLayout, items: list[Item]
+        self,
+        saved: SavedStep,
+        reader: Reader,
+        step: StateLayout,
+        items: list[Item],
+        stack: contextlib.ExitStack,
     ) -> View:
         part = saved.ranks.part_of(self.seat)
         saved.is_own = part is not None
         view = View(saved, is_sharded=isinstance(step, ShardedLayout))
 
         def take(source: Source) -> None:
-            with open_archive(source) as archive:
-                own, _ = _read_entries(archive, self.state, saved.placement, self.weights_only)
+            own = self._read_entries(stack.enter_context(open_archive(source)), saved, stack)
             view.take_own(own if saved.is_own else _per_rank_entries(own, saved))
 
         name = rank_record(part or 0)
@@ -144,7 +176,7 @@ class StepReader:
             take(FileSource(io.BytesIO(reader.read_alone(reader.records[name])), reader.name))
         elif isinstance(step, ShardedLayout):
             own_items = (each for each in items if each.name == name)
-            step.read_each(own_items, lambda _, source: take(source))
+            step.read_each(own_items, lambda _, source: take(source), keep_open=stack)
         has_same_ranks = saved.ranks.count == self.seat.size
         if not has_same_ranks:
             saved.pieced_together = set(saved.ranks.uneven)
@@ -152,39 +184,36 @@ class StepReader:
         view.refuse_conflicts(saved.ranks, self.state, has_same_ranks=has_same_ranks)
         return view
 
+    def _read_entries(
+        self, reader: Reader, saved: SavedStep, stack: contextlib.ExitStack
+    ) -> dict[str, Any]:
+        """Unpickle an archive, and add its deferred tensors to the backlogs of `saved`."""
+        placement = saved.placement
+        backlog = DeferredRecords(reader, stack.enter_context(reading_pool()))
+        load = functools.partial(unpickle, reader, weights_only=self.weights_only)
+        loaded = load(placement.to_host, defer=backlog.defer)
+        contents: dict[Any, Any] = _as_entries(loaded, reader.name)
+        if HIDDEN_RECORD in reader.records:
+            contents |= load(placement.to_host, defer=backlog.defer, record=HIDDEN_RECORD)
+        reader.expect(reader.unread)
+        reader.check_expected()
+        parts = _parts_for_devices(self.state, contents) if placement.has_device_tensors else []
+        if parts:
+            placed = load(placement.to_device, keys=parts)
+            for name, *inner in parts:
+                if inner:
+                    contents[name].update(placed[name])  # In place, to keep its `_metadata`.
+                else:
+                    contents[name] = placed[name]
+        if backlog.has_records:
+            saved.backlogs.append(backlog)
+        return contents
+
 
 def _per_rank_entries(own: dict[Any, Any], saved: Saved) -> dict[Any, Any]:
     """Return what a rank that has saved nothing takes from the first rank's own part."""
     entries = {name: node for name, node in own.items() if name not in (*saved.entries, STORED)}
     return entries | {NOTES: {p: n for p, n in own.get(NOTES, {}).items() if p[0] in entries}}
-
-
-def _read_entries(
-    reader: Reader, state: State, placement: Placement, weights_only: bool
-) -> tuple[dict[str, Any], MappedRecords]:
-    mapped = MappedRecords(reader)
-    try:
-        load = functools.partial(
-            unpickle, reader, placement.to_host, weights_only=weights_only, map_record=mapped.map
-        )
-        loaded = load()
-        hidden = load(record=HIDDEN_RECORD) if HIDDEN_RECORD in reader.records else {}
-    except Exception as error:
-        if mapped and not isinstance(error, CorruptCheckpointError):
-            mapped.check()  # A mapped storage that is corrupt may be the real cause.
-        raise
-    if not mapped:
-        reader.check_expected()
-    contents: dict[Any, Any] = _as_entries(loaded, reader.name) | hidden
-    parts = _parts_for_devices(state, contents) if placement.has_device_tensors else []
-    if parts:
-        placed = unpickle(reader, placement.to_device, weights_only=weights_only, keys=parts)
-        for name, *inner in parts:
-            if inner:
-                contents[name].update(placed[name])  # In place, to keep a state dict's `_metadata`.
-            else:
-                contents[name] = placed[name]
-    return contents, mapped
 
 
 def _parts_for_devices(state: State, contents: dict[Any, Any]) -> list[KeyPath]:

@@ -182,8 +182,16 @@ class ShardedLayout(StateLayout):
             if is_surplus(name):
                 self.store.child(name).remove()
 
-    def read_each(self, items: Iterable[Item], take: Callable[[Item, Source], object]) -> None:
-        """Call `take` for each item, with the first of its copies in which that finds no damage."""
+    def read_each(
+        self,
+        items: Iterable[Item],
+        take: Callable[[Item, Source], object],
+        keep_open: contextlib.ExitStack | None = None,
+    ) -> None:
+        """Call `take` for each item, with the first of its copies in which that finds no damage.
+
+        A source is valid during that call, or else for as long as `keep_open` lasts.
+        """
         left = {item.key: item for item in items}
         errors: list[CorruptCheckpointError] = []
         for folder in self.copies or [self.store]:
@@ -195,9 +203,14 @@ class ShardedLayout(StateLayout):
                     here = [item for item in part if item.key in left]
             for name, own in _by_file(here):
                 try:
-                    for item, source in _sources(folder.child(name), own):
-                        take(item, source)
-                        del left[item.key]
+                    with contextlib.ExitStack() as stack:
+                        file = folder.child(name)
+                        for item, source in _sources(stack.enter_context(open_source(file)), own):
+                            source.name = f"{file} ({item.name})"
+                            take(item, source)
+                            del left[item.key]
+                        if keep_open:
+                            keep_open.enter_context(stack.pop_all())
                 except CorruptCheckpointError as error:
                     errors.append(error)
                 except FileNotFoundError:
@@ -260,17 +273,15 @@ def _by_file(items: Iterable[Item]) -> Iterator[tuple[str, list[Item]]]:
         yield name, list(group)
 
 
-def _sources(file: Store, items: list[Item]) -> Iterator[tuple[Item, Source]]:
-    with open_source(file) as shard:
-        limit = _LARGE_LOCAL_BYTES if shard.is_parallel else _LARGE_BYTES
-        small = (item for item in items if item.length <= limit)
-        shard.expect((item.start, item.start + item.length) for item in small)
-        for item in items:
-            source: Source = Slice(shard, item.start, item.length)
-            if item.length <= limit:
-                source = FileSource(io.BytesIO(source.read(0, item.length)), "")
-            source.name = f"{file} ({item.name})"
-            yield item, source
+def _sources(shard: Source, items: list[Item]) -> Iterator[tuple[Item, Source]]:
+    limit = _LARGE_LOCAL_BYTES if shard.is_parallel else _LARGE_BYTES
+    small = (item for item in items if item.length <= limit)
+    shard.expect((item.start, item.start + item.length) for item in small)
+    for item in items:
+        source: Source = Slice(shard, item.start, item.length)
+        if item.length <= limit:
+            source = FileSource(io.BytesIO(source.read(0, item.length)), "")
+        yield item, source
 
 
 def _verify_all(items: list[Item], shard: Source) -> None:

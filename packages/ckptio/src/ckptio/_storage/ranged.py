@@ -7,9 +7,9 @@ from ckptio._base.threads import Task, ThreadPool
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.source import Source
 
-# One connection to an object store is slow, and many are not. Together: 256 MiB at most.
+# One connection to an object store is slow, and many are not. Together: 128 MiB at most.
 CONNECTIONS = 32
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 4 << 20
 _GAP_BYTES = 512  # Spans this close are fetched as one.
 
 
@@ -25,13 +25,13 @@ class RangedSource(Source):
         super().__init__(name, size)
         self._fetch = fetch
         self._pool = pool
-        self.expect([])
+        self._plan([])
 
     def expect(self, spans: Iterable[tuple[int, int]]) -> None:
-        self._blocks = list(_blocks(spans))
-        self._by_start = sorted((start, number) for number, (start, _) in enumerate(self._blocks))
-        self._in_flight: dict[int, Task[bytes]] = {}
-        self._started = 0
+        """One span that is still to come leaves the earlier announcement as it is."""
+        spans = list(spans)
+        if len(spans) != 1 or not self._is_ahead(*spans[0]):
+            self._plan(spans)
 
     def read_into(self, view: memoryview, offset: int) -> None:
         while view:
@@ -41,13 +41,33 @@ class RangedSource(Source):
             view = view[count:]
             offset += count
 
-    def _planned(self, offset: int) -> memoryview | None:
-        """Return the rest of the announced block that holds `offset`, unless it is gone."""
+    def _plan(self, spans: list[tuple[int, int]]) -> None:
+        self._blocks = list(_blocks(spans))
+        self._by_start = sorted((start, number) for number, (start, _) in enumerate(self._blocks))
+        self._in_flight: dict[int, Task[bytes]] = {}
+        self._started = 0
+
+    def _block_at(self, offset: int) -> int | None:
+        """Return the number of the announced block that holds `offset`, unless it is gone."""
         place = bisect.bisect(self._by_start, (offset, len(self._blocks)))
         if place == 0:
             return None
-        start, number = self._by_start[place - 1]
-        if offset >= self._blocks[number][1]:
+        _, number = self._by_start[place - 1]
+        is_gone = number < self._started and number not in self._in_flight
+        return None if is_gone or offset >= self._blocks[number][1] else number
+
+    def _is_ahead(self, start: int, end: int) -> bool:
+        while start < end:
+            number = self._block_at(start)
+            if number is None:
+                return False
+            start = self._blocks[number][1]
+        return True
+
+    def _planned(self, offset: int) -> memoryview | None:
+        """Return the rest of the announced block that holds `offset`."""
+        number = self._block_at(offset)
+        if number is None:
             return None
         for passed in [other for other in self._in_flight if other < number]:
             del self._in_flight[passed]
@@ -56,8 +76,7 @@ class RangedSource(Source):
             block = self._blocks[self._started]
             self._in_flight[self._started] = self._pool.submit(self._get, *block)
             self._started += 1
-        task = self._in_flight.get(number)
-        return None if task is None else memoryview(task.result())[offset - start :]
+        return memoryview(self._in_flight[number].result())[offset - self._blocks[number][0] :]
 
     def _get(self, start: int, end: int) -> bytes:
         data = retrying(lambda: self._fetch(start, end))

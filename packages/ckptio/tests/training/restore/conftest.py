@@ -7,7 +7,7 @@ import pytest
 
 import ckptio
 import ckptio.distributed
-from ckptio._format.zip import mapped
+from ckptio._state import deferred
 
 
 class ByManager:
@@ -51,11 +51,12 @@ class ByFunctions:
         return state
 
 
-@pytest.fixture(params=["manager", "mapped", "distributed"])
+@pytest.fixture(params=["manager", "deferred", "distributed, deferred", "distributed"])
 def run(request, path, monkeypatch, small_heap):
     """Saves and restores. Any warning from ckptio that a test does not expect fails it."""
-    if request.param == "mapped":  # Treat every tensor as a large one.
-        monkeypatch.setattr(mapped, "_LARGE_BYTES", 1)
+    if "deferred" in request.param:  # Treat every tensor as a large one.
+        monkeypatch.setattr(deferred, "READ_AT_ONCE_BYTES", 0)
+        monkeypatch.setattr(deferred, "LEAST_DEFERRED_BYTES", 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", category=UserWarning, module=".*conftest")
-        yield (ByFunctions if request.param == "distributed" else ByManager)(path)
+        yield (ByFunctions if "distributed" in request.param else ByManager)(path)

@@ -1,8 +1,13 @@
-"""A restore from a local disk holds no second copy, and leaves nothing tied to the file."""
+"""A restore holds no second copy, wherever the step is, and leaves nothing tied to the file."""
 
+import contextlib
 import copy
+import functools
 import os
+import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,14 +15,16 @@ import torch
 from torch import nn
 
 import ckptio
+import ckptio.distributed
 from ckptio._format.zip import reader
+from ckptio._state import deferred
 from testkit.archives import damage_record, record_spans
 from testkit.bench import peak_anonymous_memory
 from testkit.compare import assert_identical
 from testkit.workloads import with_adamw
 from testkit.zoo import ZOO
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps the file")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 class Average:
@@ -46,9 +53,55 @@ def contents(state):
     return copy.deepcopy({name: each.state_dict() for name, each in state.items()})
 
 
-@pytest.fixture(autouse=True)
-def on_a_local_disk(small_blocks, monkeypatch):
-    monkeypatch.undo()  # Only its check is wanted.
+@pytest.fixture
+def all_deferred(monkeypatch):
+    monkeypatch.setattr(deferred, "READ_AT_ONCE_BYTES", 0)
+
+
+@contextlib.contextmanager
+def data_limit(room):
+    """Do as `ulimit -d` does."""
+    import resource
+
+    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("place", ["disk", "tmpfs", "s3"])
+def test_the_bound_holds_wherever_the_step_is(place, is_sharded, path, request):
+    numpy = pytest.importorskip("numpy")
+    if place == "s3":
+        path = request.getfixturevalue("s3").new_bucket() + "/run"
+    if place == "tmpfs":
+        path = tempfile.mkdtemp(dir="/dev/shm")
+        request.addfinalizer(lambda: shutil.rmtree(path))
+    model = nn.Linear(6000, 6000)  # 144 MB in one tensor.
+    state = with_adamw(model) | {"buffer": numpy.arange(20_000_000)}
+    tensors = [model.weight.detach(), state["optimizer"].state[model.weight]["exp_avg"]]
+    expected = [each.sum() for each in tensors]
+    if is_sharded:
+        ckptio.distributed.save(state, path)
+        restore = functools.partial(ckptio.distributed.restore, state, path)
+    else:
+        with ckptio.CheckpointManager(path, background=False) as manager:
+            manager.save(1, state)
+        restore = functools.partial(manager.restore, state)
+    torch._foreach_zero_(tensors)
+    del tensors
+    state["buffer"][:] = 0
+    # Each of an object store's 32 threads has a stack, which counts towards the limit too.
+    with data_limit(1 << 30 if place == "s3" else 256_000_000):
+        assert peak_anonymous_memory(restore) < (256e6 if place == "s3" else 64e6)
+    moment = state["optimizer"].state[model.weight]["exp_avg"]
+    assert [model.weight.sum(), moment.sum()] == expected
+    assert state["buffer"][-1] == 19_999_999
 
 
 @pytest.mark.slow
@@ -82,7 +135,7 @@ def test_the_snapshots_memory_is_given_back_first(path):
 
 
 @pytest.mark.parametrize("has_stepped", [False, True])
-def test_what_objects_keep_outlives_the_file(has_stepped, device, path):
+def test_what_objects_keep_outlives_the_file(has_stepped, all_deferred, device, path):
     saved = make_state(300, device)
     with ckptio.CheckpointManager(path) as manager:
         manager.save(
@@ -98,14 +151,13 @@ def test_what_objects_keep_outlives_the_file(has_stepped, device, path):
         if not has_stepped:
             state["optimizer"].state.clear()
         manager.restore(state)
-        assert manager.path(1) not in Path("/proc/self/maps").read_text()
         os.truncate(manager.path(1), 0)
     torch._foreach_neg_(saved["average"].values)
     assert_identical([state.pop("zoo"), state.pop("big")], [zoo, [torch.ones(99_999)]])
     assert_identical(contents(state), contents(saved))
 
 
-def test_damage_to_any_record_leaves_the_state_untouched(device, path):
+def test_damage_to_any_record_leaves_the_state_untouched(all_deferred, device, path):
     with ckptio.CheckpointManager(path) as manager:
         manager.save(1, make_state(200, device) | {"unused": torch.ones(99_999)})
         file = Path(manager.path(1))
@@ -120,7 +172,7 @@ def test_damage_to_any_record_leaves_the_state_untouched(device, path):
     assert len(names) > 40
 
 
-def test_tensors_are_filled_whatever_their_strides_and_sharing(device, path):
+def test_tensors_are_filled_whatever_their_strides_and_sharing(all_deferred, device, path):
     def build(seed):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Conv2d(64, 64, 3), *(nn.Linear(256, 256) for _ in range(3)))
@@ -136,7 +188,7 @@ def test_tensors_are_filled_whatever_their_strides_and_sharing(device, path):
     assert all(map(torch.equal, model.parameters(), saved.parameters()))
 
 
-def test_a_load_hook_sees_the_old_values(path):
+def test_a_load_hook_sees_the_old_values(all_deferred, path):
     model, seen = nn.Linear(256, 256), []
     with ckptio.CheckpointManager(path) as manager:
         manager.save(1, {"model": model})
@@ -144,6 +196,36 @@ def test_a_load_hook_sees_the_old_values(path):
         model.register_load_state_dict_pre_hook(lambda m, *rest: seen.append(m.weight.any().item()))
         manager.restore({"model": model})
     assert (seen, model.weight.any().item()) == ([False], True)
+
+
+@pytest.mark.parametrize("by", ["restore", "load_into"])
+def test_a_load_hook_may_take_the_memory_of_a_saved_tensor(by, all_deferred, path):
+    def take(module, saved, *rest):
+        module.weight.data = saved["weight"]
+
+    saved, model = nn.Linear(256, 300, bias=False), nn.Linear(256, 300, bias=False)
+    model.register_load_state_dict_pre_hook(take)
+    with ckptio.CheckpointManager(path) as manager:
+        manager.save(1, {"model": saved})
+    if by == "restore":
+        manager.restore({"model": model})
+    else:
+        ckptio.load_into(model, manager.path(1), key="model")
+    assert_identical(model.state_dict(), saved.state_dict())
+
+
+def test_a_damaged_shard_leaves_the_state_untouched(all_deferred, device, path):
+    ckptio.distributed.save(make_state(200, device), path)
+    (shard,) = path.glob("*.distcp")
+    good, before = shard.read_bytes(), contents(state := make_state(200, device, seed=1))
+    middles = [each.end() + 80_000 for each in re.finditer(b"/data/0", good)]
+    middles = [each for each in middles if b"PK\3\4" not in good[each - 80_000 : each + 1]]
+    for at in middles:
+        shard.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        with pytest.raises(ckptio.CorruptCheckpointError):
+            ckptio.distributed.restore(state, path)
+        assert_identical(contents(state), before)
+    assert len(middles) >= 12
 
 
 def test_the_index_is_parsed_once(path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from ckptio._base import memory, torch_compat
 from ckptio._base.errors import damaged
 from ckptio._base.staging import Staging
+from ckptio._format.pickles.lifting import PlainTensor
 from ckptio._format.pickles.scan import Claim
 from ckptio._format.zip import spec
 from ckptio._format.zip.index import Record
@@ -26,7 +27,7 @@ MapRecord: TypeAlias = Callable[[Record], torch.UntypedStorage | None]
 
 
 class Storages:
-    """The storages of one archive. Each is read when the pickle first names it."""
+    """The storages of one archive. Each is read once, when it is first asked for."""
 
     def __init__(
         self, reader: Reader, map_location: MapLocation, map_record: MapRecord | None
@@ -41,11 +42,54 @@ class Storages:
         self._map_record = None if self._is_swapped else map_record
 
     def persistent_load(self, storage_id: Any) -> object:
+        # Filled now, not later: rebuilding a nested or quantized tensor reads its storages.
         record, dtype, location = self._look_up(storage_id)
+        return torch_compat.typed(self._get(record, dtype, location), dtype)
+
+    def tensor(self, tensor: PlainTensor) -> torch.Tensor:
+        record = find_record(self._reader, tensor.claim)
+        return tensor.on(self._get(record, tensor.claim.dtype, tensor.location))
+
+    def tensors(
+        self, tensors: Sequence[PlainTensor], stand_ins: Mapping[int, torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        """Yield each tensor, or the stand-in that has its number."""
+        if self._reader.source.is_parallel:  # Any other is best read in the pickle's order.
+            rest = (each for number, each in enumerate(tensors) if number not in stand_ins)
+            self.preload(each for each in rest if self._stays_on_host(each.location))
+        for number, tensor in enumerate(tensors):
+            yield stand_ins[number] if number in stand_ins else self.tensor(tensor)
+
+    def loaded(self, record: Record) -> torch.UntypedStorage | None:
+        return self._loaded.get(record.name)
+
+    def hollow(self, record: Record, location: str) -> torch.UntypedStorage:
+        """Return a storage with no memory for a record, and let `map_location` see it."""
+        return self._restore(torch.UntypedStorage(record.size, device="meta"), location)
+
+    def preload(self, tensors: Iterable[PlainTensor]) -> None:
+        """Read the storages of these tensors side by side, which is faster than one at a time."""
+        if self._is_swapped or self._map_record:
+            return
+        fresh = {}
+        for tensor in tensors:
+            record = find_record(self._reader, tensor.claim)
+            if record.name not in self._loaded and record.name not in fresh:
+                fresh[record.name] = record, new_storage(record.size), tensor.location
+        self._reader.read_many(
+            (record, memory.view_of(storage, record.size)) for record, storage, _ in fresh.values()
+        )
+        for name, (_, storage, location) in fresh.items():
+            self._loaded[name] = self._restore(storage, location)
+
+    def _stays_on_host(self, location: str) -> bool:
+        """A function may send each storage elsewhere, and must not meet them all at once."""
+        return not self._is_callback and self._device_for(location).type == "cpu"
+
+    def _get(self, record: Record, dtype: torch.dtype, location: str) -> torch.UntypedStorage:
         if record.name not in self._loaded:
-            # Filled now, not later: rebuilding a nested or quantized tensor reads its storages.
             self._loaded[record.name] = self._load(record, dtype, location)
-        return torch_compat.typed(self._loaded[record.name], dtype)
+        return self._loaded[record.name]
 
     def _look_up(self, storage_id: Any) -> tuple[Record, torch.dtype, str]:
         try:
@@ -88,9 +132,14 @@ class Storages:
         return storage
 
 
-def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
+def new_storage(size: int) -> torch.UntypedStorage:
     # The slice can't be resized, so a tensor that claims more than its record holds fails.
-    storage: torch.UntypedStorage = torch.UntypedStorage(record.size)[:]
+    storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
+    return storage
+
+
+def read_storage(reader: Reader, record: Record) -> torch.UntypedStorage:
+    storage = new_storage(record.size)
     reader.read_into(record, memory.view_of(storage, record.size))
     return storage
 

@@ -5,7 +5,10 @@ import contextlib
 import io
 import pickle
 import re
-from typing import IO, Any
+from collections.abc import Callable
+from typing import IO, Any, TypeAlias
+
+import torch
 
 from ckptio._base import torch_compat
 from ckptio._base.errors import CorruptCheckpointError, damaged, printable, unreadable
@@ -13,6 +16,8 @@ from ckptio._base.trees import KeyPath
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.keys import prune
+from ckptio._format.pickles.lifting import PlainTensor, lift
+from ckptio._format.pickles.opcodes import MARKER
 from ckptio._format.pickles.scan import Claim, Scan, scan
 from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
 from ckptio._format.zip import spec
@@ -22,6 +27,9 @@ from ckptio._storage.streams import reading
 _TRUST_ADVICE = "pass weights_only=False, which lets the file run any code"
 # What dense tensors and plain values are rebuilt from. Any other class can raise by itself.
 _BUILT_IN = {"torch", "torch._utils", "torch.storage", "__builtin__", "collections", "_codecs"}
+
+# Returns stand-ins for those plain tensors that are not to be read yet, by their numbers.
+Defer: TypeAlias = Callable[[Storages, list[PlainTensor]], dict[int, torch.Tensor]]
 
 
 class _TrustingUnpickler(pickle.Unpickler):
@@ -43,27 +51,37 @@ def unpickle(
     weights_only: bool = True,
     keys: list[KeyPath] | None = None,
     map_record: MapRecord | None = None,
+    defer: Defer | None = None,
     record: str = spec.PICKLE_RECORD,
 ) -> Any:
     """Rebuild the object, or with `keys` only those parts of it, reading no other storage."""
     pickled = read_pickle(reader, record)
     storages = Storages(reader, map_location, map_record)
-    if keys is None:
-        reader.expect(reader.unread, counted=not map_record)
-    else:
+    refs = None
+    if keys is not None:
         pickled, refs = pruned_pickle(reader.name, pickled, keys)
-        reader.expect((find_record(reader, ref.claim) for ref in refs), counted=not map_record)
+    pickled, tensors = lift(pickled)
+    deferred = defer(storages, tensors) if defer else {}
+    wanted = reader.unread if refs is None else [find_record(reader, ref.claim) for ref in refs]
+    reader.expect(wanted, counted=not map_record)
+    in_order = storages.tensors(tensors, deferred)
+
+    def persistent_load(storage_id: Any) -> object:
+        is_lifted = type(storage_id) is int and storage_id == MARKER
+        return next(in_order) if is_lifted else storages.persistent_load(storage_id)
+
     if weights_only:
         unpickler = restricted_unpickler(pickled)
     else:
         unpickler = _TrustingUnpickler(io.BytesIO(pickled), encoding="utf-8")
-    unpickler.persistent_load = storages.persistent_load
+    unpickler.persistent_load = persistent_load
     try:
         with torch_compat.rebuilding_tensors(map_location, weights_only=weights_only):
             return unpickler.load()
     except CorruptCheckpointError:
         raise
     except Exception as error:
+        pickled = read_pickle(reader, record)
         found = _scan(reader.name, io.BytesIO(pickled), len(pickled))
         if weights_only and isinstance(error, pickle.UnpicklingError):
             raise refusal(reader.name, error) from None

@@ -116,7 +116,9 @@ class Reader:
         cache: bool = False,
         is_fresh: bool = True,
     ) -> None:
-        """Read records of a local file side by side, each into its view or only to check it.
+        """Read records side by side, each into its view or only to check it.
+
+        Those of a remote file should have been announced with `expect`.
 
         Args:
             jobs: The records and their views.
@@ -132,8 +134,8 @@ class Reader:
 
         pending = []
         for record, view in jobs:
-            if record.is_deflated:
-                self.read_into(record, view or memoryview(bytearray(_SCRATCH_BYTES)))
+            if record.is_deflated or record.size < _PREFAULT_BYTES or not self.source.is_parallel:
+                self._read_or_check(record, view)
                 continue
             first = self.data_offset(record)
             step = direct.BLOCK_BYTES
@@ -153,6 +155,10 @@ class Reader:
             for task, size in parts:
                 crc = combine(crc, task.result(), size)
             self._conclude(record, crc)
+
+    def postpone(self, record: Record) -> None:
+        """Leave a record out of `unread`. The caller answers for checking it."""
+        self._unread.pop(record.name, None)
 
     @property
     def unread(self) -> list[Record]:
@@ -184,6 +190,13 @@ class Reader:
         """Return where a record's bytes start, which only its own header tells."""
         header = self.source.read(record.offset, spec.LOCAL.size + len(record.zip_name))
         return record.offset + self._start_in(header, record)
+
+    def _read_or_check(self, record: Record, view: memoryview | None) -> None:
+        if view is not None:
+            self.read_into(record, view)
+            return
+        with direct.borrowed_block() as block:
+            self.read_into(record, block)
 
     def _start_in(self, header: bytes, record: Record) -> int:
         magic, _, _, name_size, extra_size = spec.LOCAL.unpack_from(header)

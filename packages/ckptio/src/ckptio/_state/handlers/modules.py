@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from ckptio._base import torch_compat
+from ckptio._base.errors import CorruptCheckpointError
 from ckptio._base.trees import KeyPath, children, updated
-from ckptio._format.zip.mapped import can_fill
-from ckptio._state.deferred import Deferred
+from ckptio._state.deferred import can_stream, class_of
 from ckptio._state.entries import Context, Role
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan, describe, refused
-from ckptio._state.tensors import has_tensors, innermost, tensors_in
+from ckptio._state.tensors import has_tensors, innermost
 from ckptio._state.wrappers import unwrapped, with_keys_of
 
 
@@ -35,7 +35,7 @@ class ModuleHandler(StatefulHandler):
             return refused(f"{describe(saved)} was saved in place of a state dict")
         saved = with_keys_of(live, saved)
         mismatches = dict(_mismatches(live, saved))
-        hooked = _prefixes_with_hooks(module)
+        hooked = tuple(self._loading_code)
         has_meta = any(map(_is_meta, live.values()))
         # Loading may resolve them, as a hook for old keys does.
         may_convert = all(
@@ -53,26 +53,43 @@ class ModuleHandler(StatefulHandler):
         pairs = {
             key: (live[key], saved[key])
             for key in fitting
-            if not _is_below(key, hooked) and can_fill(live[key], saved[key])
+            if not _is_below(key, hooked) and can_stream(live[key], saved[key]) and not has_meta
         }
 
         def apply() -> None:
             sources = context.saved.read_into(list(pairs.values()))
             module.load_state_dict(updated(saved, dict(zip(pairs, sources, strict=True))))
 
-        theirs = [value for key, value in saved.items() if torch_compat.is_extra_state(key)]
         return Plan(
             apply,
             [*mismatches.values(), *unsaved],
             casts,
-            adopted=list(tensors_in(theirs)),
-            reread=[saved[key] for key in pairs],
             hollow=hollow,
             is_empty=bool(mismatches) and not fitting,
         )
 
     def can_defer(self, keys: KeyPath) -> bool:
-        return len(keys) == 1 and not torch_compat.is_extra_state(keys[0])
+        if len(keys) != 1 or torch_compat.is_extra_state(keys[0]):
+            return False
+        return not _is_below(keys[0], self._with_foreign_code)
+
+    @functools.cached_property
+    def _loading_code(self) -> dict[str, set[str]]:
+        """For each prefix below which other keys or shapes may be accepted, whose code decides."""
+        found: dict[str, set[str]] = {}
+        for path, module in self.value.named_modules(remove_duplicate=False):
+            if owners := torch_compat.loading_code(module):
+                found.setdefault(unwrapped(f"{path}.".lstrip(".")), set()).update(owners)
+        return found
+
+    @functools.cached_property
+    def _with_foreign_code(self) -> tuple[str, ...]:
+        """Such code may take a tensor's memory, as `weight.data = saved` does."""
+        return tuple(
+            prefix
+            for prefix, owners in self._loading_code.items()
+            if not all(each.startswith("torch.") for each in owners)
+        )
 
     def is_divisible(self, node: Any) -> bool:
         return isinstance(node, dict)
@@ -115,9 +132,9 @@ def _mismatches(live: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[t
             yield key, f"{key} was not saved"
         elif not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
             continue
-        elif _class(saved[key]) not in (_class(tensor), Deferred):
-            was = _class(saved[key]).__name__
-            yield key, f"{key} is of class {_class(tensor).__name__}, and was saved as {was}"
+        elif class_of(saved[key]) is not class_of(tensor):
+            was = class_of(saved[key]).__name__
+            yield key, f"{key} is of class {class_of(tensor).__name__}, and was saved as {was}"
         elif tensor.shape != saved[key].shape:
             sizes = f"is {tuple(tensor.shape)} and was saved as {tuple(saved[key].shape)}"
             yield key, f"size mismatch for {key}, which {sizes}"
@@ -142,14 +159,6 @@ def _on_meta(
     ]
 
 
-def _prefixes_with_hooks(module: nn.Module) -> tuple[str, ...]:
-    return tuple(
-        unwrapped(f"{path}.".lstrip("."))
-        for path, each in module.named_modules(remove_duplicate=False)
-        if torch_compat.customizes_loading(each)
-    )
-
-
 def _is_below(key: Any, prefixes: tuple[str, ...]) -> bool:
     return bool(prefixes) and str(unwrapped(key)).startswith(prefixes)
 
@@ -165,6 +174,8 @@ def _accepts(module: nn.Module, saved: Mapping[str, Any]) -> bool:
     backup = updated(live, {key: _host_copy(value) for key, value in live.items()})
     try:
         module.load_state_dict(copy.copy(saved))
+    except CorruptCheckpointError:
+        raise
     except Exception:
         return False
     finally:
@@ -174,10 +185,6 @@ def _accepts(module: nn.Module, saved: Mapping[str, Any]) -> bool:
 
 def _host_copy(value: Any) -> Any:
     return value.to("cpu", copy=True) if type(value) is torch.Tensor else copy.deepcopy(value)
-
-
-def _class(value: object) -> type:
-    return torch.Tensor if type(value) is nn.Parameter else type(value)
 
 
 def _dtype(value: object) -> object:

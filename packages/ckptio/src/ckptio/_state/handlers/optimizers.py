@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ckptio._base import torch_compat
 from ckptio._base.trees import KeyPath, at, children, updated, with_node
 from ckptio._state import optimizer_keys
-from ckptio._state.deferred import Deferred
+from ckptio._state.deferred import Deferred, is_fillable, settle
 from ckptio._state.entries import Context, Role, State
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.optimizer_loading import can_reuse, numbered
@@ -83,7 +83,7 @@ class OptimizerHandler(StatefulHandler):
         if not is_standard and type(optimizer).state_dict is Optimizer.state_dict:
             return refused(f"{describe(saved)} was saved, which is not an optimizer's state")
         if not is_standard or torch_compat.has_load_hooks(optimizer):
-            return Plan(functools.partial(_load, optimizer, saved))
+            return Plan(functools.partial(_load, optimizer, saved, context.saved))
         if problem := _group_mismatch(optimizer, saved["param_groups"]):
             return refused(problem)
         parameters = numbered(optimizer, saved)
@@ -91,10 +91,13 @@ class OptimizerHandler(StatefulHandler):
         states = {n: state for n, state in saved["state"].items() if n not in mismatches}
         if mismatches:
             saved = saved | {"state": states}
-        plan = Plan(functools.partial(_load, optimizer, saved), list(mismatches.values()), casts)
+        plan = Plan(
+            functools.partial(_load, optimizer, saved, context.saved),
+            list(mismatches.values()),
+            casts,
+        )
         on_host = [states[n] for n, each in parameters.items() if n in states and each.is_cpu]
-        tensors = [] if casts else list(tensors_in(on_host))
-        return plan._replace(reread=tensors) if optimizer.state else plan._replace(adopted=tensors)
+        return plan if casts or optimizer.state else plan._replace(adopted=[*tensors_in(on_host)])
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         has_tensor_options = has_tensors(children(saved).get("param_groups"))  # As a rate may be.
@@ -147,29 +150,46 @@ def record_parameters(state: State) -> dict[str, list[Parameter]]:
     return found
 
 
-def _load(optimizer: Optimizer, saved: Any) -> None:
+def _load(optimizer: Optimizer, saved: Any, file: Saved) -> None:
     with torch.inference_mode(False):  # Or its next step could not update what it has copied.
         before = _dicts(optimizer)
-        optimizer.load_state_dict(_with_deferred_read(optimizer, saved))
+        optimizer.load_state_dict(_with_twins_filled(optimizer, saved, file))
         _keep_gpu_tensors(before, _dicts(optimizer))
 
 
 @torch.no_grad()
-def _with_deferred_read(optimizer: Optimizer, saved: Any) -> Any:
-    """Read each into the tensor that it replaces, or else onto its parameter's device."""
+def _with_twins_filled(optimizer: Optimizer, saved: Any, file: Saved) -> Any:
+    """Read each deferred tensor that has a twin into the one that it replaces, or a new one.
+
+    The others are as they were saved. Those that stay on the host are read once the old are freed.
+    """
     if not optimizer_keys.is_standard(saved):
         return saved
     states = dict(saved["state"])
+    pairs = []
     for number, parameter in numbered(optimizer, saved).items():
         for key, value in children(states.get(number)).items():
-            if type(value) is Deferred:
+            if type(value) is Deferred and value.stored.twin is not None:
                 live = optimizer.state.get(parameter, {}).get(key)
-                if describe(live) == describe(value):
-                    tensor = live.copy_(value)
-                else:
-                    tensor = value.stored.read().to(parameter.device if value.ndim else "cpu")
-                states[number] = updated(states[number], {key: tensor})
+                target = _target_for(value, live, parameter)
+                if target is not None:
+                    pairs.append((target, value))
+                states[number] = updated(
+                    states[number], {key: settle(value) if target is None else target}
+                )
+    for (target, _), source in zip(pairs, file.read_into(pairs), strict=True):
+        target.copy_(source)
     return saved | {"state": states}
+
+
+def _target_for(saved: torch.Tensor, live: Any, parameter: torch.Tensor) -> torch.Tensor | None:
+    if is_fillable(live) and describe(live) == describe(saved):
+        target: torch.Tensor = live
+        return target
+    if is_fillable(parameter) and parameter.shape == saved.shape and saved.ndim:
+        # A fused optimizer needs its state to have the parameter's strides.
+        return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False)
+    return None
 
 
 def _dicts(optimizer: Optimizer) -> dict[object, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckptio._base import torch_compat
-from ckptio._format.zip.mapped import can_fill
+from ckptio._state.deferred import Deferred, class_of, settle
 from ckptio._state.plan import Saved
 from ckptio._state.tensors import storage_of
 from ckptio._state.values import arrays
@@ -38,6 +38,8 @@ class Filler:
         self, live: Any, tensor: torch.Tensor, note: Note, whole: Any, *, is_free: bool
     ) -> Any:
         """Return what stands for a saved tensor or array. If that was a view, it was of `whole`."""
+        if note.get("kind") == "array" and is_free and self._streams_into(live, tensor, note):
+            return live
         saved = arrays.from_tensor(tensor, note) if note.get("kind") == "array" else tensor
         is_tensor = saved is tensor
         if not is_tensor and _is_constant(live, saved):
@@ -60,9 +62,6 @@ class Filler:
             return live
         return self._placed_like(live, saved) if fits and is_tensor else saved
 
-    def reread(self) -> list[torch.Tensor]:
-        return [saved for live, saved in self._tensors if can_fill(live, saved)]
-
     @torch.no_grad()
     def apply(self) -> None:
         sources = self._saved.read_into(self._tensors)
@@ -72,6 +71,19 @@ class Filler:
             live[...] = saved
         self._tensors.clear()
         self._arrays.clear()
+
+    def _streams_into(self, array: Any, tensor: torch.Tensor, note: Note) -> bool:
+        """Plan to fill a whole array from a deferred tensor, which is then never in memory."""
+        if type(tensor) is not Deferred or "view" in note or not arrays.is_array(type(array)):
+            return False
+        if array.dtype.hasobject or not (array.flags.writeable and _can_share(array)):
+            return False
+        live, details = arrays.as_tensor(array)
+        is_alike = details == {key: note[key] for key in ("dtype", "shape") if key in note}
+        if not (is_alike and tensor_fits(live, tensor) and self._claim(array, tensor, note)):
+            return False
+        self._tensors.append((live, tensor))
+        return True
 
     def _claim(self, live: Any, saved: Any, note: Note) -> bool:
         place = place_of(live)
@@ -89,9 +101,9 @@ class Filler:
         # A sharded step of 0.2.0 stores tied weights as equal tensors.
         return is_tensor and first is not live and _fits(value, saved) and torch.equal(value, saved)
 
-    def _placed_like(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    def _placed_like(self, live: torch.Tensor, saved: torch.Tensor) -> Any:
         is_unplaced = saved.is_cpu and not self._saved.placement.was_on_host(saved)
-        return saved.to(live.device) if is_unplaced else saved
+        return settle(saved.to(live.device) if is_unplaced else saved)
 
 
 def tensor_fits(live: Any, saved: torch.Tensor) -> bool:
@@ -104,7 +116,7 @@ def tensor_fits(live: Any, saved: torch.Tensor) -> bool:
         return False
     dimensions = zip(live.shape, live.stride(), strict=True)
     is_expanded = any(size > 1 and not stride for size, stride in dimensions)
-    is_alike = type(live.detach()) is type(saved.detach()) and live.dtype == saved.dtype
+    is_alike = class_of(live) is class_of(saved) and live.dtype == saved.dtype
     return is_alike and live.shape == saved.shape and not is_expanded
 
 

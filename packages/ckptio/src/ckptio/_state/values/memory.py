@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptio._base import torch_compat
+from ckptio._state.deferred import class_of
+from ckptio._state.tensors import storage_of
 
 
 class Place(NamedTuple):
@@ -28,7 +30,7 @@ def place_of(value: Any) -> Place:
     if isinstance(value, torch.Tensor):
         if not is_ordinary(value):
             return Place(id(value), 0, (), True)
-        storage = value.untyped_storage()
+        storage: Any = storage_of(value)
         is_whole = value.nbytes == storage.nbytes() and 0 not in value.stride()
         return Place(id(storage), int(value.storage_offset()), value.stride(), is_whole)
     root = value
@@ -55,5 +57,4 @@ def view_of(whole: Any, like: Any, offset: int, strides: tuple[int, ...]) -> Any
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    is_plain_class = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain_class and torch_compat.has_flat_storage(tensor)
+    return class_of(tensor) is torch.Tensor and torch_compat.has_flat_storage(tensor)

@@ -10,7 +10,7 @@ from ckptio._base import torch_compat
 from ckptio._format.pickles import inert
 from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.unpickling import refusal
-from ckptio._state.deferred import Deferred
+from ckptio._state.deferred import Backlog, Stored
 from ckptio._step.chunks import Chunk, Sharding
 from ckptio._step.contents.files import Contents
 from ckptio._step.contents.leaves import Dense, as_dense
@@ -18,18 +18,17 @@ from ckptio._step.skeleton import meta
 from ckptio._step.twins import empty_like
 
 
-class StoredTensor:
-    """A dense tensor in a checkpoint.
-
-    Attributes:
-        twin: The live tensor that it is meant for, once that is known.
-    """
+class StoredTensor(Stored):
+    """A dense tensor in any checkpoint."""
 
     def __init__(self, contents: Contents, tensor: Dense, sharding: Sharding) -> None:
-        self.twin: Any = None
         self._contents = contents
         self._tensor = tensor
         self._sharding = sharding
+        self._hollow = torch.UntypedStorage(tensor.nbytes, device="meta")
+
+    def storage(self) -> torch.UntypedStorage:
+        return self._hollow
 
     def check(self) -> None:
         tensor = self._tensor
@@ -60,10 +59,24 @@ class StoredTensor:
         return [Chunk(at, part.detach()) for at, part in self._sharding.chunks_of(target)]
 
 
+class StoredTensors(Backlog):
+    """Those of one checkpoint."""
+
+    def check(self) -> None:
+        tensor: Any
+        for tensor in self.waiting():
+            tensor.stored.check()
+
+
 class Builder:
-    """What is shared in the checkpoint is shared among the values that one builder returns."""
+    """What is shared in the checkpoint is shared among the values that one builder returns.
+
+    Attributes:
+        backlog: The tensors that it has deferred.
+    """
 
     def __init__(self, contents: Contents) -> None:
+        self.backlog = StoredTensors()
         self._contents = contents
         self._sharding = Sharding()
         self._built: dict[int, tuple[Any, Any]] = {}  # With the stand-in, which keeps its id.
@@ -89,7 +102,7 @@ class Builder:
     def _leaf(self, node: Any) -> Any:
         if type(node) is inert.Call and (tensor := as_dense(node)):
             stored = StoredTensor(self._contents, tensor, self._sharding)
-            return Deferred.of(stored, tensor.shape, tensor.dtype)
+            return self.backlog.add(meta(tensor.shape, tensor.dtype), stored)
         stand_ins = inert.Call, inert.Global, inert.StorageRef, inert.LargeValue
         return self._unpickled(node) if type(node) in stand_ins else node
 

@@ -11,11 +11,11 @@ from ckptio._base import torch_compat
 from ckptio._base.errors import damaged, printable
 from ckptio._format.pickles.inert import Call, StorageRef, global_named
 from ckptio._format.pickles.scan import Claim
+from ckptio._step.chunk_reading import overlap_of
 from ckptio._step.chunks import Chunk
 from ckptio._step.contents.files import Contents, contents_of
 from ckptio._step.contents.leaves import Dense, as_dense
 from ckptio._step.shard_index import Item
-from ckptio._step.shard_reading import overlap_of
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._step.skeleton import meta
 from ckptio._storage.source import Source

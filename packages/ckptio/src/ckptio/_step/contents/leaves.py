@@ -10,6 +10,7 @@ import torch
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles.inert import Call, Global, StorageRef
 from ckptio._format.pickles.keys import children
+from ckptio._format.pickles.lifting import PlainTensor
 
 _DENSE = ("torch._utils._rebuild_tensor", *(f"torch._utils._rebuild_tensor_v{n}" for n in (2, 3)))
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
@@ -123,6 +124,11 @@ def as_dense(value: Any) -> Dense | None:
     except (AttributeError, IndexError, TypeError, ValueError):
         return None  # torch did not write this, so show it as a plain call.
     return Dense(storage, dtype, *geometry, flags) if isinstance(dtype, torch.dtype) else None
+
+
+def dense_of(tensor: PlainTensor) -> Dense:
+    storage = StorageRef((), tensor.claim)
+    return Dense(storage, tensor.dtype, tensor.shape, tensor.offset, tensor.stride)
 
 
 def _parts(value: Any) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ from ckptio._base import buffers, linux, memory
 from ckptio._base.errors import damaged
 from ckptio._base.threads import ThreadPool, usable_cores
 from ckptio._format.pickles.inert import StorageRef
-from ckptio._format.pickles.storages import find_record, is_swapped, read_storage
+from ckptio._format.pickles.storages import find_record, is_swapped, new_storage, read_storage
 from ckptio._format.zip.index import Record
 from ckptio._format.zip.reader import Reader
 from ckptio._step.chunks import Chunk
@@ -55,7 +55,7 @@ class Ranges:
 
     def read(self, ref: StorageRef) -> torch.UntypedStorage:
         size = ref.claim.nbytes
-        storage: torch.UntypedStorage = torch.UntypedStorage(size)[:]
+        storage = new_storage(size)
         self._read_bytes(memory.view_of(storage, size), self._start_of(ref))
         return storage
 
@@ -68,8 +68,11 @@ class Ranges:
         part = tensor.part(chunk.offsets, chunk.tensor.shape)
         if self._needs_decoding(tensor):
             chunk.tensor.copy_(part.on(self.read(tensor.storage)))
-        else:
-            self._copy(part, chunk.tensor, self._start_of(tensor.storage))
+            return
+        start = self._start_of(tensor.storage)
+        first = start + part.offset * part.dtype.itemsize
+        self._source.expect([(first, first + part.span * part.dtype.itemsize)])
+        self._copy(part, chunk.tensor, start)
 
     def _needs_decoding(self, tensor: Dense) -> bool:
         return bool(tensor.flags)
@@ -77,7 +80,7 @@ class Ranges:
     def _copy(self, part: Dense, target: torch.Tensor, start: int) -> None:
         size = part.span * part.dtype.itemsize
         offset = start + part.offset * part.dtype.itemsize
-        if _takes_bytes_of(target, part):
+        if takes_bytes_of(target, part):
             self._read_bytes(_bytes_of(target), offset)
         elif size <= _PIECE_BYTES:
             scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -131,21 +134,27 @@ class Records(Ranges):
             storage.byteswap(ref.claim.dtype)
         return storage
 
+    def expect(self, tensor: Dense) -> None:
+        self._reader.expect([self._record_of(tensor.storage)])
+
     def check(self, tensor: Dense, chunk: Chunk) -> None:
         super().check(tensor, chunk)
         record = self._record_of(tensor.storage)
         if self._reader.verifies and record.name not in self._checked:
             self._reader.expect([record])
-            if self._reader.source.is_parallel:  # Through the page cache, for `fill` to find.
-                self._reader.read_many([(record, None)], cache=True)
-            else:
-                self._reader.check_expected()
+            self._reader.read_many([(record, None)], cache=True)  # For `fill` to find there.
             self._checked.add(record.name)
+
+    def check_unread(self) -> None:
+        """Check each record that has not been read whole, through the page cache."""
+        unread = self._reader.unread
+        self._reader.expect(unread)
+        self._reader.read_many([(each, None) for each in unread], cache=True)
 
     def fill(self, tensor: Dense, chunk: Chunk) -> None:
         record = self._record_of(tensor.storage)
         is_whole = chunk.tensor.nbytes == record.size and not self._needs_decoding(tensor)
-        if is_whole and tensor.is_inside_its_storage() and _takes_bytes_of(chunk.tensor, tensor):
+        if is_whole and tensor.is_inside_its_storage() and takes_bytes_of(chunk.tensor, tensor):
             self._reader.expect([record])
             self._reader.read_into(record, _bytes_of(chunk.tensor))  # It checks on the way.
         else:
@@ -158,7 +167,7 @@ class Records(Ranges):
         return bool(tensor.flags or self._is_swapped or self._record_of(tensor.storage).is_deflated)
 
 
-def _takes_bytes_of(target: torch.Tensor, part: Dense) -> bool:
+def takes_bytes_of(target: torch.Tensor, part: Dense) -> bool:
     is_alike = (target.dtype, target.shape) == (part.dtype, part.shape) and part.is_contiguous()
     is_plain = target.is_cpu and not (target.is_conj() or target.is_neg())
     return is_alike and is_plain and target.is_contiguous()
