@@ -41,18 +41,20 @@ class DirectFile:
 
     def write(self, pieces: list[Piece]) -> list[Piece]:
         """Write aligned pieces. Return those that failed, for the usual way to try or explain."""
+        fd = self._fd  # Not `self`: a thread that starts late would keep the file open.
 
         def write_one(view: memoryview, offset: int, block: memoryview) -> int:
             _copy(block, view)
-            return os.pwrite(self._fd, block, offset)
+            return os.pwrite(fd, block, offset)
 
         return self._for_each(write_one, pieces)
 
     def read(self, pieces: list[Piece]) -> list[Piece]:
         """As `write`, but fill the pieces."""
+        fd = self._fd
 
         def read_one(view: memoryview, offset: int, block: memoryview) -> int:
-            count = os.preadv(self._fd, [block], offset)
+            count = os.preadv(fd, [block], offset)
             _copy(view, block)
             return count
 
