@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any
 
@@ -28,7 +28,7 @@ class Order:
         self._tape = tape
         self._summary = sampler_summary(loader)
         self._epochs = [each.epoch for each in layout.numbered_samplers(loader)]
-        self._sampler = sampler_from(loader, offset)
+        self._sampler: Iterable[Any] = sampler_from(loader, offset)
         self._indices = tape.run(self._new_pass)
         self._twice = self._needs_second_pass = twice
         self._drawn = 0
