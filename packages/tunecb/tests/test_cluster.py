@@ -133,8 +133,7 @@ def work(config):
         module.log("rank", float(module.global_rank))
         if module.global_rank == 0:
             module.log("only_first", 1.0, rank_zero_only=True)
-        else:
-            module.log("risky", float("nan"))
+        module.log("risky", float("nan") if module.global_rank else 0.0)
 
     def run(strategy, *callbacks, **options):
         module = make_module(on_validation_epoch_end=validation_end)

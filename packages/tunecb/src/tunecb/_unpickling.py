@@ -45,7 +45,8 @@ def _safe_globals(value: object) -> list[Any]:
 
 def _full_name(value: Any) -> str:
     name = getattr(value, "__qualname__", None) or value.__reduce__()  # As for a NumPy function.
-    return f"{pickle.whichmodule(value, name)}.{name}"
+    module = pickle.whichmodule(value, name)  # type: ignore[attr-defined]
+    return f"{module}.{name}"
 
 
 class _Recorder(pickle.Pickler):
