@@ -43,7 +43,13 @@ def train(kind, *callbacks, seed=0, ckpt_path=None, **options):
         train_dataloader=lambda module: LOADERS[kind](),
         val_dataloader=lambda module: LOADERS[kind](),
     )
-    trainer_with(*callbacks, **options).fit(module, ckpt_path=ckpt_path)
+    trainer = trainer_with(*callbacks, **options)
+    try:
+        trainer.fit(module, ckpt_path=ckpt_path)
+    finally:  # Left to the garbage collector, each persistent worker takes five seconds to stop.
+        for loader in trainer.train_dataloader, trainer.val_dataloaders:
+            if getattr(loader, "_iterator", None):
+                loader._iterator._shutdown_workers()
     return module.state_dict()
 
 
@@ -55,9 +61,7 @@ def train(kind, *callbacks, seed=0, ckpt_path=None, **options):
         ("shuffled", "train_batch_end", {"max_epochs": 2}),
         ("generator", "validation_end", {"val_check_interval": 2}),
         ("stream", "validation_end", {"val_check_interval": 2}),
-        pytest.param(
-            "workers", "validation_end", {"val_check_interval": 2}, marks=pytest.mark.slow
-        ),
+        pytest.param("workers", "validation_end", {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
