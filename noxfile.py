@@ -157,9 +157,17 @@ def servers(session: nox.Session) -> None:
     if (SERVERS / "bin" / "azurite-blob").exists():
         return
     programs = ["minio-server", "nodejs=22", *(["libfuse3"] if sys.platform == "linux" else [])]
-    session.run("micromamba", "create", "-yq", "-p", SERVERS, "-c", "conda-forge", *programs)
+    create = "micromamba", "create", "-yq", "-p", SERVERS, "-c", "conda-forge"
+    session.run(*create, *programs, external=True)
     npm = "npm", "install", "--global", "--silent", f"--prefix={SERVERS}"
-    session.run(*npm, "azurite@3.37.0", env=server_settings())
+    session.run(*npm, "azurite@3.37.0", env=server_settings(), external=True)
+
+
+def provide_servers(session: nox.Session) -> None:
+    if shutil.which("micromamba"):
+        servers(session)
+    elif not SERVERS.exists():
+        session.warn("Without micromamba there is no MinIO or Azurite, so their tests will skip.")
 
 
 @nox.session(default=False)
@@ -173,6 +181,7 @@ def models(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run every suite on the CPU. After `--` come a package's name or arguments for pytest."""
     install(session, "test-recent")
+    provide_servers(session)
     if SIMULATED in session.posargs:
         simulate_gpus(session)
     pytest(session, *IN_PARALLEL)
@@ -285,6 +294,7 @@ def workflows(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Measure against the peers. Arguments after `--` select scripts by a part of their path."""
     install(session, "bench", f"torch==={TORCH}" if has_gpu() else f"torch=={TORCH}")
+    provide_servers(session)
     for script in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py")):
         path = script.relative_to(ROOT).as_posix()
         if any(word in path for word in session.posargs or [""]):

@@ -89,7 +89,7 @@ def test_a_pages_python_runs(page, tmp_path, request):
         provide_bucket(request)
     if "fully_shard" in code and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch's FSDP2 can't run on the CPU")
-    if "group.WORLD" in code or "init_process_group" in code:
+    if "DistributedDataParallel" in code or "init_process_group" in code:
         lines = "from testkit import kill", "kill.join_ranks()", code, "kill.leave_ranks()"
         (tmp_path / "page.py").write_text("\n".join(lines))
         outputs = run_ranks(2, "page.py")

@@ -94,7 +94,7 @@ def _require_all_filled(state: State, restoration: Restoration) -> None:
     for each in state:
         if isinstance(each, ModuleHandler):
             tensors |= dict(each.value.named_buffers(str(each.name)))
-    filled = set(map(id, restoration._hollow))
+    filled = set(map(id, restoration.hollow))
     left = [name for name, each in tensors.items() if each.is_meta and id(each) not in filled]
     if left:
         message = (

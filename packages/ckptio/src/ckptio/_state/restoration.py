@@ -26,6 +26,7 @@ class Restoration:
         placeholders: The entries that were None, which the caller takes from the mapping.
         warnings: What the caller should be told at once.
         casts: The tensors that were saved in another dtype than they have now.
+        hollow: The live tensors on the meta device that will get values.
         details: What does not fit, if that is allowed.
         is_empty: Whether nothing fits.
 
@@ -62,7 +63,7 @@ class Restoration:
         taken |= {(name,) for name in saved.elsewhere}
         self.unused = [n for n in saved.entries if (n,) not in taken and not is_hidden(n)]
         missing = [each.name for each in wanted if each not in plans and each.path not in covered]
-        self._hollow = list({id(t): t for each in plans.values() for t in each.hollow}.values())
+        self.hollow = list({id(t): t for each in plans.values() for t in each.hollow}.values())
         self._require_memory(fills_meta=fills_meta)
         self.details = self._report(missing, strict=strict)
         listed = (plan for each, plan in plans.items() if not is_hidden(each.name))
@@ -75,7 +76,7 @@ class Restoration:
     def apply(self) -> None:
         """Load the objects in the state's order, and the random state last."""
         try:
-            materialize(self._hollow)
+            materialize(self.hollow)
             self._apply_plans()
         finally:
             # Drop all that no object has kept, or `finish` would read it.
@@ -100,7 +101,7 @@ class Restoration:
                     raise
 
     def _require_memory(self, *, fills_meta: bool) -> None:
-        filled = set(map(id, self._hollow)) if fills_meta else set()
+        filled = set(map(id, self.hollow)) if fills_meta else set()
         for handler, plan in self._plans.items():
             tensors = *plan.hollow, *handler.trained()
             if any(each.is_meta and id(each) not in filled for each in tensors):

@@ -9,15 +9,15 @@ from typing import Any
 def instances_of(*bases: type) -> list[Any]:
     """Return all that are in use. This passes over every object, in some tens of milliseconds."""
     classes = {each for base in bases for each in _family(base)}
-    was_frozen = gc.get_freeze_count()
-    if was_frozen:  # The collector does not list what is frozen.
-        gc.unfreeze()
-    try:
-        objects = gc.get_objects()
-        return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
-    finally:
-        if was_frozen:
+    objects = gc.get_objects()
+    # Python 3.12 freezes a few objects by itself. If an instance is frozen, so is its base class.
+    if gc.get_freeze_count() and not set(map(id, bases)) <= set(map(id, objects)):
+        gc.unfreeze()  # The collector does not list what is frozen.
+        try:
+            objects = gc.get_objects()
+        finally:
             gc.freeze()
+    return list(itertools.compress(objects, map(classes.__contains__, map(type, objects))))
 
 
 def _family(cls: Any) -> Iterator[type]:
