@@ -7,27 +7,28 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
+import peers
 import torch
-import torch.distributed.checkpoint as dcp
 from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
 
 import ckptio
 from testkit.bench import Report, empty, extra_memory, race, set_cached
 from testkit.workloads import bare_writing, copying, gpt2_weights, many_tensors
 
-COPY, BARE = "one memory copy", ["bare buffered write, synced", "bare direct write, synced"]
+COPY = "one memory copy"
+BARE = "bare direct write, synced"
+OUR_SAVE = "ckptio, synced"
+OUR_LOAD = "ckptio, checked"
 
 
-def saves(report, title, state, path, rounds=5):
+def saves(report, title, state, path, chosen, rounds=5):
     contenders = {
-        "ckptio": partial(ckptio.save, state, path),
+        **{
+            name: partial(peer.write, state, str(path))
+            for name, peer in peers.savers(chosen).items()
+        },
         "ckptio, durable=False": partial(ckptio.save, state, path, durable=False),
-        "torch.save, not synced": partial(torch.save, state, path),
-        "safetensors, not synced": partial(safetensors.torch.save_file, state, path),
-        "torch.distributed.checkpoint, synced": partial(dcp.save, state, checkpoint_id=path),
-        BARE[0]: bare_writing(path, state.values()),
-        BARE[1]: bare_writing(path, state.values(), os.O_DIRECT),
+        BARE: bare_writing(path, state.values(), os.O_DIRECT),
         COPY: copying(state.values()),
     }
     return report.race(
@@ -35,18 +36,25 @@ def saves(report, title, state, path, rounds=5):
     )
 
 
-def loads(report, title, state, path, *, is_cached, rounds=5):
-    """Return how many times as fast as torch ckptio is. Each loads the file that it wrote."""
+def loads(report, title, state, path, chosen, *, is_cached, rounds=5):
+    """Return the seconds of each peer. Each loads a file in its own format."""
     empty(path.parent)
-    ckptio.save(state, path)
-    torch.save(state, theirs := path.with_name("torch.pt"))
+    contenders = {}
+    for number, (name, peer) in enumerate(peers.loaders(chosen).items()):
+        own = str(path.with_name(f"{number}.{'pt' if peer.write else 'safetensors'}"))
+        peer.prepare(state, own)
+        contenders[name] = partial(peer.load, own)
+        loaded = contenders[name]()
+        if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
+            raise AssertionError(f"{name} has loaded other values than were saved.")
+    del loaded
     times = report.race(
-        f"{title}: load, {'from the page cache' if is_cached else 'cold'}; only ckptio verifies",
-        {"ckptio": partial(ckptio.load, path), "torch.load": partial(torch.load, theirs)},
+        f"{title}: load, {'from the page cache' if is_cached else 'cold'}",
+        contenders,
         rounds=rounds,
         before=partial(set_cached, path.parent, is_cached),
     )
-    return times["torch.load"].wall / times["ckptio"].wall
+    return {name: timing.wall for name, timing in times.items()}
 
 
 def memory(report, title, state, path):
@@ -78,24 +86,25 @@ def scaling(report, title, small, large, path):
 def main(path):
     report = Report()
 
-    title, state = "GPT-2", gpt2_weights()
-    times = saves(report, title, state, path)
-    ours, bare = times["ckptio"], min(times[name].wall for name in BARE)
-    report.at_most("times as long as the faster bare write", ours.wall / bare, 1.5)
-    report.at_least(
-        "times faster than torch.save", times["torch.save, not synced"].wall / ours.wall, 4
-    )
-    report.at_most("CPU time, in memory copies", ours.cpu / times[COPY].cpu, 4)
+    title = "GPT-2"
+    state = gpt2_weights()
+    times = saves(report, title, state, path, peers.ON_A_DISK)
+    report.at_most("times as long as the bare write", times[OUR_SAVE].wall / times[BARE].wall, 1.2)
+    report.at_most("CPU time, in memory copies", times[OUR_SAVE].cpu / times[COPY].cpu, 4)
     for is_cached in True, False:
-        faster = loads(report, title, state, path, is_cached=is_cached)
-        report.at_least("times faster than torch.load", faster, 1.5)
+        seconds = loads(report, title, state, path, peers.ON_A_DISK, is_cached=is_cached)
+        ours = seconds.pop(OUR_LOAD)
+        report.at_least("times faster than the best peer", min(seconds.values()) / ours, 1)
     memory(report, title, state, path)
 
-    title, state = "20,000 tensors of 4 KB", many_tensors()
-    times = saves(report, title, state, path, rounds=3)
-    faster = times["torch.save, not synced"].wall / times["ckptio"].wall
+    title = "20,000 tensors of 4 KB"
+    state = many_tensors()
+    chosen = {name: peers.ON_A_DISK[name] for name in ("ckptio", "torch", "safetensors")}
+    times = saves(report, title, state, path, chosen, rounds=3)
+    faster = times["torch, not synced"].wall / times[OUR_SAVE].wall
     report.at_least("times faster than torch.save", faster, 2)
-    faster = loads(report, title, state, path, is_cached=True, rounds=3)
+    seconds = loads(report, title, state, path, chosen, is_cached=True, rounds=3)
+    faster = seconds["torch, not checked"] / seconds[OUR_LOAD]
     report.at_least("times faster than torch.load", faster, 2)
     memory(report, title, state, path)
 

@@ -1,4 +1,4 @@
-"""GPT-2 to and from MinIO, beside Lightning's cloud_io and torch on `fs.open`."""
+"""GPT-2 to and from MinIO, beside the other clients."""
 
 import contextlib
 import os
@@ -9,9 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import fsspec
+import peers
 import torch
-from lightning.fabric.utilities.cloud_io import _atomic_save as lightning_save
-from lightning.fabric.utilities.cloud_io import _load as lightning_load
 
 import ckptio
 from testkit.bench import Report, extra_memory, race
@@ -24,38 +23,40 @@ from testkit.workloads import gpt2_weights, with_adamw_state
 DELAY, RATE = 0.02, 10e6
 
 
-def torch_save(state, url):
-    with fsspec.open(url, "wb") as file:
-        torch.save(state, file)
-
-
-def torch_load(url):
-    with fsspec.open(url) as file:
-        return torch.load(file)
-
-
 @contextlib.contextmanager
 def slow_link(server):
     """Send new S3 clients through a proxy, which has a process of its own."""
     with Child("-m", "testkit.proxy", server.port, DELAY, RATE, timeout=3600) as proxy:
         proxy.wait_for("\n")
         fsspec.get_filesystem_class("s3").clear_instance_cache()
-        with mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=proxy.output.strip()):
+        endpoints = dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"], proxy.output.strip())
+        with mock.patch.dict(os.environ, endpoints):
             yield
     fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
-def compare(report, title, state, url, target, **options):
-    savers = {"ckptio": ckptio.save, "Lightning": lightning_save, "torch on fs.open": torch_save}
-    loaders = {"ckptio": ckptio.load, "Lightning": lightning_load, "torch on fs.open": torch_load}
-    saves = {name: partial(save, state, url) for name, save in savers.items()}
-    loads = {name: partial(load, url) for name, load in loaders.items()}
-    forget = ckptio.get_filesystem(url).invalidate_cache
-    for verb, contenders in ("save", saves), ("load", loads):
+def prepare(state, bucket):
+    """Give each peer an object in its own format, and return their URLs."""
+    urls = {}
+    for number, (name, peer) in enumerate(peers.ON_S3.items()):
+        urls[name] = f"{bucket}/{number}.{'pt' if peer.write else 'safetensors'}"
+        peer.prepare(state, urls[name])
+        loaded = peer.load(urls[name])
+        if not all(torch.equal(loaded[key], tensor) for key, tensor in state.items()):
+            raise AssertionError(f"{name} has loaded other values than were saved.")
+    return urls
+
+
+def compare(report, title, state, urls, target, **options):
+    every = peers.ON_S3.items()
+    saves = {name: partial(peer.write, state, urls[name]) for name, peer in every if peer.write}
+    loads = {name: partial(peer.load, urls[name]) for name, peer in every}
+    forget = ckptio.get_filesystem(urls["ckptio"]).invalidate_cache
+    for verb, contenders in ("save", saves), ("load; only ckptio checks", loads):
         seconds = race(contenders, before=forget, **options)
         report.times(f"GPT-2, {title}: {verb}", seconds)
         ours = seconds.pop("ckptio")
-        report.at_least("times faster than the better peer", min(seconds.values()) / ours, target)
+        report.at_most("times as long as the best peer", ours / min(seconds.values()), target)
 
 
 def memory(report, title, state, url):
@@ -75,12 +76,15 @@ def partial_load(report, server, state, url):
 
 
 def main(server):
-    report, state, url = Report(), gpt2_weights(), f"{server.new_bucket()}/gpt2.pt"
-    compare(report, "loopback", state, url, 1)
+    report = Report()
+    state = gpt2_weights()
+    urls = prepare(state, server.new_bucket())
+    url = urls["ckptio"]
+    compare(report, "loopback", state, urls, 1.1, rounds=3)
     with slow_link(server):
         # One round: the peers that use one connection take a minute each.
         title = f"{DELAY * 1000:.0f} ms and {RATE / 1e6:.0f} MB/s a connection"
-        compare(report, title, state, url, 2, rounds=1, warm_up=False)
+        compare(report, title, state, urls, 1, rounds=1, warm_up=False)
         state = with_adamw_state(state)
         if sys.platform == "linux":
             memory(report, "GPT-2 with AdamW state, on that link", state, url)

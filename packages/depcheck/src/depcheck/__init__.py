@@ -21,7 +21,7 @@ __all__ = [
     "uninstall",
 ]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

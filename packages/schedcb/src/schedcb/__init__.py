@@ -48,7 +48,7 @@ __all__ = [
     "simulate",
 ]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Make pickles name `schedcb.StepLR`, whichever file defines it. Pickles from 0.1.0 name the private
 # modules imported above, so each of them must go on providing its names.

@@ -7,7 +7,7 @@ from tunecb._hooks import TuneCallback
 
 __all__ = ["TuneCallback", "TuneReportCallback", "TuneReportCheckpointCallback"]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Pickles then name `tunecb.TuneCallback`, whichever private module defines it.
 TuneCallback.__module__ = __name__

@@ -59,7 +59,7 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
         if name in _DESCRIPTIONS:
             with torch_compat.plain_dispatch():
                 return func(*args, **kwargs)

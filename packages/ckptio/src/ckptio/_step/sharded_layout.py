@@ -24,7 +24,7 @@ from ckptio._io.jobs import open_source
 from ckptio._step import shard_index
 from ckptio._step.layout import CapturedStep, FileLayout, StateLayout
 from ckptio._step.shard_index import Item
-from ckptio._storage.source import FileSource, Slice, Source
+from ckptio._storage.source import Fetched, FileSource, Slice, Source
 from ckptio._storage.store import Store, Write
 
 if TYPE_CHECKING:
@@ -278,10 +278,8 @@ def _sources(shard: Source, items: list[Item]) -> Iterator[tuple[Item, Source]]:
     small = (item for item in items if item.length <= limit)
     shard.expect((item.start, item.start + item.length) for item in small)
     for item in items:
-        source: Source = Slice(shard, item.start, item.length)
-        if item.length <= limit:
-            source = FileSource(io.BytesIO(source.read(0, item.length)), "")
-        yield item, source
+        source = Slice(shard, item.start, item.length)
+        yield item, Fetched(source) if item.length <= limit else source
 
 
 def _verify_all(items: list[Item], shard: Source) -> None:

@@ -146,6 +146,20 @@ class Slice(Source):
         self._whole.expect((self._start + start, self._start + end) for start, end in spans)
 
 
+class Fetched(Source):
+    """Another source's bytes, read into memory in one go."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.name, source.size)
+        self._data = memoryview(bytearray(source.size))
+        source.read_into(self._data, 0)
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        if offset + len(view) > self.size:
+            raise damaged(self.name, f"it is cut off at {self.size:,} bytes")
+        view[:] = self._data[offset : offset + len(view)]
+
+
 @contextlib.contextmanager
 def open_file(file: IO[bytes], name: str, path: str | None = None) -> Iterator[Source]:
     """Return an open file as a source. One that can't seek is copied to a temporary file first."""

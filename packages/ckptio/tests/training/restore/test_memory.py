@@ -83,7 +83,8 @@ def test_the_bound_holds_wherever_the_step_is(place, is_sharded, path, request):
         path = tempfile.mkdtemp(dir="/dev/shm")
         request.addfinalizer(lambda: shutil.rmtree(path))
     model = nn.Linear(6000, 6000)  # 144 MB in one tensor.
-    state = with_adamw(model) | {"buffer": numpy.arange(20_000_000)}
+    state = with_adamw(model) | {"buffer": numpy.arange(10_000_000)}
+    state["smaller"] = [torch.ones(2_000_000) for _ in range(25)]
     tensors = [model.weight.detach(), state["optimizer"].state[model.weight]["exp_avg"]]
     expected = [each.sum() for each in tensors]
     if is_sharded:
@@ -101,7 +102,7 @@ def test_the_bound_holds_wherever_the_step_is(place, is_sharded, path, request):
         assert peak_anonymous_memory(restore) < (256e6 if place == "s3" else 64e6)
     moment = state["optimizer"].state[model.weight]["exp_avg"]
     assert [model.weight.sum(), moment.sum()] == expected
-    assert state["buffer"][-1] == 19_999_999
+    assert state["buffer"][-1] == 9_999_999
 
 
 @pytest.mark.slow

@@ -121,7 +121,11 @@ class Records(Ranges):
     """The storages of a torch archive. A part can be trusted once its whole record is checked."""
 
     def __init__(self, reader: Reader, pool: ThreadPool) -> None:
-        super().__init__(reader.source, pool, lambda ref: reader.data_offset(self._record_of(ref)))
+        def start_of(ref: StorageRef) -> int:
+            # Not through `self`: a cycle would keep the source while the collector is paused.
+            return reader.data_offset(find_record(reader, ref.claim))
+
+        super().__init__(reader.source, pool, start_of)
         self._reader = reader
         self._is_swapped = is_swapped(reader)
         self._checked: set[str] = set()
