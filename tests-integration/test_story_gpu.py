@@ -78,7 +78,7 @@ def test_a_captured_step_goes_on_from_a_rollback():
 @pytest.mark.real_gpu("CUDA graphs")
 def test_a_schedule_by_steps_refuses_a_captured_step():
     schedcb.ExponentialLR(0.5, interval="step").attach((run := Run(seed=0)).optimizer)
-    with pytest.raises(RuntimeError, match="CUDA graph.*would not advance"):
+    with pytest.raises(RuntimeError, match=r"CUDA graph.*would not advance"):
         run.captured()
 
 

@@ -75,7 +75,9 @@ def breaks(name: str, revision: str) -> Iterator[str]:
     for change in griffe.find_breaking_changes(old, new):
         owner = change.obj.parent.name if change.obj.parent else ""
         what = change.kind, owner, getattr(change.old_value, "name", "")
-        if change.kind not in MISJUDGED_BY_GRIFFE and what not in DELIBERATE:
+        # A method that was another's alias, as in `on_end = on_begin`, counts as an attribute.
+        was_alias = change.old_value is griffe.Kind.ATTRIBUTE and change.obj.is_function
+        if change.kind not in MISJUDGED_BY_GRIFFE and what not in DELIBERATE and not was_alias:
             yield change.explain(griffe.ExplanationStyle.MARKDOWN)
     for path, base in sorted(inheritance(old.package) - inheritance(new.package)):
         yield f"- `{path}` no longer derives from `{base}`"
