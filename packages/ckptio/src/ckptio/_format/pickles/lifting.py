@@ -13,9 +13,11 @@ from typing import NamedTuple
 import torch
 
 from ckptio._base import torch_compat
-from ckptio._format.pickles.opcodes import MARKER_OPCODES, PROTOCOL
+from ckptio._format.pickles.opcodes import PROTOCOL
 from ckptio._format.pickles.scan import Claim
 
+# The persistent id `()`. The restricted unpickler of torch 2.6 refuses a number.
+_LIFTED = pickle.EMPTY_TUPLE + pickle.BINPERSID
 _PUT = rb"(?:q.|r....)"
 _GET = rb"h.|j...."
 _INTEGER = rb"(?:K.|M..|J....|\x8a\x05.{5})"
@@ -63,7 +65,7 @@ class PlainTensor(NamedTuple):
 
 
 def lift(pickled: bytes) -> tuple[bytes, list[PlainTensor]]:
-    """Return the pickle with the persistent id `MARKER` for each tensor, and those in order."""
+    """Return the pickle with the persistent id `()` for each tensor, and those in order."""
     if pickled.startswith(pickle.PROTO + bytes([PROTOCOL])) and b"_rebuild_tensor_v" in pickled:
         try:
             return _Lifter(pickled).run()
@@ -75,7 +77,7 @@ def lift(pickled: bytes) -> tuple[bytes, list[PlainTensor]]:
 def lone_tensor(pickled: bytes) -> PlainTensor | None:
     """Return the plain tensor that is all that the pickle holds, if so."""
     rest, tensors = lift(pickled)
-    return tensors[0] if tensors and rest[2:] == MARKER_OPCODES + pickle.STOP else None
+    return tensors[0] if tensors and rest[2:] == _LIFTED + pickle.STOP else None
 
 
 class _Lifter:
@@ -99,7 +101,7 @@ class _Lifter:
             tensor = match and self._describe(match, is_argument=last.startswith(pickle.GLOBAL))
             if match and tensor:
                 tensors.append(tensor)
-                self._replace(position, match.end(), MARKER_OPCODES)
+                self._replace(position, match.end(), _LIFTED)
                 position = match.end()
                 last = b""
                 continue

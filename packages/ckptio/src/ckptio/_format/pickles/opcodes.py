@@ -24,7 +24,7 @@ StorageId: TypeAlias = tuple[str, type, str, str, int]
 
 def splice(pickled: bytes, tensors: list[tuple[torch.Tensor, StorageId]], first_slot: int) -> bytes:
     """Replace each marker by its tensor. Memo slots from `first_slot` on must be unused."""
-    head, *gaps = pickled.split(MARKER_OPCODES)
+    head, *gaps = pickled.split(_integer(MARKER) + pickle.BINPERSID)
     memo = _Memo(first_slot)
     parts = [head]
     uses = Counter(id(tensor) for tensor, _ in tensors)
@@ -102,6 +102,5 @@ def _text(value: str) -> bytes:
     return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
 
 
-MARKER_OPCODES = _integer(MARKER) + pickle.BINPERSID
 _OPEN_ARGUMENTS = pickle.MARK + pickle.MARK + _text("storage")
 _CLOSE_ARGUMENTS = pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.TUPLE + pickle.REDUCE

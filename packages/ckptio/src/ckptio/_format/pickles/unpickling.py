@@ -17,7 +17,6 @@ from ckptio._format.pickles import inert
 from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.keys import prune
 from ckptio._format.pickles.lifting import PlainTensor, lift
-from ckptio._format.pickles.opcodes import MARKER
 from ckptio._format.pickles.scan import Claim, Scan, scan
 from ckptio._format.pickles.storages import MapLocation, MapRecord, Storages, find_record
 from ckptio._format.zip import spec
@@ -67,8 +66,9 @@ def unpickle(
     in_order = storages.tensors(tensors, deferred)
 
     def persistent_load(storage_id: Any) -> object:
-        is_lifted = type(storage_id) is int and storage_id == MARKER
-        return next(in_order) if is_lifted else storages.persistent_load(storage_id)
+        is_lifted = type(storage_id) is tuple and not storage_id
+        tensor = next(in_order, None) if is_lifted else None
+        return storages.persistent_load(storage_id) if tensor is None else tensor
 
     if weights_only:
         unpickler = restricted_unpickler(pickled)
