@@ -4,6 +4,7 @@ import ctypes.util
 import errno
 import functools
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -168,7 +169,8 @@ def test_a_fuse_mount_is_read_in_order(mount):
         # Only the index and the small records lie at the file's two ends.
         offsets = [n for n in map(int, log.read_text().split()) if 1e4 < n < 35.9e6]
         assert len(offsets) > 30
-        assert offsets == sorted(offsets)
+        jumps_back = sum(after < before for before, after in itertools.pairwise(offsets))
+        assert jumps_back == (read.__name__ == "restore")  # That checks first, and then reads.
 
 
 def test_a_stale_file_handle_makes_the_read_start_again(mount):

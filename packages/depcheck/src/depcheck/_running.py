@@ -63,7 +63,7 @@ def _is_newer_than_process(distribution: Distribution) -> bool:
 def _start_time() -> float:
     """Return when this process started. Only Linux tells; elsewhere, when it imported depcheck."""
     if sys.platform == "linux" and (status := read_bytes("/proc/self/stat")):
-        ticks_after_boot = int(status.rpartition(b")")[2].split()[19])
+        ticks_after_boot = int(status.rpartition(b")")[2].split()[19]) + 1  # Linux rounds down.
         boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         return min(boot + ticks_after_boot / os.sysconf("SC_CLK_TCK"), _IMPORTED_AT)
     return _IMPORTED_AT

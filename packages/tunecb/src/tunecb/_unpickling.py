@@ -44,7 +44,9 @@ def _safe_globals(value: object) -> list[Any]:
 
 
 def _full_name(value: Any) -> str:
-    name = getattr(value, "__qualname__", None) or value.__reduce__()  # As for a NumPy function.
+    # A NumPy function may have only a `__name__`, and a torch dtype has neither.
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    name = name or value.__reduce__()
     module = pickle.whichmodule(value, name)  # type: ignore[attr-defined]
     return f"{module}.{name}"
 

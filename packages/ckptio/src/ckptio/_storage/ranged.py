@@ -3,9 +3,11 @@
 import bisect
 from collections.abc import Callable, Iterable, Iterator
 
+from ckptio._base import buffers
 from ckptio._base.threads import Task, ThreadPool
 from ckptio._storage.network import ReplacedError, retrying
 from ckptio._storage.source import Source
+from ckptio._storage.store import Piece
 
 # One connection to an object store is slow, and many are not. Together: 128 MiB at most.
 CONNECTIONS = 32
@@ -20,7 +22,7 @@ class RangedSource(Source):
     """
 
     def __init__(
-        self, name: str, size: int, fetch: Callable[[int, int], bytes], pool: ThreadPool
+        self, name: str, size: int, fetch: Callable[[int, int], Piece], pool: ThreadPool
     ) -> None:
         super().__init__(name, size)
         self._fetch = fetch
@@ -37,14 +39,14 @@ class RangedSource(Source):
         while view:
             data = self._planned(offset) or self._get(offset, offset + min(len(view), _BLOCK_BYTES))
             count = min(len(view), len(data))
-            view[:count] = data[:count]
+            buffers.copy(view[:count], data[:count])
             view = view[count:]
             offset += count
 
     def _plan(self, spans: list[tuple[int, int]]) -> None:
         self._blocks = list(_blocks(spans))
         self._by_start = sorted((start, number) for number, (start, _) in enumerate(self._blocks))
-        self._in_flight: dict[int, Task[bytes]] = {}
+        self._in_flight: dict[int, Task[Piece]] = {}
         self._started = 0
 
     def _block_at(self, offset: int) -> int | None:
@@ -78,7 +80,7 @@ class RangedSource(Source):
             self._started += 1
         return memoryview(self._in_flight[number].result())[offset - self._blocks[number][0] :]
 
-    def _get(self, start: int, end: int) -> bytes:
+    def _get(self, start: int, end: int) -> Piece:
         data = retrying(lambda: self._fetch(start, end))
         if len(data) != end - start:
             raise ReplacedError(self.name)

@@ -144,7 +144,7 @@ class _S3Object:
     def open(self) -> Iterator[Source]:
         head = self._call("head_object", Key=self._key, **self._version)
 
-        def fetch(start: int, end: int) -> bytes:
+        def fetch(start: int, end: int) -> Piece:
             span = f"bytes={start}-{end - 1}"
             return self._read({"Range": span, "IfMatch": head["ETag"], **self._version})
 
@@ -244,8 +244,8 @@ class _S3Object:
         with translating_errors(self._url, OSError):
             return self._watched(request)
 
-    def _read(self, wanted: dict[str, str]) -> bytes:
-        async def request(feed: Callable[[], None]) -> bytes:
+    def _read(self, wanted: dict[str, str]) -> Piece:
+        async def request(feed: Callable[[], None]) -> Piece:
             with translating_errors(self._url, OSError):
                 try:
                     reply = await self._request("get_object", Key=self._key, **wanted)
@@ -256,14 +256,17 @@ class _S3Object:
                     raise
             # botocore does not retry a truncated body.
             with translating_errors(self._url), contextlib.closing(reply["Body"]) as body:
-                chunks = []
-                while chunk := await body.read(reply["ContentLength"] or 1):
-                    chunks.append(chunk)
+                # Filled as the chunks come, since joining them would take twice the memory.
+                data = memoryview(bytearray(reply["ContentLength"]))
+                done = 0
+                while chunk := await body.read(len(data) or 1):
+                    data[done : done + len(chunk)] = chunk
+                    done += len(chunk)
                     feed()
-                return b"".join(chunks)
+                return data[:done]
 
         try:
-            data: bytes = self._watched(request)
+            data: Piece = self._watched(request)
         except StalledError as error:
             raise StalledError(f"{self._url}: {error}") from None
         return data

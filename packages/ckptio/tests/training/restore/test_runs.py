@@ -242,11 +242,13 @@ def test_the_process_is_searched_only_at_the_start_even_if_it_is_frozen(path, mo
     gc.freeze()
     try:
         with ckptio.CheckpointManager(path) as manager:
-            for step in 1, 2, 3:
+            manager.save(1, script.train(1, 1).state)
+            at_the_start = len(searches)
+            for step in 2, 3:
                 manager.save(step, script.train(step, step).state)
     finally:
         gc.unfreeze()
-    assert len(searches) == 1
+    assert len(searches) == at_the_start > 0
     manager.restore((resumed := Script(schedule=cosine)).state)
     assert resumed.scheduler.last_epoch == 3
 
