@@ -90,9 +90,10 @@ def test_each_ranks_own_entries(stored):
 
 
 def test_a_lightning_checkpoint(stored, tmp_path):
+    copy = shutil.copy(stored / "lightning.ckpt", tmp_path / "old.ckpt")  # A resume writes there.
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="ckptio")
-        resumed = fit(tmp_path, 1, ckpt_path=stored / "lightning.ckpt")
+        resumed = fit(tmp_path, 1, ckpt_path=copy)
     torch.testing.assert_close(resumed, fit(tmp_path, 0))  # Kernels differ between versions.
 
 
