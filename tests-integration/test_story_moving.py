@@ -1,8 +1,5 @@
 """Real GPT-2 weights go into FSDP2, train a step, are saved and exported, all in little memory."""
 
-import contextlib
-import re
-import resource
 import shutil
 import sys
 from pathlib import Path
@@ -16,22 +13,11 @@ import transformers
 
 import ckptio
 from ckptio._cli import main
+from testkit.bench import memory_cap
 from testkit.kill import fork_ranks, run_python
 
 SLACK = 256 << 20
 TOKENS = [[464, 3139, 286, 4881, 318]]
-
-
-@contextlib.contextmanager
-def memory_cap(more):
-    """Let the process's private memory grow by no more than this."""
-    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (used + more, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @torch.no_grad()

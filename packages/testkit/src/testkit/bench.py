@@ -1,5 +1,6 @@
 """Time contenders against each other in one process, and measure their peak memory."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -11,7 +12,7 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,6 +118,19 @@ def peak_anonymous_memory(job: Job) -> int:
         is_done.set()
         sampler.join()
     return max(*samples, _status_bytes("RssAnon")) - samples[0]
+
+
+@contextlib.contextmanager
+def memory_cap(more: int) -> Iterator[None]:
+    """Let the process's private memory grow by no more than this, as `ulimit -d` does."""
+    import resource  # Windows has none.
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (_status_bytes("VmData") + more, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def extra_gpu_memory(job: Job) -> int:

@@ -17,10 +17,29 @@ LEAST_DEFERRED_BYTES = 16 << 10
 
 # What a deferred tensor can tell without its values.
 _DESCRIPTIONS = {
-    *("shape", "size", "dim", "ndim", "numel", "nbytes", "element_size", "__len__"),
-    *("dtype", "is_floating_point", "is_complex", "requires_grad", "layout"),
-    *("stride", "storage_offset", "is_contiguous", "is_nested", "is_quantized", "is_sparse"),
-    *("device", "is_cpu", "is_cuda", "is_meta"),
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "numel",
+    "nbytes",
+    "element_size",
+    "__len__",
+    "dtype",
+    "is_floating_point",
+    "is_complex",
+    "requires_grad",
+    "layout",
+    "stride",
+    "storage_offset",
+    "is_contiguous",
+    "is_nested",
+    "is_quantized",
+    "is_sparse",
+    "device",
+    "is_cpu",
+    "is_cuda",
+    "is_meta",
 }
 
 

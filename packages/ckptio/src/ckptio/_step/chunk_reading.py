@@ -91,7 +91,7 @@ class ChunkReader:
         for region in () if item.name in self.to_check else regions:
             records.fill(dense, region)
         if not self._is_checked:
-            records.check_unread()
+            archive.check(archive.unread)
             for region in regions:
                 self._placement.to_host(region.tensor.untyped_storage(), tensor.location)
         self._filled[item.name] += sum(each.tensor.numel() for each in regions)

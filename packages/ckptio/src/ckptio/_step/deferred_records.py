@@ -101,7 +101,9 @@ class DeferredRecords(Backlog):
         super().settle_all(tensors)
 
     def check(self) -> None:
-        self._check([each for each, at in self._postponed.items() if at.loaded(each) is None])
+        self._reader.check(
+            [each for each, at in self._postponed.items() if at.loaded(each) is None]
+        )
 
     def fill(self, pairs: Sequence[tuple[torch.Tensor, Deferred]]) -> None:
         # Of two values for tied weights, the last one counts.
@@ -127,12 +129,7 @@ class DeferredRecords(Backlog):
         postponed = list(self._postponed)
         self._postponed.clear()
         if self._changed_at() != self._version:  # A part of a record is read without its checksum.
-            self._check(postponed)
-
-    def _check(self, records: list[Record]) -> None:
-        self._reader.expect(records)
-        # Through the page cache, so that the disk is read only once.
-        self._reader.read_many([(each, None) for each in records], cache=True)
+            self._reader.check(postponed)
 
     def _changed_at(self) -> tuple[int, int] | None:
         fd = self._reader.source.fd

@@ -1,6 +1,5 @@
 """A restore holds no second copy, wherever the step is, and leaves nothing tied to the file."""
 
-import contextlib
 import copy
 import functools
 import os
@@ -19,7 +18,7 @@ import ckptio.distributed
 from ckptio._format.zip import reader
 from ckptio._state import deferred
 from testkit.archives import damage_record, record_spans
-from testkit.bench import peak_anonymous_memory
+from testkit.bench import memory_cap, peak_anonymous_memory
 from testkit.compare import assert_identical
 from testkit.workloads import with_adamw
 from testkit.zoo import ZOO
@@ -58,20 +57,6 @@ def all_deferred(monkeypatch):
     monkeypatch.setattr(deferred, "READ_AT_ONCE_BYTES", 0)
 
 
-@contextlib.contextmanager
-def data_limit(room):
-    """Do as `ulimit -d` does."""
-    import resource
-
-    used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (used + room, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.parametrize("place", ["disk", "tmpfs", "s3"])
@@ -98,7 +83,7 @@ def test_the_bound_holds_wherever_the_step_is(place, is_sharded, path, request):
     del tensors
     state["buffer"][:] = 0
     # Each of an object store's 32 threads has a stack, which counts towards the limit too.
-    with data_limit(1 << 30 if place == "s3" else 256_000_000):
+    with memory_cap(1 << 30 if place == "s3" else 256_000_000):
         assert peak_anonymous_memory(restore) < (256e6 if place == "s3" else 128e6)
     moment = state["optimizer"].state[model.weight]["exp_avg"]
     assert [model.weight.sum(), moment.sum()] == expected

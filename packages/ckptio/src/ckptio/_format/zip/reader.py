@@ -156,6 +156,11 @@ class Reader:
                 crc = combine(crc, task.result(), size)
             self._conclude(record, crc)
 
+    def check(self, records: list[Record]) -> None:
+        """Check records through the page cache, so that a second read spares the disk."""
+        self.expect(records)
+        self.read_many([(each, None) for each in records], cache=True)
+
     def postpone(self, record: Record) -> None:
         """Leave a record out of `unread`. The caller answers for checking it."""
         self._unread.pop(record.name, None)

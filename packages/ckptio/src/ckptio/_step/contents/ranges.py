@@ -145,15 +145,8 @@ class Records(Ranges):
         super().check(tensor, chunk)
         record = self._record_of(tensor.storage)
         if self._reader.verifies and record.name not in self._checked:
-            self._reader.expect([record])
-            self._reader.read_many([(record, None)], cache=True)  # For `fill` to find there.
+            self._reader.check([record])
             self._checked.add(record.name)
-
-    def check_unread(self) -> None:
-        """Check each record that has not been read whole, through the page cache."""
-        unread = self._reader.unread
-        self._reader.expect(unread)
-        self._reader.read_many([(each, None) for each in unread], cache=True)
 
     def fill(self, tensor: Dense, chunk: Chunk) -> None:
         record = self._record_of(tensor.storage)
