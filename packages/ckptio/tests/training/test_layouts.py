@@ -40,3 +40,30 @@ def test_a_step_changes_only_at_its_commit(layout, path):
     assert (read(), step.verify().unchecked) == ((2, 2), 0)
     step.remove()
     assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize("layout", [FileLayout, ShardedLayout])
+def test_a_fused_optimizer_goes_on_exactly_with_channels_last_weights(layout, path):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
+
+    def train(model, optimizer):
+        torch.manual_seed(1)
+        optimizer.zero_grad()
+        model(torch.randn(2, 3, 8, 8)).square().sum().backward()
+        optimizer.step()
+
+    unbroken = build()
+    train(**unbroken)
+    checkpointer = Checkpointer((), weights_only=True)
+    step = layout(locate(path))
+    state = resolve(unbroken)
+    captured = checkpointer.capture(ALONE, state, state.capture(), layout)
+    step.commit(captured, step.write(captured, ALONE))
+    resumed = build()
+    checkpointer.restore(ALONE, Seat(0, 1), step, resolve(resumed), strict=True)
+    train(**unbroken)
+    train(**resumed)
+    assert torch.equal(resumed["model"].weight, unbroken["model"].weight)

@@ -8,6 +8,7 @@ import torch
 
 from ckptio._base import dist_compat
 from ckptio._base.trees import KeyPath, children
+from ckptio._state.deferred import is_fillable
 from ckptio._state.entries import Handler, State
 from ckptio._state.tensors import is_sharded
 from ckptio._state.wrappers import unwrapped
@@ -68,15 +69,19 @@ class LiveTensors:
 
 
 def empty_like(meta: torch.Tensor, live: Any, *, on_host: bool) -> Any:
-    """Return a tensor that is sharded like `live`. On the host, it takes no memory on a GPU."""
+    """Return a tensor that is laid out like `live`. Only a shard that is not `on_host` is on a GPU.
+
+    A fused optimizer needs its state to have the parameter's strides.
+    """
     if dist_compat.is_sharded_tensor(live) and live.shape == meta.shape:
         return dist_compat.empty_sharded_like(live)
-    if not is_sharded(live) or dist_compat.is_sharded_tensor(live):
-        return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
-    if live.shape == meta.shape:
-        device = "cpu" if on_host else live.device
+    is_dtensor = is_sharded(live) and not dist_compat.is_sharded_tensor(live)
+    if (is_dtensor or is_fillable(live)) and live.shape == meta.shape:
+        device = live.device if is_dtensor and not on_host else "cpu"
         return torch.empty_like(live, dtype=meta.dtype, device=device, requires_grad=False)
-    return _empty_dtensor(meta, live.device_mesh, None)
+    if is_dtensor:
+        return _empty_dtensor(meta, live.device_mesh, None)
+    return torch.empty(meta.shape, dtype=meta.dtype, device="cpu")
 
 
 def sharded_like(whole: torch.Tensor, live: Any) -> torch.Tensor:
