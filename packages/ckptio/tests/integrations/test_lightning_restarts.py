@@ -157,12 +157,12 @@ def attempt(device, tmp_path):
         def on_validation_start(self, trainer, module):
             attempt.events.append("validation")
 
-    def attempt(batch_size, until=None, *, name="run", rows=14, order=None, savers=1):
+    def attempt(batch_size, until=None, *, name="run", rows=14, order=None, savers=1, stock=False):
         torch.manual_seed(0)
         data = torch.arange(float(rows)).repeat(4, 1).T
         options = order(data) if order else {"shuffle": True}
         loader = torch.utils.data.DataLoader(data, batch_size, **options)
-        callbacks = [ExactResume(), Noting(), Kill(until)]
+        callbacks = [*([] if stock else [ExactResume()]), Noting(), Kill(until)]
         for number in range(savers):
             folder = tmp_path / f"{name}-{number}"
             saver = type(f"Saver{number}", (pl.callbacks.ModelCheckpoint,), {})
@@ -218,11 +218,23 @@ def test_another_batch_size_is_refused_if_samples_would_repeat(attempt):
         attempt(2, order=order)
 
 
-def test_another_dataset_starts_at_its_first_batch_with_one_warning(attempt, recwarn):
+def test_another_dataset_is_refused_in_mid_epoch_and_the_ways_out_work(attempt):
     attempt(4, 2)
+    attempt.events = []
+    with pytest.raises(ValueError, match=r"length was 14 and is now 20.*without ExactResume"):
+        attempt(4, rows=20)
+    assert attempt.events == []
+    attempt(4, 3)
+    with pytest.warns(UserWarning, match="Be aware that when using"):
+        attempt(4, rows=20, stock=True)
+    assert sorted(attempt.events[-21:-1]) == list(range(20))
+
+
+def test_another_dataset_takes_effect_after_an_epochs_last_batch(attempt):
+    attempt(4, 4)
+    attempt.events = []
     attempt(4, rows=20)
-    (warning,) = (each for each in recwarn if "ckptio" in each.filename)
-    assert "dataset length was 14 and is now 20" in str(warning.message)
+    assert sorted(each for each in attempt.events if each != "validation") == list(range(20))
 
 
 def test_a_loader_state_of_a_later_release_is_refused(attempt, tmp_path):

@@ -46,6 +46,7 @@ class Change:
         batches = self._setup.plain.batch_sampler
         return bool(
             self._setup.kind == MAP_STYLE
+            and not self.has_other_data
             and self._state["settings"]["batch size"]
             and type(batches) is data.BatchSampler
             and type(batches.sampler) in _TORCHS_SAMPLERS

@@ -1,7 +1,6 @@
 """Wrap a fit's plain DataLoaders, in a way that neither the fit nor its checkpoints show."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -87,25 +86,17 @@ class Loaders:
         if change is not None and not change:
             return state
         self.have_changed = True
-        has_ended = stage not in MID_EPOCH or self._loops.has_had_last_batch
-        if has_ended and stage in MID_EPOCH:
-            self._loops.leave_batches(0)
-        if change is None or change.has_other_data:
-            if not has_ended:
-                warnings.warn(
-                    f"The loader has changed in the middle of an epoch: {change or _NO_STATE}. So "
-                    "the epoch goes on with the loader's first batch.",
-                    stacklevel=2,
-                )
-            return None
-        if has_ended:
-            return change.after_epoch()
-        if not (change.can_keep_sample and len(self._loops.loaders) == 1):
+        if stage not in MID_EPOCH or self._loops.has_had_last_batch:
+            if stage in MID_EPOCH:
+                self._loops.leave_batches(0)
+            return None if change is None or change.has_other_data else change.after_epoch()
+        if not (change and change.can_keep_sample and len(self._loops.loaders) == 1):
             raise ValueError(
-                f"The loader has changed in the middle of an epoch: {change}. Samples would "
-                "repeat, since only a single loader with one of torch's samplers can go on from "
-                "the same sample. Resume from a checkpoint at the end of an epoch, or with the old "
-                "loader."
+                f"The loader has changed in the middle of an epoch: {change or _NO_STATE}. Samples "
+                "would repeat, since only a single loader over the same data, with one of torch's "
+                "samplers, can go on from the same sample. Resume with the old loader, or from a "
+                "checkpoint at the end of an epoch. Or resume once without ExactResume, and "
+                "Lightning goes on with the new loader's first batch."
             )
         fitted, left = change.at_same_sample()
         self._loops.leave_batches(left)
