@@ -60,6 +60,14 @@ def test_it_is_saved_checked_and_restored_in_place(sharded, path, device):
     assert torch.equal(fresh.weight, saved.weight)
 
 
+def test_it_is_loaded_from_another_programs_file(path, device):
+    saved = Table(3, device)
+    torch.save({"table": {"weight": saved.weight.detach()}}, path)
+    fresh = Table(3, device)
+    ckptio.load_into(fresh, path, key="table")
+    assert torch.equal(fresh.weight, saved.weight)
+
+
 def test_its_parameters_can_be_frozen_once(path, device):
     table = Table(3, device)
     table.weight.requires_grad_(False)

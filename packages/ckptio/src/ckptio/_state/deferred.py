@@ -68,13 +68,6 @@ class Deferred(torch.Tensor):
     stored: Stored
     shards: torch.Tensor | None = None
 
-    @staticmethod
-    def like(tensor: torch.Tensor, stored: Stored) -> "Deferred":
-        """Return one with the shape, the strides and the dtype of a meta tensor."""
-        deferred: Deferred = torch_compat.without_storage(Deferred, tensor)
-        deferred.stored = stored
-        return deferred
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -111,7 +104,9 @@ class Backlog:
         return bool(self._tensors)
 
     def add(self, like: torch.Tensor, stored: Stored) -> Deferred:
-        tensor = Deferred.like(like, stored)
+        """Return a new one with the shape, the strides and the dtype of a meta tensor."""
+        tensor: Deferred = torch_compat.without_storage(Deferred, like)
+        tensor.stored = stored
         self._tensors[id(tensor)] = tensor
         return tensor
 

@@ -12,7 +12,7 @@ from ckptio._base.trees import MISSING, KeyPath, at, children, with_node
 from ckptio._state.plan import Plan, Saved, refused
 from ckptio._state.tensors import has_tensors, storage_of, storages_in
 from ckptio._state.values.classes import Names, UnknownNameError
-from ckptio._state.values.encoding import Encoder, Notes
+from ckptio._state.values.encoding import Encoder, Notes, StateDictEncoder
 from ckptio._state.values.merging import rebuilt
 from ckptio._state.wrappers import unwrapped
 
@@ -46,7 +46,8 @@ class Handler:
         path: The entry's name, and then the keys and attributes that lead to the object.
         name: The entry's name, or for a part its path with dots.
         value: The live object.
-        noun: What a message calls an object of this kind, if one needs to.
+        noun: The part that it plays in a run, if any: "module", "optimizer", "scheduler", "scaler"
+            or "loader". Other code asks for this, and never for a handler's class.
         is_per_rank: Whether each rank saves its own.
         follows_rank_0: Whether a rank that has saved none can go on from rank 0's.
         is_random_state: Whether it has its turn last, after any draws by the other entries.
@@ -91,7 +92,7 @@ class Handler:
 
     def encode(self, values: Encoder, notes: Notes) -> Any:
         """Return `capture()` with tensors in place of arrays and so on, and add to `notes`."""
-        encoder = values.for_state_dict()
+        encoder = StateDictEncoder(values.is_part)
         node = encoder.encode(self.capture(), self.path)
         if encoder.notes:
             own = notes.get(self.path, {}) | encoder.notes.get(self.path, {})
@@ -154,9 +155,9 @@ class Handler:
         """Return the random number generators whose state it restores, beside the global ones."""
         return ()
 
-    def loader_generators(self) -> Iterable[object]:
-        """For a loader, return the generators that it draws from and does not restore."""
-        return ()
+    def loader_generators(self) -> Iterable[object] | None:
+        """For a loader that leaves it to the run to restore its generators, return them."""
+        return None
 
     def progress(self) -> object:
         """For a loader, return a value that changes as soon as a loop over it goes on."""
@@ -186,6 +187,9 @@ class State:
     def entries(self) -> list[Handler]:
         """Return the handlers of the user's entries, without their parts."""
         return [each for each in self if len(each.path) == 1 and not is_hidden(each.name)]
+
+    def with_noun(self, *nouns: str) -> list[Handler]:
+        return [each for each in self if each.noun in nouns]
 
     def handler_of(self, path: KeyPath) -> Handler | None:
         """Return the innermost handler whose saved tree has the node at `path`."""

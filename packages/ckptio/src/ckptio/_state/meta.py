@@ -10,8 +10,6 @@ def materialize(tensors: Sequence[torch.Tensor]) -> None:
 
     They go to the device of the mesh if any is a DTensor, and else to the default device.
     """
-    if not tensors:
-        return
     meshes = (each.device_mesh for each in tensors if hasattr(each, "device_mesh"))
     default = torch.get_default_device()
     device = next(

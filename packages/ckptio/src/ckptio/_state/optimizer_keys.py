@@ -15,6 +15,16 @@ Rows: TypeAlias = list[list[tuple[Key, Parameter | None]]]
 _NAMES = "param_names"  # torch's own list, which must stay in step with "params".
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Return them in the order in which its state dict numbers them."""
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def options_in(group: dict[str, Any]) -> dict[str, Any]:
+    """Return a param group without its parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", _NAMES)}
+
+
 def is_standard(node: Any) -> bool:
     if not (isinstance(node, dict) and node.keys() == {"state", "param_groups"}):
         return False

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ckptio._base.trees import KeyPath, children, rebuild, updated
 from ckptio._state.deferred import class_of
+from ckptio._state.optimizer_keys import parameters_of
 from ckptio._state.placement import Placement
 from ckptio._state.tensors import tensors_in
 
@@ -40,8 +41,7 @@ def loading_as_saved(
 def numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, torch.Tensor]:
     """Return the optimizer's parameters by their numbers in the saved state."""
     numbers = (number for group in saved["param_groups"] for number in group["params"])
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return dict(zip(numbers, parameters, strict=False))
+    return dict(zip(numbers, parameters_of(optimizer), strict=False))
 
 
 def can_reuse(live: Any, saved: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from ckptio._base import torch_compat
 from ckptio._base.threads import Task
 from ckptio._state.entries import State
-from ckptio._state.tensors import innermost, tensors_in
+from ckptio._state.tensors import innermost, storage_of, tensors_in
 
 # torch counts an in-place change only once it has ended. If no optimizer step comes to check the
 # counts, the background job does so after this long.
@@ -66,11 +66,9 @@ class LateCopy:
         self._versions: list[tuple[torch.Tensor, int]] = []
         for tensor in tensors:
             inner = innermost(tensor)
-            if inner.layout is not torch.strided or torch.nn.parameter.is_lazy(inner):
-                continue
+            storage = storage_of(inner)
             # The rest of a larger storage may be a buffer, which a forward pass changes.
-            storage = inner.untyped_storage()
-            if storage.nbytes() == inner.nbytes:
+            if isinstance(storage, torch.UntypedStorage) and storage.nbytes() == inner.nbytes:
                 self.addresses.add(storage.data_ptr())
                 self._versions.append((tensor, torch_compat.version_of(tensor)))
         self._check = Task(self._check_versions)

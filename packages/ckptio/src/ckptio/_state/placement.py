@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from ckptio._base import torch_compat
+from ckptio._base.ranks import is_distributed
 from ckptio._state.deferred import class_of
 from ckptio._state.tensors import storage_of
 
@@ -73,7 +74,7 @@ class Placement:
             return "cpu"
         index = saved.index or 0
         # With several processes, the saved index is the writer's, and each has a GPU of its own.
-        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_shared = is_distributed()
         is_there = not is_shared and index < backend.device_count()
         if saved.type == "cuda":
             others = [torch.device(each).index or 0 for each in self._saved_devices]

@@ -69,6 +69,12 @@ class Saved:
                 place = note["of"]
         return place
 
+    @torch.no_grad()
+    def fill(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Take pairs of a live and a saved tensor, and give each live one the saved values."""
+        for (live, _), source in zip(pairs, self.read_into(pairs), strict=True):
+            live.copy_(source)
+
     def read_into(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
         """Take pairs of a live and a saved tensor, and return what to copy into each live one.
 

@@ -11,6 +11,7 @@ from ckptio._state.meta import materialize
 from ckptio._state.optimizer_loading import loading_as_saved
 from ckptio._state.plan import Plan, Saved, first_few
 from ckptio._state.values.classes import Names
+from ckptio._state.values.encoding import Encoder
 
 _logger = logging.getLogger("ckptio")
 
@@ -146,7 +147,7 @@ def nothing_fits(restoration: Restoration) -> MismatchError:
 
 def _take_apart_pickles(state: State, saved: Saved) -> None:
     """Encode what a step without notes holds. Under `weights_only=False` that may be any object."""
-    encoder = state.values.for_values()
+    encoder = Encoder(state.values.is_part)
     values = {n: node for n, node in saved.entries.items() if (n,) in state.values.entry_paths}
     saved.entries |= encoder.encode_entries(values, {})
     for path, part in encoder.parts.items():

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ckptio._base.generators import get_state, set_state
-from ckptio._base.trees import KeyPath, rebuild
 from ckptio._state.placement import gpus_in_use
+from ckptio._state.run.data import as_numbers
 
 _VERSION = 1
 
@@ -186,9 +186,4 @@ def _moves(used: list[int], was_current: int) -> dict[int, int]:
 
 def _plain(state: Any) -> Any:
     """Replace NumPy's arrays and scalars, which `weights_only` refuses, by lists and numbers."""
-
-    def replace(path: KeyPath, value: Any, _: Any) -> Any:
-        is_numpys = hasattr(value, "tolist") and not torch.is_tensor(value)
-        return value.tolist() if is_numpys else value
-
-    return rebuild(state, state, replace, into=(dict,))
+    return as_numbers(state) if isinstance(state, dict) else state  # Only NumPy's is a dict.

@@ -9,10 +9,10 @@ import torch
 from ckptio._base import memory
 from ckptio._base.memory import Capture, DeviceBytes
 from ckptio._base.staging import as_lists
-from ckptio._base.torch_compat import has_flat_storage
 from ckptio._base.trees import children
 from ckptio._state.entries import State, is_hidden
 from ckptio._state.tensors import innermost, storage_of, storages_in, tensors_in
+from ckptio._state.values.memory import is_ordinary
 
 _Span: TypeAlias = tuple[int, int, int, torch.dtype]  # A blob, a range of its bytes, and a dtype.
 
@@ -104,9 +104,7 @@ def _parameters_in_turn(state: State) -> Iterator[list[torch.Tensor]]:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not has_flat_storage(tensor):
-        return False
-    return tensor.dtype in _REAL_DTYPES.values() and tensor.numel() > 0
+    return is_ordinary(tensor) and tensor.dtype in _REAL_DTYPES.values() and tensor.numel() > 0
 
 
 def _spans(tensors: Iterable[torch.Tensor], numbers: dict[int, int]) -> dict[_Span, int]:

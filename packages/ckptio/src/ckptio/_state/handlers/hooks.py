@@ -6,7 +6,6 @@ from typing import Any
 from ckptio._state.ddp import hook_states
 from ckptio._state.entries import Context, Handler
 from ckptio._state.plan import Plan, describe, refused
-from ckptio._state.tensors import tensors_in
 
 
 class HookStateHandler(Handler):
@@ -24,5 +23,4 @@ class HookStateHandler(Handler):
             saved = hook_states.progress_of(saved)
         if not (isinstance(saved, dict) and saved.keys() == self.capture().keys()):
             return refused(f"{describe(saved)} was saved, which is not this hook's state")
-        load = functools.partial(hook_states.set_progress, self.value, saved)
-        return Plan(load, adopted=list(tensors_in(saved)))
+        return Plan(functools.partial(hook_states.set_progress, self.value, saved))

@@ -20,6 +20,7 @@ from ckptio._state.wrappers import unwrapped, with_keys_of
 
 
 class ModuleHandler(StatefulHandler):
+    noun = "module"
     fills_in_place = True
 
     @staticmethod
@@ -42,7 +43,7 @@ class ModuleHandler(StatefulHandler):
             _is_below(key, hooked) or _is_copyable(live.get(key), saved.get(key))
             for key in mismatches
         )
-        if mismatches and may_convert and not has_meta and _accepts(module, saved):
+        if mismatches and may_convert and not has_meta and _accepts(module, live, saved):
             mismatches = {}
         fitting = [key for key in live if key in saved and key not in mismatches]
         casts = [key for key in fitting if _dtype(live[key]) != _dtype(saved[key])]
@@ -168,9 +169,8 @@ def _is_copyable(a: object, b: object) -> bool:
     return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.numel() == b.numel()
 
 
-def _accepts(module: nn.Module, saved: Mapping[str, Any]) -> bool:
-    """Try to load `saved`, and then put the module's own state back."""
-    live = module.state_dict()
+def _accepts(module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """Try to load `saved`, and then put the module's `live` state back."""
     backup = updated(live, {key: _host_copy(value) for key, value in live.items()})
     try:
         module.load_state_dict(copy.copy(saved))

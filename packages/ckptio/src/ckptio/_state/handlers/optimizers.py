@@ -89,22 +89,20 @@ class OptimizerHandler(StatefulHandler):
         parameters = numbered(optimizer, saved)
         mismatches, casts = self._compare(parameters, saved["state"], context)
         states = {n: state for n, state in saved["state"].items() if n not in mismatches}
-        if mismatches:
-            saved = saved | {"state": states}
-        plan = Plan(
-            functools.partial(_load, optimizer, saved, context.saved),
+        on_host = [states[n] for n, each in parameters.items() if n in states and each.is_cpu]
+        return Plan(
+            functools.partial(_load, optimizer, saved | {"state": states}, context.saved),
             list(mismatches.values()),
             casts,
+            adopted=[] if casts or optimizer.state else list(tensors_in(on_host)),
         )
-        on_host = [states[n] for n, each in parameters.items() if n in states and each.is_cpu]
-        return plan if casts or optimizer.state else plan._replace(adopted=[*tensors_in(on_host)])
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         has_tensor_options = has_tensors(children(saved).get("param_groups"))  # As a rate may be.
         return [("param_groups",)] if has_tensor_options else []
 
     def trained(self) -> list[torch.Tensor]:
-        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+        return optimizer_keys.parameters_of(self.value)
 
     def _unshared(self, saved: Any, context: Context) -> Any:
         """Copy what another entry has too, as an optimizer changes the tensors that it is given."""
@@ -177,8 +175,7 @@ def _with_twins_filled(optimizer: Optimizer, saved: Any, file: Saved) -> Any:
                 states[number] = updated(
                     states[number], {key: settle(value) if target is None else target}
                 )
-    for (target, _), source in zip(pairs, file.read_into(pairs), strict=True):
-        target.copy_(source)
+    file.fill(pairs)
     return saved | {"state": states}
 
 

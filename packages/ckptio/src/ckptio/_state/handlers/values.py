@@ -9,7 +9,7 @@ import torch
 
 from ckptio._base.trees import KeyPath, label, rebuild
 from ckptio._state.entries import Context, Handler, Role, State
-from ckptio._state.plan import Plan, Saved, describe, refused
+from ckptio._state.plan import Plan, describe, refused
 from ckptio._state.tensors import has_tensors
 from ckptio._state.values import arrays
 from ckptio._state.values.encoding import Encoder, Notes
@@ -32,7 +32,7 @@ class TensorHandler(Handler):
         if describe(self.value) != describe(saved):  # `copy_` would silently broadcast or cast.
             return refused(f"it is {describe(self.value)}, but the file has {describe(saved)}")
         hollow = [self.value] if self.value.is_meta and not saved.is_meta else []
-        fill = functools.partial(_fill, self.value, saved, context.saved)
+        fill = functools.partial(context.saved.fill, [(self.value, saved)])
         return Plan(fill, hollow=hollow)
 
     def can_defer(self, keys: KeyPath) -> bool:
@@ -163,9 +163,3 @@ def _apply(merge: Merge, entry: Handler, result: Any, context: Context) -> None:
         return
     entry.value = result
     context.state.mapping[entry.name] = result  # type: ignore[index]
-
-
-@torch.no_grad()
-def _fill(live: torch.Tensor, tensor: torch.Tensor, saved: Saved) -> None:
-    (source,) = saved.read_into([(live, tensor)])
-    live.copy_(source)

@@ -29,13 +29,13 @@ class ZeroHandler(OptimizerHandler):
     def peek(self) -> Any:
         own = self.holder.state_dict()
         pairs = zip(own["param_groups"], self.value.param_groups, strict=True)
-        groups = [group | _options_in(current) for group, current in pairs]
+        groups = [group | optimizer_keys.options_in(current) for group, current in pairs]
         return own | {"param_groups": groups}
 
     def numbered(self) -> list[torch.Tensor]:
         if self._is_alone():
             return self.trained()
-        return [each for group in self.holder.param_groups for each in group["params"]]
+        return optimizer_keys.parameters_of(self.holder)
 
     def optimizers(self) -> Iterator[torch.optim.Optimizer]:
         yield self.value
@@ -45,11 +45,11 @@ class ZeroHandler(OptimizerHandler):
 
         def apply() -> None:
             for group, current in zip(*self._both_groups(), strict=True):
-                group.update(_options_in(current))
+                group.update(optimizer_keys.options_in(current))
             with loading_as_saved([] if plan.casts else [self.holder], context.saved.placement):
                 plan.apply()
             for group, current in zip(*self._both_groups(), strict=True):
-                current.update(_options_in(group))
+                current.update(optimizer_keys.options_in(group))
 
         return plan._replace(apply=apply)
 
@@ -67,7 +67,3 @@ class ZeroHandler(OptimizerHandler):
 
     def _is_alone(self) -> bool:
         return bool(self.company < self.value.world_size)
-
-
-def _options_in(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ckptio._state.plan import Plan, first_few, refused
-from ckptio._state.run.data import as_numbers, data_in, overlaid, set_option
+from ckptio._state.run.data import as_numbers, data_in, overlaid, set_options
 from ckptio._state.run.schedulers import FUNCTION, Known, differences, position_of, schedules_of
 from ckptio._state.run.tracking import Tracker
 
@@ -57,9 +57,9 @@ def plan_changes(
     has_foreign_scheduler: bool,
 ) -> Plan:
     """Plan what follows the loading of the optimizer and its schedulers."""
-    old, new = _comparable(record["built"], tracker.built)
-    new = [_unscheduled(each, optimizer) for each in new]
-    changes = [differences(*each) for each in zip(old, new, strict=True)]
+    old = _old_groups(record["built"], tracker.built)
+    new = [_unscheduled(each, optimizer) for each in tracker.built["groups"]]
+    changes = [differences(*each) for each in zip(old, new, strict=False)]
     texts = [text for each in changes for text in each.values()]
     for pair in pairs:
         texts += differences(pair.saved["settings"], pair.live.settings).values()
@@ -96,16 +96,14 @@ def plan_changes(
     return Plan(apply)
 
 
-def _comparable(old: dict[str, Any], new: dict[str, Any]) -> tuple[_Groups, _Groups]:
-    """Return both runs' groups. A value that one run did not see as built may be its default."""
-    olds = []
-    news = []
+def _old_groups(old: dict[str, Any], new: dict[str, Any]) -> _Groups:
+    """Return the old run's groups. A value that it did not see as built may be its default."""
+    groups = []
     for before, now in zip(old["groups"], new["groups"], strict=False):
         follows = {key for key, value in new["defaults"].items() if now.get(key) == value}
         guessed = {key: old["defaults"][key] for key in follows & old["defaults"].keys()}
-        olds.append(guessed | before)
-        news.append(now)
-    return olds, news
+        groups.append(guessed | before)
+    return groups
 
 
 def _unscheduled(group: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -244,8 +242,7 @@ def _is_close(a: Any, b: Any) -> bool:
 
 
 def _set(optimizer: Optimizer, group: dict[str, Any], values: dict[str, Any]) -> None:
-    for key, value in values.items():
-        set_option(group, key, value)
+    set_options(group, values)
     if values.get("fused") or values.get("capturable"):  # These need the count beside the weights.
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})

@@ -10,8 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckptio._base import torch_compat
 from ckptio._base.trees import KeyPath, children
-from ckptio._state.entries import Context, Handler
-from ckptio._state.handlers.stateful import StatefulHandler
+from ckptio._state.entries import Context
 from ckptio._state.plan import Plan, refused
 from ckptio._state.run.changes import Pair, plan_changes
 from ckptio._state.run.data import data_in, options_of, overlaid
@@ -65,15 +64,8 @@ class Companions:
                 plans.append(self._plan_load(scheduler, path, twin, context, has_begun))
                 pairs += [Pair(known, twin)] if isinstance(scheduler, LRScheduler) else []
         plans += [self._plan_unpaired(each, record) for each in left if each["state"] is not None]
-        changes = plan_changes(
-            self._name,
-            self._optimizer,
-            self._tracker,
-            record,
-            pairs,
-            has_foreign_scheduler=not pairs and self._has_foreign_scheduler(context),
-        )
-        return [*plans, changes]
+        may_have_foreign = self._is_in_foreign_object(context)
+        return [*plans, self._plan_changes(record, pairs, may_have_foreign=may_have_foreign)]
 
     def plan_changes_alone(self, record: dict[str, Any]) -> Plan:
         """Plan only what follows the loading, for listed schedulers that other code loads."""
@@ -85,25 +77,29 @@ class Companions:
             twin = _take_twin(left, known, self._listed.get(id(known.get())))
             if twin and twin["class"] == known.kind and isinstance(known.get(), LRScheduler):
                 pairs.append(Pair(known, twin))
-        has_foreign = not pairs and any(
-            "initial_lr" in each for each in self._tracker.built["groups"]
-        )
+        return self._plan_changes(record, pairs, may_have_foreign=True)
+
+    def _plan_changes(
+        self, record: dict[str, Any], pairs: list[Pair], *, may_have_foreign: bool
+    ) -> Plan:
+        is_scheduled = any("initial_lr" in each for each in self._tracker.built["groups"])
         return plan_changes(
             self._name,
             self._optimizer,
             self._tracker,
             record,
             pairs,
-            has_foreign_scheduler=has_foreign,
+            has_foreign_scheduler=may_have_foreign and is_scheduled and not pairs,
         )
 
-    def _has_foreign_scheduler(self, context: Context) -> bool:
-        """Tell whether a listed object sets the rate, as timm's schedulers do."""
-        attributes = (
-            getattr(each.value, "__dict__", {}) for each in context.state if _is_opaque(each)
+    def _is_in_foreign_object(self, context: Context) -> bool:
+        """Tell whether a listed object of no known kind holds it, as timm's schedulers do."""
+        return any(
+            getattr(each.value, "__dict__", {}).get("optimizer") is self._optimizer
+            and self._optimizer in each.optimizers()
+            for each in context.state
+            if not each.noun
         )
-        is_held = any(each.get("optimizer") is self._optimizer for each in attributes)
-        return is_held and any("initial_lr" in each for each in self._tracker.built["groups"])
 
     def _in_order(self) -> list[Known]:
         """Sort torch's by what they are, since a search finds them in any order."""
@@ -190,7 +186,7 @@ def plan_scaler(record: Any, trackers: Sequence[Tracker], context: Context) -> P
     if not record and dropped is None:
         return Plan(lambda: None)
     saved = record["state"] if record else context.saved_for((dropped,))
-    added = [each for each in state if each.noun == "scaler" and not context.has(each.path)]
+    added = [each for each in state.with_noun("scaler") if not context.has(each.path)]
     seen = _scalers(trackers, {id(each.value): each.path for each in state})
     unused = [each for each in seen if not torch_compat.has_scaled(each)]
     found = (
@@ -227,10 +223,6 @@ def _scalers(
             if id(scaler) not in listed and (steps or found.get(scaler) is None):
                 found[scaler] = steps
     return found
-
-
-def _is_opaque(handler: Handler) -> bool:
-    return type(handler) is StatefulHandler
 
 
 def _state_of(scheduler: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ckptio._base.trees import MISSING, children, updated
+from ckptio._state.optimizer_keys import options_in
 from ckptio._state.values import arrays, leaves
 from ckptio._state.values.holders import LOADABLE
 
@@ -44,18 +45,14 @@ def overlaid(live: Any, data: Any) -> Any:
 
 def options_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     """Return the data in each param group, without its parameters."""
-    return [
-        data_in(
-            {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        )
-        for group in optimizer.param_groups
-    ]
+    return [data_in(options_in(group)) for group in optimizer.param_groups]
 
 
-def set_option(group: dict[str, Any], key: str, value: Any) -> None:
+def set_options(group: dict[str, Any], values: dict[str, Any]) -> None:
     """A tensor is filled, since a compiled step or a CUDA graph may be using it."""
-    old = group.get(key)
-    if isinstance(old, torch.Tensor):
-        old.copy_(torch.as_tensor(value, dtype=old.dtype, device=old.device))
-    else:
-        group[key] = value
+    for key, value in values.items():
+        old = group.get(key)
+        if isinstance(old, torch.Tensor):
+            old.copy_(torch.as_tensor(value, dtype=old.dtype, device=old.device))
+        else:
+            group[key] = value

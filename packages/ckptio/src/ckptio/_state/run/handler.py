@@ -13,13 +13,11 @@ from ckptio._base.trees import KeyPath, label
 from ckptio._state.ddp import progress as ddp
 from ckptio._state.entries import RUN, Context, Handler, State
 from ckptio._state.foreign.loader import generator_mismatch
-from ckptio._state.handlers.loaders import ForeignLoaderHandler
-from ckptio._state.handlers.modules import ModuleHandler
+from ckptio._state.optimizer_keys import parameters_of
 from ckptio._state.plan import Plan, refused
 from ckptio._state.rng import RNGState
 from ckptio._state.run import companions, gradients, modes
 from ckptio._state.run.tracking import track
-from ckptio._state.tensors import tensors_in
 from ckptio._state.witness.recording import Subject
 from ckptio._state.wrappers import unwrapped
 
@@ -29,7 +27,7 @@ _VERSION = 1
 def with_run(state: State, *, is_restoring: bool) -> State:
     """Add the hidden entries if the state has an optimizer or a loader."""
     optimizers = _optimizers_in(state)
-    if not (optimizers or any(each.noun == "loader" for each in state)):
+    if not (optimizers or state.with_noun("loader")):
         return state
     run = RunHandler(state, optimizers, is_restoring=is_restoring)
     handlers = [*state, run, gradients.GradientsHandler(run.named, run.gradients)]
@@ -53,7 +51,7 @@ class RunHandler(Handler):
         super().__init__((RUN,), state)
         self._optimizers = [optimizer for _, optimizer in optimizers.values()]
         self._listed = {id(each.value): each.path for each in state}
-        listed = [each.value for each in state if each.noun in ("scheduler", "scaler")]
+        listed = [each.value for each in state.with_noun("scheduler", "scaler")]
         self._trackers = track(self._optimizers, listed, is_restoring=is_restoring)
         self._companions = {
             key: companions.Companions(label(path), optimizer, tracker, self._listed)
@@ -61,12 +59,10 @@ class RunHandler(Handler):
                 optimizers.items(), self._trackers, strict=True
             )
         }
-        self._modules = {
-            str(each.name): each.value for each in state if isinstance(each, ModuleHandler)
-        }
+        self._modules = {str(each.name): each.value for each in state.with_noun("module")}
         self._rngs = [each for each in state if each.is_random_state]
-        self._generators = [generator for each in state for generator in each.loader_generators()]
-        self.named = _parameters_of(state, optimizers)
+        self._generators = [g for each in state for g in each.loader_generators() or ()]
+        self.named = _named_parameters(state, optimizers)
         self.gradients = functools.cache(
             functools.partial(gradients.Gradients, self.named, self._trackers)
         )
@@ -119,13 +115,12 @@ class RunHandler(Handler):
         return Plan(
             functools.partial(_apply_all, [each.apply for each in plans]),
             [text for each in plans for text in each.mismatches],
-            adopted=list(tensors_in(record.get("ddp"))),
             stands_in_for=[path for each in plans for path in each.stands_in_for],
         )
 
     def _plan_random_state(self, record: dict[str, Any], context: Context) -> list[Plan]:
         states = record.get("generators", [])
-        foreign = (each for each in self.value if isinstance(each, ForeignLoaderHandler))
+        foreign = (each for each in self.value if each.loader_generators() is not None)
         loaders = [each.value for each in foreign if record and context.has(each.path)]
         if problem := generator_mismatch(loaders, len(self._generators), len(states)):
             plans = [refused(problem)]
@@ -174,9 +169,9 @@ class RunHandler(Handler):
 def subject_of(state: State) -> Subject:
     """Return what a witness of this state's run is taken of."""
     optimizers = [optimizer for _, optimizer in _optimizers_in(state).values()]
-    loaders = [each.value for each in state if each.noun == "loader"]
+    loaders = [each.value for each in state.with_noun("loader")]
     modules = weakref.WeakValueDictionary(
-        {each.name: each.value for each in state if isinstance(each, ModuleHandler)}
+        {each.name: each.value for each in state.with_noun("module")}
     )
 
     def parameters() -> dict[str, torch.Tensor]:
@@ -190,7 +185,7 @@ def _optimizers_in(state: State) -> dict[str, tuple[KeyPath, Optimizer]]:
     """Name each optimizer once. One inside a module makes no run, as an evaluator has it too."""
     found = {}
     seen = set()
-    holders = (each for each in state if not isinstance(each, ModuleHandler))
+    holders = (each for each in state if each.noun != "module")
     for holder in sorted(holders, key=lambda each: each.noun != "optimizer"):
         for number, optimizer in enumerate(holder.optimizers()):
             if id(optimizer.param_groups) not in seen:  # A wrapper shares them.
@@ -199,13 +194,12 @@ def _optimizers_in(state: State) -> dict[str, tuple[KeyPath, Optimizer]]:
     return found
 
 
-def _parameters_of(
+def _named_parameters(
     state: State, optimizers: dict[str, tuple[KeyPath, Optimizer]]
 ) -> dict[str, torch.Tensor]:
     named = {id(each): (name, each) for name, each in state.parameters().items() if each.is_leaf}
     for key, (_, optimizer) in optimizers.items():
-        trained = (each for group in optimizer.param_groups for each in group["params"])
-        for number, parameter in enumerate(trained):
+        for number, parameter in enumerate(parameters_of(optimizer)):
             named.setdefault(id(parameter), (f"{key}.{number}", parameter))
     return dict(named.values())
 

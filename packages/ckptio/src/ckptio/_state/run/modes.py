@@ -33,13 +33,11 @@ def changed(module: torch.nn.Module, optimizers: Sequence[Optimizer]) -> Flags:
 
 def restore(module: torch.nn.Module, saved: Mapping[str, Mapping[str, bool]]) -> None:
     """Set the flags that the saved run had changed, and put back any that this one has."""
-    now = flags.read(module)
+    wanted = {}
     for attribute, built in _built[module].items():
         loops = saved.get(attribute, {})
-        wanted = {name: loops.get(_key(name), value) for name, value in built.items()}
-        others = {n: value for n, value in wanted.items() if now[attribute].get(n) != value}
-        if others:
-            flags.write(module, {attribute: others})
+        wanted[attribute] = {name: loops.get(_key(name), value) for name, value in built.items()}
+    flags.write(module, flags.changed(flags.read(module), wanted))
 
 
 def _key(name: str) -> str:

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ckptio._state import searching
-from ckptio._state.run.data import options_of, overlaid, set_option
+from ckptio._state.run.data import options_of, overlaid, set_options
 from ckptio._state.run.schedulers import differences, position_of, settings_of
 from ckptio._state.run.tracking import schedulers_among
 
@@ -59,5 +59,4 @@ def move_late_scheduler(
         if position_of(scheduler) in (0, saved["position"]) and not is_in_place:
             scheduler.load_state_dict(overlaid(scheduler.state_dict(), saved["state"]))
             for group, values in zip(optimizer.param_groups, groups, strict=False):
-                for key, value in values.items():
-                    set_option(group, key, value)
+                set_options(group, values)

@@ -1,6 +1,5 @@
 """What can be told of a scheduler from outside: its position, and how it was built."""
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckptio._base.torch_compat import SCHEDULER_BOOKKEEPING, SCHEDULER_MEMBERS
 from ckptio._state.run.data import as_numbers, data_in
+from ckptio._state.searching import closure_of
 
 # What changes in torch's own schedulers as they step.
 _PROGRESS = {
@@ -103,7 +103,4 @@ def _held_by(function: Any, *, is_fresh: bool) -> Iterator[tuple[str, Any]]:
         yield from function.keywords.items()
         yield from ((f"argument {number}", each) for number, each in enumerate(function.args))
     elif is_fresh and inspect.isfunction(function):
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                yield name, cell.cell_contents
+        yield from closure_of(function)

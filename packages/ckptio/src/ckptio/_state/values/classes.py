@@ -9,10 +9,12 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Generic, Protocol
 
 import torch
+
+from ckptio._state.searching import family_of
 
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
@@ -77,7 +79,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     for name, slot in _slots_of(type(value).__mro__).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
-    own = _dict_of(value)
+    own = dict_of(value)
     return found if own is value else found | own  # Some dicts are their own `__dict__`.
 
 
@@ -88,7 +90,7 @@ def set_attributes(value: Any, attributes: dict[str, Any]) -> None:
         if name in slots:
             slots[name].__set__(value, item)
         else:
-            _dict_of(value)[name] = item
+            dict_of(value)[name] = item
 
 
 class Names:
@@ -102,27 +104,28 @@ class Names:
     def __init__(self, in_state: Iterable[Any], *, trusts_file: bool) -> None:
         self._trusts_file = trusts_file
         self._in_state: dict[str, list[Any]] = {}
-        for each in (*in_state, *_HARMLESS):
-            namesakes = self._in_state.setdefault(name_of(each), [])
-            if not any(each is other for other in namesakes):
-                namesakes.append(each)
-        self._classes: dict[str, type] = {}
+        for each in {id(each): each for each in (*in_state, *_HARMLESS)}.values():
+            self._in_state.setdefault(name_of(each), []).append(each)
+        self._classes: dict[str, type | None] = {}
 
     def find_class(self, name: str, base: type = object) -> Any:
         """Return a subclass of `base` whose instances are safe to build from stored attributes."""
-        if name not in self._classes:
-            self._classes[name] = self._look_for_class(name)
-        cls = self._classes[name]
+        cls = self.class_named(name)
+        if cls is None:
+            raise UnknownNameError(f"its class {name} has to be imported before the restore")
         if not issubclass(cls, base):
             raise UnknownNameError(f"its class {name} is no {base.__name__} any more")
         if hasattr(cls, "__del__") and not self._trusts_file:
             raise UnknownNameError(f"it is a {name}, which has to be built before the restore")
         return cls
 
-    def has_class(self, name: str) -> bool:
-        with contextlib.suppress(UnknownNameError):
-            return bool(self._look_for_class(name))
-        return False
+    def class_named(self, name: str) -> type | None:
+        """The search finds local classes too. One that was defined again comes last."""
+        if name not in self._classes:
+            existing = (each for each in family_of(object) if name_of(each) == name)
+            found = self._in_state.get(name) or self._imported(name) or list(existing)
+            self._classes[name] = found[-1] if found and isinstance(found[-1], type) else None
+        return self._classes[name]
 
     def find_code(self, name: str) -> Any:
         """Return a function or class that the state has elsewhere, and that is tied to nothing."""
@@ -134,30 +137,11 @@ class Names:
             )
         return found[0]
 
-    def _look_for_class(self, name: str) -> type:
-        found = self._in_state.get(name) or self._imported(name) or _classes_named(name)
-        if not (found and isinstance(found[-1], type)):
-            raise UnknownNameError(f"its class {name} has to be imported before the restore")
-        return found[-1]
-
     def _imported(self, name: str) -> list[Any]:
         if self._trusts_file:
             with contextlib.suppress(ImportError, AttributeError, ValueError):
                 return [pkgutil.resolve_name(name)]
         return []
-
-
-def _classes_named(name: str) -> list[type]:
-    """Search the classes that exist, local ones too. One that was defined again comes last."""
-    return [each for each in _subclasses(object) if name_of(each) == name]
-
-
-def _subclasses(cls: Any) -> Iterator[type]:
-    direct: list[type] = type.__subclasses__(cls)
-    for each in direct:
-        if each.__base__ is cls:
-            yield each
-            yield from _subclasses(each)
 
 
 def _is_python(cls: type) -> bool:
@@ -181,7 +165,8 @@ def _slots_of(classes: tuple[type, ...]) -> dict[str, Any]:
     }
 
 
-def _dict_of(value: object) -> dict[str, Any]:
+def dict_of(value: object) -> dict[str, Any]:
+    """Return its `__dict__`, past any `__getattr__`, or an empty dict if it has none."""
     if not type(value).__dictoffset__:
         return {}
     found: dict[str, Any] = object.__getattribute__(value, "__dict__")

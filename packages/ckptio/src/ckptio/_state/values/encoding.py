@@ -29,6 +29,7 @@ class Encoder:
     caller to fill.
 
     Attributes:
+        is_part: Tells whether a value is a part.
         notes: What a restore must know about a node, by its path.
         entry_paths: The paths of the values that were given.
         originals: The value at each path that has a note.
@@ -52,7 +53,7 @@ class Encoder:
         self.wholes: dict[int, KeyPath] = {}
         self.tensors: dict[KeyPath, torch.Tensor] = {}
         self.arrays: set[int] = set()
-        self._is_part = is_part
+        self.is_part = is_part
         self._seen: dict[int, tuple[KeyPath, Any]] = {}  # It keeps each value, and so its id.
         self._nodes: dict[int, Any] = {}
         self._class_notes: dict[type, Note] = {}
@@ -84,12 +85,6 @@ class Encoder:
     def by_path(self) -> dict[KeyPath, Any]:
         """Return every value that was met, apart from the plain numbers and strings."""
         return dict(self._seen.values()) | self.originals
-
-    def for_values(self) -> "Encoder":
-        return Encoder(self._is_part)
-
-    def for_state_dict(self) -> "StateDictEncoder":
-        return StateDictEncoder(self._is_part)
 
     def annotate(self, path: KeyPath, value: Any, note: Note) -> None:
         self.notes[path] = self.notes[path] | note if path in self.notes else note
@@ -137,7 +132,7 @@ class Encoder:
             self.arrays.add(id(tensor))
             self._locate(value, path)
             return tensor
-        if cls not in LOADABLE and self._is_part(value):
+        if cls not in LOADABLE and self.is_part(value):
             return self._part(value, path)
         holder = holder_of(cls)
         if holder is None or (arrays.is_array(cls) and value.dtype.kind != "O"):

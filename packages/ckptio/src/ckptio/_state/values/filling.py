@@ -62,11 +62,8 @@ class Filler:
             return live
         return self._placed_like(live, saved) if fits and is_tensor else saved
 
-    @torch.no_grad()
     def apply(self) -> None:
-        sources = self._saved.read_into(self._tensors)
-        for (live, _), source in zip(self._tensors, sources, strict=True):
-            live.copy_(source)
+        self._saved.fill(self._tensors)
         for live, saved in self._arrays:
             live[...] = saved
         self._tensors.clear()

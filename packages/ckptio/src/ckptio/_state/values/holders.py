@@ -1,7 +1,6 @@
 """The values that hold others: containers, plain objects, and generators."""
 
 import collections
-import contextlib
 import functools
 import random
 import sys
@@ -17,6 +16,7 @@ from ckptio._state.values.classes import (
     Names,
     UnknownNameError,
     attributes_of,
+    dict_of,
     is_transparent,
     name_of,
     set_attributes,
@@ -99,7 +99,7 @@ class _Dict(Holder):
             note["as_pairs"] = True
         if isinstance(value, collections.defaultdict) and value.default_factory is not None:
             note["factory"] = name_of(value.default_factory)
-        if type(value) not in LOADABLE and _is_own_dict(value):
+        if type(value) not in LOADABLE and dict_of(value) is value:
             note["is_own_dict"] = True
         return note
 
@@ -312,12 +312,6 @@ def _are_plain(keys: Any) -> bool:
 def _dict_base(cls: type) -> Any:
     bases = collections.OrderedDict, collections.defaultdict, dict
     return next(base for base in bases if issubclass(cls, base))
-
-
-def _is_own_dict(value: Any) -> bool:
-    with contextlib.suppress(AttributeError):
-        return object.__getattribute__(value, "__dict__") is value
-    return False
 
 
 def _seed_of(generator: Any) -> Any:

@@ -185,7 +185,7 @@ class Merge:
             return False
         name = note["class"]
         is_named = any(each.__name__ == name.rpartition(".")[2] for each in cls.__mro__)
-        return is_named or not self._names.has_class(name)
+        return is_named or self._names.class_named(name) is None
 
     def _is_object_for(self, node: dict[Any, Any], live: Any) -> bool:
         """Tell whether an object now stands where a dict of its attributes was saved."""

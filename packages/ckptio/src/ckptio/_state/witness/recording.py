@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ckptio._loader import ResumableLoader, control
 from ckptio._loader.checksum import checksum
+from ckptio._state.optimizer_keys import parameters_of
 from ckptio._state.run.tracking import tracker_of
 from ckptio._state.witness import facts
 from ckptio._state.witness.samples import Sample, Sampler
@@ -169,7 +170,7 @@ class Recorder:
 
     def _sampler_of(self, optimizer: Optimizer) -> Sampler:
         """Keep its sampler until its parameters change, as by `add_param_group`."""
-        trained = [each for group in optimizer.param_groups for each in group["params"]]
+        trained = parameters_of(optimizer)
         old = self._samplers.get(id(optimizer))
         if old is None:
             self._owners.append(weakref.ref(optimizer, lambda _: self.stop()))
