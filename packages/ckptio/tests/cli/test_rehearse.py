@@ -334,8 +334,16 @@ def test_weights_that_never_change_give_no_verdict(rehearse, capsys):
 
 
 @pytest.mark.slow
-def test_a_value_that_starts_as_a_class_attribute_is_found(rehearse, capsys):
-    setup = "class Annealer:\n    count = 0\nannealer = Annealer()"
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "class Annealer:\n    count = 0\nannealer = Annealer()",
+        "class Base:\n    __slots__ = ('count',)\nclass Annealer(Base):\n    __slots__ = ()\n"
+        "annealer = Annealer()\nannealer.count = 0",
+    ],
+    ids=["class attribute", "inherited slot"],
+)
+def test_a_value_outside_an_objects_dict_is_found(rehearse, capsys, setup):
     status, text = verdict_on(
         setup, "annealer.count += 1; model.bias.data += annealer.count", capsys
     )

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import pickle
-import random
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,9 +11,10 @@ from typing import Any
 import torch
 
 from ckptio._base.crc import crc32
+from ckptio._base.generators import get_state
 from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.handlers import resolve
-from ckptio._state.rng import RNGState
+from ckptio._state.rng import is_generator
 from ckptio._state.witness import facts
 
 _CHUNK = 1 << 20  # The elements that are copied at a time.
@@ -56,10 +56,8 @@ def of_leaf(value: Any, *, sampled: bool) -> Value | None:
         return Value(_checksum(text), text if len(text) <= 40 else "", kind)
     if isinstance(value, torch.Tensor) or (numpy and isinstance(value, numpy.ndarray)):
         return _of_array(value, sampled)
-    generators = (numpy.random.Generator, numpy.random.RandomState) if numpy else ()
-    if isinstance(value, (torch.Generator, random.Random, *generators)):
-        state = RNGState(value).state_dict()["generators"]
-        return Value(_whole(state).digest, kind=Kind.GENERATOR)
+    if is_generator(value):
+        return Value(_whole(get_state(value)).digest, kind=Kind.GENERATOR)
     return None
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ckptio._base.ranks import is_distributed
 from ckptio._manager.cadence import Cadence
 from ckptio._manager.manager import CheckpointManager
 from ckptio._rehearse import fingerprints, variables
@@ -86,9 +87,11 @@ class _Probe:
             self._kill()
         result = call()
         arguments["self"].wait()
-        save = self._observe(arguments, int(arguments["step"]))
-        save.saved.update(fingerprints.of_state(arguments["state"]))
-        save = dataclasses.replace(save, weights=fingerprints.of_weights(arguments["state"]))
+        save = dataclasses.replace(
+            self._observe(arguments, int(arguments["step"])),
+            saved=fingerprints.of_state(arguments["state"]),
+            weights=fingerprints.of_weights(arguments["state"]),
+        )
         is_repeat = restored is not None and restored.step == save.step and not report.saves
         (report.repeats if is_repeat else report.saves).append(save)
         steps = len(list(itertools.groupby(each.step for each in report.saves)))
@@ -114,7 +117,7 @@ class _Probe:
         return stand_in
 
     def _observe(self, arguments: dict[str, Any], step: int | None) -> Call:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed():
             self._report.ranks = torch.distributed.get_world_size()
         if self._report.ranks > 1:
             self._kill()

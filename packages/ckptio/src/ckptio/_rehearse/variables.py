@@ -20,6 +20,8 @@ from ckptio._rehearse import fingerprints
 from ckptio._rehearse.libraries import is_library
 from ckptio._rehearse.records import Kind, Value, Values
 from ckptio._state.rng import RNGState
+from ckptio._state.searching import closure_of
+from ckptio._state.values.classes import attributes_of
 
 _MOST_VALUES = 200_000
 _MOST_PER_VARIABLE = 20_000
@@ -197,10 +199,7 @@ def _attributes(value: Any, is_own: bool) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.GeneratorType) and is_own:
         yield from inspect.getgeneratorlocals(value).items()
     elif isinstance(value, types.FunctionType) and is_own:
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        for name, cell in cells:
-            with contextlib.suppress(ValueError):  # It has no value yet.
-                yield name, cell.cell_contents
+        yield from closure_of(value)
         yield from _without_dunders(vars(value))
     elif is_own or type(value).__module__.partition(".")[0] not in _OPAQUE:
         is_module = isinstance(value, torch.nn.Module)
@@ -208,13 +207,9 @@ def _attributes(value: Any, is_own: bool) -> Iterator[tuple[str, Any]]:
             yield from value.named_children()
             yield from value.named_parameters(recurse=False)
             yield from value.named_buffers(recurse=False)
-        for name, part in _without_dunders(
-            _defaults_of(value) | dict(getattr(value, "__dict__", {}))
-        ):
+        for name, part in _without_dunders(_defaults_of(value) | attributes_of(value)):
             if not name.startswith("_") or (is_own and not (is_module and name in _MODULE_PARTS)):
                 yield name, part
-        for name in getattr(type(value), "__slots__", ()) if is_own else ():
-            yield name, getattr(value, name, None)
 
 
 def _defaults_of(value: Any) -> dict[str, Any]:
