@@ -200,6 +200,27 @@ def test_a_rate_from_someone_else_is_treated_as_in_bare_torch(case, rig):
     assert ours.used == oracle.used
 
 
+@pytest.mark.parametrize("number", [float, torch.tensor])
+def test_a_native_scheduler_works_as_in_bare_torch_or_is_refused_in_the_warmup(number, rig):
+    def rates(start, step_size):
+        run = rig(lr=number(0.1), foreach=False)
+        schedulers = [*start(run), lr_scheduler.StepLR(run.optimizer, step_size)]
+        both = SimpleNamespace(step=lambda: [each.step() for each in schedulers])
+        return run.run_bare(both, "step").column()
+
+    def ours(run):
+        run.attach(ExponentialLR(0.9, interval="step", warmup=4))
+        return []
+
+    def torchs(run):
+        warmup = lr_scheduler.LinearLR(run.optimizer, 1 / 4, total_iters=3)
+        return warmup, lr_scheduler.ExponentialLR(run.optimizer, 0.9)
+
+    assert rates(ours, 3) == pytest.approx(rates(torchs, 3), rel=1e-5)
+    with pytest.raises(ValueError, match=r"StepLR from torch.*warm-up.*Attach it as a schedule"):
+        rates(ours, 2)
+
+
 def test_a_rate_from_someone_else_during_warmup_is_used_and_then_ramped(rig):
     run, resumed = rig(), rig()
     schedule = run.attach(ExponentialLR(0.5, interval="step", warmup=4))

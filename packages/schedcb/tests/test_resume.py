@@ -372,6 +372,39 @@ def test_two_schedules_for_one_rate_both_follow_a_new_base(rig):
     assert new.loop(second[0], 4).column() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("make", "old", "same_past", "other_past"),
+    [
+        (lambda x: MultiStepLR(x, interval="step"), [2], [2, 6], [3, 4]),
+        (lambda x: CosineAnnealingLR(x[0], warmup=x[1], interval="step"), (8, 3), (8, 9), (16, 3)),
+        (lambda x: by_step(lambda o, _: lr_scheduler.StepLR(o, x)), 3, 4, 2),
+        (lambda x: MultiplicativeLR(lambda n: 1 / (1 + (n > x)), interval="step"), 5, 7, 2),
+    ],
+)
+def test_a_change_to_one_of_two_schedules_gives_the_planned_rates_or_raises(
+    make, old, same_past, other_past, rig
+):
+    def start(argument, states=()):
+        run = rig()
+        schedules = [run.attach(ExponentialLR(0.9)), run.attach(make(argument))]
+        for schedule, state in zip(schedules, states, strict=False):
+            schedule.load_state_dict(state)
+        return run, schedules
+
+    def rates(argument, states=(), first=0):
+        run, schedules = start(argument, states)
+        return run.loop(schedules[0], first, 8).column()
+
+    run, schedules = start(old)
+    run.loop(schedules[0], stop=4)
+    states = [each.state_dict() for each in schedules]
+    planned = pytest.approx(rates(same_past)[4:], rel=1e-12)
+    assert rates(same_past, states, 4) == planned
+    assert rates(old)[4:] != planned
+    with pytest.raises(ValueError, match=r"another lr by now.*ChainedScheduler"):
+        start(other_past, states)
+
+
 def test_a_bare_state_follows_a_new_base_rate(rig):
     oracle, run = rig(), rig(lr=0.4)
     bare = lr_scheduler.ExponentialLR(oracle.optimizer, 0.5)

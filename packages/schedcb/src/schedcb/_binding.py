@@ -60,7 +60,17 @@ class Binding:
             values[number] = _unscaled(values[number], own, effective)
         return values
 
-    # The next two methods run at each step, so they have a fast path for a float outside a tuple.
+    # The next three methods run at each step, so they have a fast path for a float outside a tuple.
+
+    def is_warmup_overwritten(self) -> bool:
+        """Tell whether other code has set a rate that is warming up. Reading a GPU's would sync."""
+        if self.view is not self.optimizer:
+            return False
+        for group, (_, effective) in zip(self.optimizer.param_groups, self._pairs, strict=False):
+            rate = group["lr"]
+            if (not is_tensor(rate) or rate.is_cpu) and rate != effective:
+                return True
+        return False
 
     def unapply(self) -> None:
         """Give the scheduler its own values back, before it steps."""

@@ -1,6 +1,7 @@
 """Saves a run's state, and resumes from it: unchanged, or with a changed schedule."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from schedcb._base_values import move_base, record_from
-from schedcb._groups import LR, Group, Slot, hyperparameters, write
+from schedcb._groups import LR, DummyOptimizer, Group, Slot, hyperparameters, write
 from schedcb._inspection import calls_functions, class_name_of, load, load_keywords, state_dict_of
 from schedcb._plain import differences, equal, from_plain, to_plain
 from schedcb._position import converted_counts, epoch_lengths
@@ -123,21 +124,23 @@ def resume(
     elif _differ(saved["fresh"], initial_groups, stale_slots):
         run = Run(spec, optimizer, initial_groups, stale_slots)
         is_new = True
-    if spec.on_change == "adopt" and (counts := converted_counts(saved, spec)):
-        saved = saved | counts
+    counts = converted_counts(saved, spec) if spec.on_change == "adopt" else {}
+    if counts:
         is_new = True
     if not is_new:
         changes = list(run.samples.changes(saved["samples"]))
         # A function is not saved, so "warn" could not keep the old one.
         is_new = should_adopt(changes, "error" if spec.on_change == "warn" else spec.on_change)
     run.base = base
-    _set_counts(run, saved)
+    _set_counts(run, saved | counts)
     if not is_new:
         _continue(run, saved, stale_slots)
     elif spec.monitor is None:
-        _replay(run, saved, is_changed=bool(changes))
+        if run.is_shared and (changes or counts):
+            _check_same_past(spec, run, saved, counts)
+        _replay(run, saved | counts)
     else:
-        _keep_reductions(run, saved)
+        _keep_reductions(run, saved | counts)
     return run
 
 
@@ -258,14 +261,36 @@ def _continue(run: Run, saved: State, slots_to_set: list[Slot]) -> None:
         run.binding.restore_effective_values(saved["shown"])
 
 
-def _replay(run: Run, saved: State, *, is_changed: bool) -> None:
-    if run.is_shared and is_changed:
-        warnings.warn(
-            f"Several schedules set {run.spec.slot}, and one can't be replayed without the others. "
-            f"The new {saved['kind']} continues from the saved value. Put them in one "
-            "ChainedScheduler to replay them all.",
-            stacklevel=2,
+def _check_same_past(spec: SchedulerSpec, run: Run, saved: State, counts: State) -> None:
+    """Raise unless the changed schedule, on its own, arrives at the same values as the saved one.
+
+    Only then is the saved value, in which other schedules have a part, right for it too.
+    """
+    spec = replace(spec, slot=LR)
+    defaults = run.binding.view.defaults
+    old = _as_saved(spec, DummyOptimizer(saved["fresh"], defaults), saved, [])
+    load(old.scheduler, saved["start"]["scheduler"])
+    write(old.groups, saved["start"]["param_groups"], [LR])
+    new = Run(spec, DummyOptimizer(saved["fresh"], defaults))
+    pairs = zip(_replayed(old, saved), _replayed(new, saved | counts), strict=True)
+    is_same = all(math.isclose(was, now, rel_tol=1e-6, abs_tol=1e-15) for was, now in pairs)
+    # A function is not saved, so both replays have used the new one.
+    if not is_same or any(old.samples.changes(saved["samples"])):
+        raise ValueError(
+            f"The changed {saved['kind']} would have set another {run.spec.slot} by now, and it "
+            "can't be replayed without the other schedules that set it. Resume with the old "
+            "schedule, or start a new run from the weights. Schedules in one ChainedScheduler can "
+            "be changed at any time."
         )
+
+
+def _replayed(run: Run, saved: State) -> list[float]:
+    _set_counts(run, saved)
+    run.replay(saved["position"])
+    return [float(group["lr"]) for group in run.groups]
+
+
+def _replay(run: Run, saved: State) -> None:
     run.replay(saved["position"])
     if run.is_shared:  # The replay left out the other schedules' changes to the value.
         _carry_values_over(run, saved)

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from schedcb import _timm
+from schedcb import _natives, _timm
 from schedcb._base_values import BaseValues
 from schedcb._binding import Binding
 from schedcb._groups import (
@@ -86,6 +87,7 @@ class Run:
         self._is_in_step = False
         self._is_unchecked = True
         self._peers = runs_on(optimizer)
+        self._natives: list[LRScheduler] | None = None  # Searched for once, and only if need be.
         self._handles: list[RemovableHandle] = []
         self._restored: tuple[tuple[int, int], list[Group], list[Any]] | None = None
         self._stale_slots = list(stale_slots)
@@ -163,7 +165,7 @@ class Run:
     def rescale(self, factor: float | None = None) -> None:
         """Give the optimizer the scheduler's values times `factor`, by default the warm-up's."""
         self.add_new_groups()
-        self.binding.unapply()
+        self._unapply()
         self.binding.apply(self._warmup_factor() if factor is None else factor)
 
     def replay(self, position: int) -> None:
@@ -225,6 +227,7 @@ class Run:
         build = self.spec.build
         arguments = self.spec.arguments
         self.scheduler = call_keeping_types(groups, build, (self.binding.view, arguments))
+        _natives.mark_as_built(self.scheduler, self.binding.view)
         is_timm = _timm.is_timm(self.scheduler)
         spec = self.spec
         self._step_to = (
@@ -243,6 +246,13 @@ class Run:
         warmup = self.spec.warmup
         return count / warmup if count < warmup else 1.0
 
+    def _unapply(self) -> None:
+        if self.binding.is_warmup_overwritten():
+            if self._natives is None:
+                self._natives = _natives.native_schedulers(self.optimizer)
+            _natives.check_not_set_by(self._natives, self.binding.effective_values())
+        self.binding.unapply()
+
     def _advance(self, metric: tuple[float, ...] = ()) -> None:
         if self.is_shared and any(run.is_warming_up for run in self._peers):
             with without_warmup(self.optimizer, self.spec.slot, skip=self):
@@ -253,7 +263,7 @@ class Run:
     def _step_scheduler(self, metric: tuple[float, ...]) -> None:
         binding = self.binding
         if is_indirect := binding.is_indirect:
-            binding.unapply()
+            self._unapply()
         try:
             self._call_step(metric)
         finally:

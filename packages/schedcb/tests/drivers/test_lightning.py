@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+import yaml
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,6 +20,7 @@ from schedcb import (
     ReduceLROnPlateau,
     Schedule,
     StepLR,
+    from_config,
     simulate,
 )
 from schedcb.lightning import ScheduleCallback
@@ -244,11 +246,12 @@ def test_another_rate_in_configure_optimizers_takes_effect(fit, checkpoint, rig)
 
 def test_a_resume_with_larger_steps_keeps_its_tokens_and_ends_with_the_run(fit, checkpoint, rig):
     def make(tokens):
-        return CosineAnnealingLR(warmup="1K tokens", tokens_per_step=tokens)
+        text = f"{{name: CosineAnnealingLR, warmup: 1K tokens, tokens_per_step: {tokens}}}"
+        return from_config(yaml.safe_load(text))
 
-    file = checkpoint(make(100), max_steps=10)
-    planned = fit(make(200), max_steps=5)
-    assert fit(make(200), max_steps=8, resume=file).used == planned.used[3:]
+    file = checkpoint(make("1e2"), max_steps=10)
+    planned = fit(CosineAnnealingLR(warmup=5, interval="step"), max_steps=5)
+    assert fit(make("2e2"), max_steps=8, resume=file).used == planned.used[3:]
 
 
 def test_manual_steps_that_the_lengths_do_not_count_are_refused(fit, rig):
@@ -406,7 +409,7 @@ def test_adopt_config_with_two_schedules_for_the_rate(order, number, fit, checkp
         fit(*make(), on=rig(lr=number(0.4))),
     )
     assert fit(Tuner(), *make(), on=rig(lr=number(0.4)), resume=file).used == expected.used[6:]
-    with pytest.warns(UserWarning, match="continues from the saved value"):
+    with pytest.raises(ValueError, match="can't be replayed without the other"):
         fit(Tuner(), *make(0.5), on=rig(lr=number(0.1)), resume=file)
 
 
@@ -424,4 +427,4 @@ def test_adopt_config_is_exact_when_nothing_changed_and_may_still_raise(fit, che
 @pytest.mark.compat
 def test_under_ddp_the_ranks_agree(tmp_path):
     for output in run_ranks(2, Path(__file__).with_name("two_ranks.py"), tmp_path):
-        assert "last rates: 0.025 0.025" in output
+        assert "last rates: 0.025 0.025 0.025" in output

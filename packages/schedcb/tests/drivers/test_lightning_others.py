@@ -164,7 +164,12 @@ trainer:
         schedule:
           class_path: schedcb.CosineAnnealingLR
           init_args:
-            {{T_max: 2e1, eta_min: 1e-3, interval: step, warmup: 5 steps, total_steps: 1e4}}
+            T_max: 2e1
+            eta_min: 1e-3
+            interval: step
+            warmup: 5K tokens
+            tokens_per_step: 1e3
+            total_steps: 1e4
 """)
     monkeypatch.setattr(sys, "argv", ["train.py"])
     cli = importlib.import_module("lightning.pytorch.cli").LightningCLI

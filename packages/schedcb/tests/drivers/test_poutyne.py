@@ -9,6 +9,7 @@ from schedcb import (
     OneCycleLR,
     ReduceLROnPlateau,
     StepLR,
+    from_config,
     simulate,
 )
 
@@ -146,12 +147,16 @@ def test_lengths_count_the_steps_that_batches_per_step_leaves(batches_per_step, 
 
 def test_a_fit_with_larger_steps_keeps_its_place_in_tokens(rig):
     def make(tokens):
-        return CosineAnnealingLR("1.2K tokens", warmup="800 tokens", tokens_per_step=tokens)
+        config = {"name": "CosineAnnealingLR", "T_max": "1.2K tokens", "warmup": "800 tokens"}
+        return from_config(config | {"tokens_per_step": tokens})
 
     rig().fit_poutyne(first := make(100), epochs=2)
     (second := make(300)).load_state_dict(first.state_dict())
     rates = rig().fit_poutyne(second, initial_epoch=3, batches_per_step=3).column()
-    assert rates == simulate(make(300), initial=0.1, total_steps=4)[2:]
+    assert (
+        rates
+        == simulate(CosineAnnealingLR(4, warmup=3, interval="step"), initial=0.1, total_steps=4)[2:]
+    )
 
 
 def test_data_without_a_length(rig):

@@ -114,11 +114,13 @@ def test_a_resume_has_the_same_values(name, train):
 
 def test_a_resume_with_larger_steps_keeps_its_tokens_and_ends_with_the_run(train):
     def make(tokens):
-        return schedcb.WarmupStableDecay("400 tokens", warmup="600 tokens", tokens_per_step=tokens)
+        config = {"name": "WarmupStableDecay", "decay": "400 tokens", "warmup": "600 tokens"}
+        return schedcb.from_config(config | {"tokens_per_step": tokens})
 
     train(make(100), max_steps=4, save_steps=4)
     trainer = train(make(200), resume=4, max_steps=8, gradient_accumulation_steps=2)
-    assert rates(trainer) == schedcb.simulate(make(200), initial=0.01, total_steps=6)[2:]
+    in_steps = schedcb.WarmupStableDecay(2, warmup=3)
+    assert rates(trainer) == schedcb.simulate(in_steps, initial=0.01, total_steps=6)[2:]
 
 
 def test_a_schedule_for_another_value_leaves_the_trainers_learning_rate(train):

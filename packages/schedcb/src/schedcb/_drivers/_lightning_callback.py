@@ -25,7 +25,7 @@ from schedcb._resume import State, check_version
 from schedcb._run import Run
 from schedcb._spec import OnChange
 
-_VERSION = 2
+_VERSION = 3  # Version 2 has no torchmetrics objects.
 
 
 class LightningCallback(compat.CallbackBase):

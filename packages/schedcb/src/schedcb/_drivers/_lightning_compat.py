@@ -1,8 +1,8 @@
 """Both of Lightning's namespaces, and every private Lightning name that schedcb uses.
 
 Lightning has no public way to tell that a validation is due, to run a validation that it skips on
-resume, or to read and restore a training metric's average before the epoch ends. Checked against
-Lightning 2.6.
+resume, or to read and restore a training metric's average before the epoch ends. Nor has
+torchmetrics one to restore a metric in full. Checked against Lightning 2.6 and torchmetrics 1.9.
 """
 
 import functools
@@ -10,6 +10,8 @@ import importlib
 import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 _BASES = tuple(
     importlib.import_module(module).Callback
@@ -99,6 +101,31 @@ def add_to_average(trainer: Any, name: str, total: float, weight: float) -> None
         average.cumulated_batch_size = average.cumulated_batch_size + round(weight)
     else:
         average.value = average.meta.reduce_fx(both)
+
+
+def state_of_object(trainer: Any, name: str) -> dict[str, Any] | None:
+    """Return the state of a training metric from torchmetrics, by the path of each of its parts."""
+    average = _running_average(trainer, name)
+    if average is None or average.is_tensor:
+        return None
+    parts = {id(each) for each in average.value.modules() if hasattr(each, "_update_count")}
+    return {
+        path: {key: _moved(getattr(each, key), "cpu") for key in (*each._defaults, "_update_count")}
+        for path, each in trainer.lightning_module.named_modules()
+        if id(each) in parts
+    }
+
+
+def restore_object(trainer: Any, state: dict[str, Any]) -> None:
+    for path, metric in trainer.lightning_module.named_modules():
+        for key, value in state.get(path, {}).items():
+            setattr(metric, key, _moved(value, metric.device))
+
+
+def _moved(value: Any, device: Any) -> Any:
+    if isinstance(value, list):
+        return [_moved(each, device) for each in value]
+    return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def _running_average(trainer: Any, name: str) -> Any:

@@ -27,12 +27,14 @@ class MetricTracker:
     is_validated: bool = False  # A validation has finished since the latest batch began.
     needs_average: bool = False  # The checkpoint is from inside the epoch that the metric averages.
     sums: list[float] | None = None  # That average's saved sums, until they are added back.
+    objects: list[dict[str, Any]] | None = None  # Or each rank's state of a torchmetrics object.
 
     def load(self, saved: dict[str, Any]) -> None:
         self.pending = saved["debt"]
         self.needs_metric = saved["debt"] is not None
         self.needs_average = saved["is_partial"]
         self.sums = saved.get("sums")
+        self.objects = saved.get("objects")
 
     def state(self, trainer: Any) -> dict[str, Any]:
         if not self.needs_average:
@@ -43,12 +45,15 @@ class MetricTracker:
             mean = None if metric is None else _mean_over_ranks(trainer, float(metric))
             pending = {"epoch": trainer.current_epoch, "metric": mean}
         is_average = compat.is_training_average(trainer, self.name)
-        is_partial = (is_average or bool(self.sums)) and not compat.is_epoch_complete(trainer)
+        has_average = is_average or bool(self.sums or self.objects)
+        is_partial = has_average and not compat.is_epoch_complete(trainer)
         sums = (self.sums or compat.sums_of_average(trainer, self.name)) if is_partial else None
+        objects = (self.objects or self._objects_of_all_ranks(trainer)) if is_partial else None
         return {
             "debt": pending,
             "is_partial": is_partial,
             "sums": sums and [_mean_over_ranks(trainer, each) for each in sums],
+            "objects": objects,
         }
 
     def step_with_saved_metric(self, engine: Engine) -> bool:
@@ -67,10 +72,15 @@ class MetricTracker:
             self.needs_metric = False
 
     def begin_batch(self, trainer: Any) -> None:
-        if self.needs_average and compat.is_training_average(trainer, self.name):
+        if self.objects and len(self.objects) == trainer.world_size:
+            compat.restore_object(trainer, self.objects[trainer.global_rank])
+        elif self.objects:
+            self._warn(f"its state over the epoch so far is that of {len(self.objects)} ranks")
+        elif self.needs_average and compat.is_training_average(trainer, self.name):
             self.sums = None  # ckptio has restored it.
         elif self.needs_average and self.sums is None:
             self._warn("the checkpoint lacks its average over the epoch so far")
+        self.objects = None
         self.needs_average = False
         self.needs_metric = True
         self.is_validated = False
@@ -92,7 +102,14 @@ class MetricTracker:
 
     def end_epoch(self) -> None:
         self.sums = None
+        self.objects = None
         self.needs_metric = self.pending is not None
+
+    def _objects_of_all_ranks(self, trainer: Any) -> list[dict[str, Any]] | None:
+        own = compat.state_of_object(trainer, self.name)
+        if not own:
+            return None
+        return [trainer.strategy.broadcast(own, src=rank) for rank in range(trainer.world_size)]
 
     def _logged(self, trainer: Any) -> Any:
         metric = compat.validation_metric(trainer, self.name) if self.is_validated else None
