@@ -1,6 +1,7 @@
 """A stopped trial goes on where it was. The oracle is plain Lightning, never stopped."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -171,14 +172,26 @@ def test_a_checkpoint_under_another_name_is_an_error_and_no_silent_restart(trial
     assert [report["at"] for report in trial.reports] == [0, 1, 2]
 
 
-@pytest.mark.parametrize(("lr", "warns"), [(0.1, False), (0.2, True)])
-def test_a_checkpoint_of_rays_callback_warns_only_of_a_changed_config(lr, warns, trial, recwarn):
+@pytest.mark.parametrize(
+    ("old", "new", "folder", "warns"),
+    [
+        ({"lr": 0.1}, {"lr": 0.1}, "storage", False),
+        ({"lr": 0.1}, {"lr": 0.2}, "storage", True),
+        ({}, {}, "storage", False),
+        ({}, {}, "a clone's", True),
+    ],
+)
+def test_a_checkpoint_of_rays_callback_warns_only_of_a_changed_config(
+    old, new, folder, warns, trial, recwarn
+):
+    from ray.train._internal.session import get_session
     from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback as Rays
 
-    for callback, rate, stop_after in (Rays("at"), 0.1, 1), (Report("at"), lr, None):
+    for callback, hyperparameters, stop_after in (Rays("at"), old, 1), (Report("at"), new, None):
         module = make_module()
-        module.hparams.update(lr=rate)
+        module.hparams.update(hyperparameters)
         with trial.attempt(stop_after=stop_after):
+            get_session().storage = SimpleNamespace(trial_dir_name=folder)
             fit(callback, module=module)
     assert [report["at"] for report in trial.reports] == [0, 1, 2]
     assert any("saved without tunecb" in str(each.message) for each in recwarn) == warns

@@ -24,9 +24,10 @@ class Run:
 
     Attributes:
         id: What all attempts have in common, and no other trial has. None if Ray does not say.
+        is_clone: Whether it starts from another trial's checkpoint, as after an exploit.
     """
 
-    def __init__(self, api: Any, run_id: str | None, *, rank: int = 0) -> None:
+    def __init__(self, api: Any, run_id: str | None, *, rank: int = 0, storage: Any = None) -> None:
         self.id = run_id
         self.rank = rank
         self.is_trial = api is ray.tune
@@ -35,6 +36,7 @@ class Run:
         # Read it once. `get_checkpoint` returns the latest reported checkpoint, so a second fit
         # would otherwise resume from the first fit's.
         self._starting_checkpoint = api.get_checkpoint()
+        self.is_clone = _is_from_another_trial(self._starting_checkpoint, storage)
         self._fit_number = -1
         self._uploads: list[Path] = []
 
@@ -122,12 +124,20 @@ def _find_run(session: Any) -> Run | None:
     if session is not None:
         rank = session.world_rank
         trial = getattr(session, "trial_id", None)
-        return Run(ray.tune, trial) if rank is None else Run(ray.train, trial, rank=rank)
+        if rank is None:
+            return Run(ray.tune, trial, storage=getattr(session, "storage", None))
+        return Run(ray.train, trial, rank=rank)
     if ray.train.report is not sessions.report:  # Ray Train V2, which has no sessions.
         with contextlib.suppress(RuntimeError):
             context = ray.train.get_context()
             return Run(ray.train, context.get_experiment_name(), rank=context.get_world_rank())
     return None
+
+
+def _is_from_another_trial(checkpoint: Any, storage: Any) -> bool:
+    if checkpoint is None or storage is None:
+        return False
+    return bool(Path(checkpoint.path).parent.name != storage.trial_dir_name)
 
 
 @contextlib.contextmanager

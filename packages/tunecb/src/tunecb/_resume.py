@@ -13,7 +13,7 @@ import torch
 
 from tunecb import _finders, _lightning_compat, _loops_compat, _mutations, _settings
 from tunecb._buffers import Buffers
-from tunecb._hyperparameters import changes_since, live_hyperparameters, saved_hyperparameters
+from tunecb._hyperparameters import changes_since, saved_hyperparameters
 from tunecb._metrics import as_number
 from tunecb._random import RandomState
 from tunecb._ray import Run
@@ -44,6 +44,7 @@ class Resumer(_lightning_compat.CallbackBase):
         self._saved: dict[str, Any] | None = None  # tunecb's state from the loaded checkpoint.
         self._foreign: list[tuple[Any, str]] = []  # The param-group keys that other callbacks set.
         self._is_own_choice = False  # Whether tunecb chose the checkpoint, rather than the user.
+        self._is_clone = run.is_clone
         _lightning_compat.require_private_names(trainer)
         run.begin_fit()
         self._found: _finders.Found = {}
@@ -113,7 +114,7 @@ class Resumer(_lightning_compat.CallbackBase):
         saved = checkpoint.get(_KEY)
         if saved is None:
             if self._is_own_choice:
-                _warn_unless_unchanged(trainer, checkpoint)
+                _warn_if_changed(trainer, checkpoint, is_clone=self._is_clone)
             return
         if saved["version"] > _VERSION:
             raise ValueError(f"A newer tunecb wrote {trainer.ckpt_path}. Upgrade tunecb.")
@@ -201,13 +202,12 @@ class Resumer(_lightning_compat.CallbackBase):
         )
 
 
-def _warn_unless_unchanged(trainer: Any, checkpoint: dict[str, Any]) -> None:
+def _warn_if_changed(trainer: Any, checkpoint: dict[str, Any], *, is_clone: bool) -> None:
     """A checkpoint from Ray's own callback has no record of how its optimizers were built."""
-    has_changes = changes_since(saved_hyperparameters(checkpoint), trainer)
-    if has_changes or not any(live_hyperparameters(trainer)):
+    if is_clone or changes_since(saved_hyperparameters(checkpoint), trainer):
         warnings.warn(
             f"{trainer.ckpt_path} was saved without tunecb, so the optimizer and the buffers keep "
-            "their saved values even if the config has changed.",
+            "their saved values, although the config has changed.",
             stacklevel=2,
         )
 
