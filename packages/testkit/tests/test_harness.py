@@ -70,6 +70,34 @@ def test_a_child_that_ends_too_early_shows_its_output():
         run_python("-c", "1 / 0")
 
 
+SCRIPT = """
+import atexit, os, random, sys
+import numpy, torch
+
+atexit.register(print, "at exit")
+ours = {"ckptio", "schedcb", "ray"} & set(sys.modules)
+print(__name__, __file__, sys.argv, sys.path[0], os.getcwd(), os.environ["WORD"], ours)
+print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item())
+sys.exit(3)
+"""
+
+
+@pytest.mark.slow
+def test_a_preloaded_script_runs_as_in_a_new_interpreter(tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WORD", "set late")
+    outputs = []
+    for fresh in True, False, False:
+        with Child("script.py", "an argument", fresh=fresh) as child:
+            assert child.wait() == 3
+            outputs.append(child.output.splitlines())
+    facts, draws, endings = zip(*outputs, strict=True)
+    assert len(set(facts)) == 1
+    assert len(set(" ".join(draws).split())) == 9
+    assert set(endings) == {"at exit"}
+
+
 @pytest.mark.slow
 def test_a_race_takes_turns_and_reports_medians(monkeypatch):
     order, clock = [], [0]

@@ -16,19 +16,34 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from testkit.preloaded import Forked, Preloader
+from testkit.waiting import wait_until
+
 
 class Child:
-    """A running `python ARGUMENTS...`, which does not outlive its `with` block."""
+    """A running `python ARGUMENTS...`, which does not outlive its `with` block.
 
-    def __init__(self, *arguments: object, timeout: float = 180) -> None:
+    If there is a `preloader`, as under pytest, it starts each script that is not to be `fresh`.
+    """
+
+    preloader: Preloader | None = None
+
+    def __init__(self, *arguments: object, timeout: float = 180, fresh: bool = False) -> None:
         self._deadline = time.monotonic() + timeout
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed in __exit__)
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-        )
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        words = [str(each) for each in arguments]
+        self._process: subprocess.Popen[bytes] | Forked
+        with self._log.open("w") as log:
+            if self.preloader and not fresh and self.preloader.can_start(words):
+                self._process = self.preloader.start(words, self._log)
+            else:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-u", *words],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                )
         self.pid = self._process.pid
 
     def __enter__(self) -> "Child":
@@ -36,12 +51,12 @@ class Child:
 
     def __exit__(self, *exc_info: object) -> None:
         self.kill()
-        self._log.close()
+        self._folder.cleanup()
 
     @property
     def output(self) -> str:
         """All that the child has printed so far, to either stream."""
-        return Path(self._log.name).read_text(errors="replace")
+        return self._log.read_text(errors="replace")
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """Wait for `condition`; raise if the child ends or the time runs out first."""
@@ -75,17 +90,18 @@ class Child:
 
     def kill(self) -> None:
         self._process.kill()
-        self._process.wait()
+        wait_until(lambda: self._process.poll() is not None)
 
     def send(self, number: signal.Signals) -> None:
         self._process.send_signal(number)
 
     def wait(self) -> int:
         """Wait for the child to end, and return its exit status."""
-        try:
-            return self._process.wait(max(0, self._deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            raise RuntimeError(f"The child ran out of time:\n{self.output}") from None
+        while (status := self._process.poll()) is None:
+            if time.monotonic() > self._deadline:
+                raise RuntimeError(f"The child ran out of time:\n{self.output}")
+            time.sleep(0.01)
+        return status
 
     def is_writing_in(self, folder: Path) -> bool:
         """Tell whether the child has a file in `folder` open for writing, with bytes in it."""
@@ -113,9 +129,9 @@ def _psutil() -> Any:
     return pytest.importorskip("psutil")
 
 
-def run_python(*arguments: object) -> str:
+def run_python(*arguments: object, fresh: bool = False) -> str:
     """Run `python ARGUMENTS...` to its end, and return its output; raise if it fails."""
-    with Child(*arguments) as child:
+    with Child(*arguments, fresh=fresh) as child:
         status = child.wait()
         if status != 0:
             raise RuntimeError(f"The child ended with status {status}:\n{child.output}")

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import signal
+import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 
 from testkit.azure import AzureServer
 from testkit.gcs import GcsServer
+from testkit.kill import Child
+from testkit.preloaded import Preloader
 from testkit.s3 import S3Server
 from testkit.server import MISSING_SERVER, StoreServer
 from testkit.web import WebServer
@@ -102,6 +105,16 @@ def _fail_if_skipped(
     if os.environ.get("TESTKIT_REQUIRE_ALL") if lacks_a_dependency else is_gpu_test:
         report.outcome = "failed"
         report.longrepr = f"This test may not skip here: {reason}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _preload_for_children(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Only on Linux and without a GPU is it safe to fork once torch is imported."""
+    if sys.platform == "linux" and request.config.getoption("device") == "cpu":
+        Child.preloader = Preloader()
+    yield
+    if Child.preloader:
+        Child.preloader.close()
 
 
 @pytest.fixture(autouse=True)
