@@ -1,14 +1,15 @@
 """What the layers above may do to a `ResumableLoader`, beyond its public methods."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import RandomSampler, SequentialSampler, WeightedRandomSampler
 
 from ckptio._loader import layout, stored
 from ckptio._loader.resumable import ResumableLoader
 from ckptio._loader.source import place
+from ckptio._loader.sources import OTHER, kind_of
 
 
 def check_state(loader: ResumableLoader, state: Mapping[str, Any]) -> None:
@@ -16,8 +17,17 @@ def check_state(loader: ResumableLoader, state: Mapping[str, Any]) -> None:
     stored.read(state, loader._setup_for(state))
 
 
-def stand_in(loader: DataLoader[Any]) -> ResumableLoader:
-    """Wrap a plain DataLoader for a framework, which alone decides who gets `set_epoch`."""
+def dataset_length_in(state: Mapping[str, Any]) -> Any:
+    return state["settings"]["dataset length"]
+
+
+def stand_in(loader: Any) -> Any:
+    """Wrap a plain DataLoader for a framework, which alone decides who gets `set_epoch`.
+
+    Any other loader stays as it is.
+    """
+    if hasattr(loader, "state_dict") or kind_of(loader) == OTHER:
+        return loader
     wrapper = ResumableLoader(loader)
     wrapper._is_stand_in = True
     source: Any = wrapper._setup.source
@@ -31,9 +41,11 @@ def stood_in_for(loader: Any) -> Any:
     return loader._loader if isinstance(loader, ResumableLoader) and loader._is_stand_in else loader
 
 
-def keep_previous_state(loader: ResumableLoader) -> None:
-    """From now on, take the state before each batch, for `previous_state`."""
-    loader._keeps_previous = True
+def keep_previous_states(loaders: Iterable[object]) -> None:
+    """From now on, have each `ResumableLoader` take its state before each batch."""
+    for loader in loaders:
+        if isinstance(loader, ResumableLoader):
+            loader._keeps_previous = True
 
 
 def previous_state(loader: ResumableLoader) -> dict[str, Any]:
@@ -56,8 +68,10 @@ def is_seeded(loader: ResumableLoader) -> bool:
     return loader._setup.is_seeded
 
 
-def is_same_on_all_ranks(loader: ResumableLoader) -> bool:
-    """Tell whether the sampler is one of torch's that knows nothing of ranks."""
+def is_same_on_all_ranks(loader: object) -> bool:
+    """Tell whether it is ours, and its sampler is one of torch's that knows nothing of ranks."""
+    if not isinstance(loader, ResumableLoader):
+        return False
     plain = loader._setup.plain
     *_, sampler = layout.samplers(plain)
     is_torchs = type(sampler) in (RandomSampler, SequentialSampler, WeightedRandomSampler)

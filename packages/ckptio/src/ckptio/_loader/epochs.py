@@ -151,10 +151,7 @@ class Epochs:
     def _start(self) -> Pass:
         epoch = self.epoch + any(each.is_an_epoch for each in self._current())
         for each in list(self._passes):
-            self._finish(each)
-            each.is_aside = True
-            if each.is_dropped:
-                self._remove(each)
+            self._set_aside(each)
         self._next_epoch = epoch
         started = Pass(loop=self.source.start(epoch))
         self._passes.append(started)
@@ -189,11 +186,14 @@ class Epochs:
         self._next_epoch = one.number("epoch")
         self._keeps_looking |= self._next_epoch > 0 and outer is None
         self._has_just_looked = outer is None
+        self._set_aside(one)
+        self._return_to(outer)
+
+    def _set_aside(self, one: Pass) -> None:
         self._finish(one)
         one.is_aside = True
         if one.is_dropped:
             self._remove(one)
-        self._return_to(outer)
 
     def _end(self, one: Pass) -> None:
         self._next_epoch = one.number("epoch") + 1

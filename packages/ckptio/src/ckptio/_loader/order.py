@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import copy
+import functools
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from typing import Any
 
@@ -28,7 +29,9 @@ class Order:
         self._tape = tape
         self._summary = sampler_summary(loader)
         self._epochs = [each.epoch for each in layout.numbered_samplers(loader)]
-        self._sampler: Iterable[Any] = sampler_from(loader, offset)
+        self._new_pass: Callable[[], Iterator[Any]] = functools.partial(
+            iter, sampler_from(loader, offset)
+        )
         self._indices = tape.run(self._new_pass)
         self._twice = self._needs_second_pass = twice
         self._drawn = 0
@@ -79,9 +82,6 @@ class Order:
                 "and let its order depend only on set_epoch and on seeded or lasting generators. "
                 + NotRepeatable.WAY_OUT
             )
-
-    def _new_pass(self) -> Iterator[Any]:
-        return iter(self._sampler)
 
     def _draw(self) -> bool:
         """Draw one more batch, and tell whether there was one."""

@@ -20,12 +20,10 @@ class Prepared:
 
     Attributes:
         inner: The DataLoader inside the wrapper.
-        loads_ahead: Whether the wrapper loads a batch before it hands out the one before.
         is_dispatcher: Whether rank 0 reads for all ranks.
         passes_on: Whether it gives one batch for each of `inner`'s.
     """
 
-    loads_ahead = False
     is_dispatcher = False
     passes_on = True
 
@@ -48,20 +46,8 @@ class Prepared:
         """Do what the wrapper does to a batch, such as moving it to the device."""
         return batch
 
-    def state_in_loop(self) -> tuple[Any, int, bool]:
-        """If it `loads_ahead`: its state, the batches that it lacks, and if none is left."""
-        raise NotImplementedError
 
-    def place(self, *, has_finished: bool) -> tuple[int, bool]:
-        """Return the wrapper's epoch, and whether a loop is in it. `has_finished` is `inner`'s."""
-        raise NotImplementedError
-
-    def go_to(self, epoch: int, *, is_used_up: bool) -> None:
-        """Make the next loop one over `epoch`. If that `is_used_up`, it will have no batches."""
-        raise NotImplementedError
-
-
-class _Fabric(Prepared):
+class Fabric(Prepared):
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
         self.inner = wrapper._dataloader
@@ -71,15 +57,17 @@ class _Fabric(Prepared):
         return batch if self.wrapper.device is None else move(batch, self.wrapper.device)
 
     def place(self, *, has_finished: bool) -> tuple[int, bool]:
+        """Return the wrapper's epoch, and whether a loop is in it. `has_finished` is `inner`'s."""
         loops = self.wrapper._num_iter_calls
         return (loops, False) if has_finished or not loops else (loops - 1, True)
 
     def go_to(self, epoch: int, *, is_used_up: bool) -> None:
+        """Make the next loop one over `epoch`. If that `is_used_up`, it will have no batches."""
         self.wrapper._num_iter_calls = epoch
 
 
-class _Accelerate(Prepared):
-    loads_ahead = True
+class Accelerate(Prepared):
+    """It loads a batch before it hands out the one before."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
@@ -131,6 +119,7 @@ class _Accelerate(Prepared):
         return send(batch, self._device, non_blocking=self.wrapper._non_blocking)
 
     def state_in_loop(self) -> tuple[Any, int, bool]:
+        """Return its state, the batches that this state lacks, and whether none is left."""
         missing = 0
         if not (self.is_dispatcher or "adjust_state_dict_for_prefetch" in vars(type(self.wrapper))):
             # Older versions take off a batch for each other rank, as only a dispatcher must.
@@ -145,12 +134,12 @@ class _Accelerate(Prepared):
         self.wrapper.iteration = epoch + is_used_up  # It does not count an empty loop.
 
 
-def prepared(value: object) -> Prepared | None:
+def prepared(value: object) -> Accelerate | Fabric | None:
     """Return the interface to `value` if it is one of those wrappers."""
     kind = type(value)  # accelerate's pose as the DataLoader inside, through `__class__`.
     if kind.__module__ == "accelerate.data_loader" and hasattr(value, "base_dataloader"):
-        return _Accelerate(value)
-    return _Fabric(value) if kind.__name__ == "_FabricDataLoader" else None
+        return Accelerate(value)
+    return Fabric(value) if kind.__name__ == "_FabricDataLoader" else None
 
 
 def is_split_by_reading(dataset: object) -> bool:

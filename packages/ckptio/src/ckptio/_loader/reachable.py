@@ -27,7 +27,7 @@ Parts = Iterable[tuple[object, object]]
 class Samples:
     """Remembers which long containers hold only samples, so that each is scanned once."""
 
-    def __init__(self, is_sought: Callable[[type], bool] = lambda kind: False) -> None:
+    def __init__(self, is_sought: Callable[[type], bool]) -> None:
         self._is_sought = is_sought
         self._known: dict[int, tuple[Any, int, list[type]]] = {}
 
@@ -68,12 +68,9 @@ class Samples:
     def _is_more_than_a_sample(self, kind: type) -> bool:
         return self._is_sought(kind) or issubclass(kind, (*_CODE, torch.utils.data.Dataset))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Samples, (self._is_sought,)
-
 
 def reachable(
-    root: object, *, skip: Collection[object] = (), samples: Samples | None = None
+    root: object, *, skip: Collection[object], samples: Samples
 ) -> Iterator[tuple[str, Any]]:
     """Yield each object once, with a path that is the same in every process.
 
@@ -81,7 +78,6 @@ def reachable(
     global variables that a function or a method names. Seeds derive from the paths, so the order
     must never change: the nearest object comes first, and `_further_parts` come after all others.
     """
-    samples = samples or Samples()
     seen = {id(each): each for each in (root, *skip)}
     queue = collections.deque([("", root)])
     postponed: collections.deque[tuple[str, Any]] = collections.deque()

@@ -160,6 +160,7 @@ class SeededStreamed(SeededSource, Streamed):
 class _Stream(BatchStream):
     """Its generators start each pass from `first_states`, so its memory has only variables."""
 
+    collate: Seeded
     first_states: States
     worker = 0
 
@@ -196,14 +197,12 @@ class _Stream(BatchStream):
 
     def _seeded_batches(self, first: int) -> Iterator[Any]:
         # `chain` calls `iter` on the dataset later, under the first batch's seed.
-        groups = self.batcher.over(chain(self.target))
-        self.batcher = groups
-        groups.collate = lambda samples: samples
+        self.batcher = self.new_batcher(lambda samples: samples, chain(self.target))
         for number in count(first):
             seed = derive(self._seed, self.worker, number)
             seed_all(Generators.globals(), "samples", seed)
             try:
-                samples = next(groups)
+                samples = next(self.batcher)
             except StopIteration:
                 return
             yield self.collate(seed, samples)

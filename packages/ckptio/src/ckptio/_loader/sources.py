@@ -10,7 +10,7 @@ from ckptio._loader import compat, layout
 from ckptio._loader.checksum import checksum
 from ckptio._loader.direct import Direct
 from ckptio._loader.indexed import Indexed
-from ckptio._loader.prepared import Prepared, prepared
+from ckptio._loader.prepared import Accelerate, Prepared, prepared
 from ckptio._loader.seeded import SeededIndexed, SeededSource, SeededStreamed
 from ckptio._loader.seeding import Seeds
 from ckptio._loader.source import Source
@@ -78,7 +78,7 @@ def kind_of(loader: Any) -> str:
 def _wrapper_of(loader: Any, *, is_seeded: bool) -> Prepared:
     """Accelerate's wrapper loads ahead and shares generators, so only a seeded run replaces it."""
     wrapper = prepared(loader)
-    if wrapper is None or (wrapper.loads_ahead and not is_seeded):
+    if wrapper is None or (isinstance(wrapper, Accelerate) and not is_seeded):
         return Prepared(loader)
     return wrapper
 

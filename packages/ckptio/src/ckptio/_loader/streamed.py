@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -132,10 +133,12 @@ class BatchStream(Stream):
 
     def __init__(self, loader: DataLoader[Any], search: Search, variables: Variables) -> None:
         super().__init__(loader.dataset, search, variables)
-        self.batcher = Batcher(loader.batch_size, loader.drop_last, loader.collate_fn)
+        self.collate: Callable[..., Any] = loader.collate_fn
+        self.new_batcher = functools.partial(Batcher, loader.batch_size, loader.drop_last)
+        self.batcher = self.new_batcher(self.collate, iter(()))
 
     def batches(self, count: int) -> Iterator[Any]:
-        self.batcher = self.batcher.over(iter(self.target))
+        self.batcher = self.new_batcher(self.collate, iter(self.target))
         return self.batcher
 
     def is_between_samples(self) -> bool:
@@ -143,31 +146,31 @@ class BatchStream(Stream):
 
     def close(self) -> None:
         super().close()
-        self.batcher = self.batcher.over(iter(()))
+        self.batcher = self.new_batcher(self.collate, iter(()))
 
 
 class Batcher:
     """An iterator over batches. Unlike a generator, it goes on after an error in a sample."""
 
-    def __init__(self, size: int | None, drop_last: bool, collate: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        size: int | None,
+        drop_last: bool,
+        collate: Callable[[Any], Any],
+        samples: Iterator[Any],
+    ) -> None:
         self._size = size
         self._drop_last = drop_last
-        self.collate = collate
-        self._samples: Iterator[Any] = iter(())
+        self._collate = collate
+        self._samples = samples
         self.has_ended = False
-
-    def over(self, samples: Iterator[Any]) -> "Batcher":
-        batcher = copy.copy(self)
-        batcher._samples = samples
-        batcher.has_ended = False
-        return batcher
 
     def __iter__(self) -> "Batcher":
         return self
 
     def __next__(self) -> Any:
         if self._size is None:
-            return self.collate(next(self._samples))
+            return self._collate(next(self._samples))
         taken: list[Any] = []
         try:
             while len(taken) < self._size:
@@ -177,7 +180,7 @@ class Batcher:
             self.has_ended = True
             if self._drop_last or not taken:
                 raise
-        return self.collate(taken)
+        return self._collate(taken)
 
 
 class StreamReader(Reader):

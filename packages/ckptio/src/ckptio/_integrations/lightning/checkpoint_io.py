@@ -65,7 +65,7 @@ class CheckpointIO(compat.CheckpointIOBase):
     def _install(self) -> None:
         compat.around_sharded_strategies(_save_sharded, _load_sharded)
         if self._background:
-            compat.around_saves(_saving)
+            compat.around_saves(_save)
 
     @functools.cached_property
     def _sharded(self) -> ShardedFolders:
@@ -155,14 +155,16 @@ def _load_sharded(
     return stock(strategy, checkpoint_path, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _saving(trainer: Any, path: str) -> Iterator[None]:
+def _save(
+    stock: Callable[..., None], trainer: Any, filepath: Any, *args: Any, **kwargs: Any
+) -> None:
     """Tell the Trainer's plugin, if it is ours, whether this save may go on in the background."""
     plugin = trainer.strategy.checkpoint_io
     if not (isinstance(plugin, CheckpointIO) and plugin._background):
-        yield
+        stock(trainer, filepath, *args, **kwargs)
         return
-    callbacks = compat.model_checkpoints(trainer)
+    path = str(filepath)
+    callbacks = compat.callbacks_of(trainer, "ModelCheckpoint")
     for callback in callbacks:
         callback.file_exists = functools.partial(exists_once_written, callback)
     owners = [
@@ -176,7 +178,7 @@ def _saving(trainer: Any, path: str) -> Iterator[None]:
     before = plugin._must_land
     plugin._must_land = has_link or is_read or not owners
     try:
-        yield
+        stock(trainer, filepath, *args, **kwargs)
     finally:
         plugin._must_land = before  # A signal's handler may save in the middle of a save.
 

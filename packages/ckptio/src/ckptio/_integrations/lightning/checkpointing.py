@@ -19,7 +19,7 @@ class Checkpointing:
         self._masks.learn(trainer.lightning_module.parameters())
         self._has_warned = False
         self._postponed: list[Callable[[], object]] = []
-        callbacks = compat.model_checkpoints(trainer)
+        callbacks = compat.callbacks_of(trainer, "ModelCheckpoint")
         for callback in callbacks:
             for method, path in compat.SAVING_METHODS.items():
                 guard = functools.partial(self._unless_nan, callback, path)

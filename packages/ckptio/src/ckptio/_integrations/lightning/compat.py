@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 _NAMESPACES = [
@@ -83,42 +82,31 @@ def require_private_names(trainer: Any) -> None:
             )
 
 
-def around_saves(context: Callable[[Any, str], AbstractContextManager[None]]) -> None:
-    """Run each `Trainer.save_checkpoint` inside `context(trainer, path)`, from now on.
-
-    Lightning gives a plugin no way to reach its Trainer, so this wraps that public method, once.
-    """
-
-    def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(original)
-        def save_checkpoint(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-            with context(self, str(filepath)):
-                original(self, filepath, *args, **kwargs)
-
-        vars(save_checkpoint)["_ckptio"] = True  # A later `functools.wraps` keeps it.
-        return save_checkpoint
-
-    for cls in (namespace.Trainer for namespace in _NAMESPACES):
-        if not hasattr(cls.save_checkpoint, "_ckptio"):
-            cls.save_checkpoint = wrap(cls.save_checkpoint)
+def around_saves(save: Callable[..., None]) -> None:
+    """Send each `Trainer.save_checkpoint` to `save`. A plugin has no other way to its Trainer."""
+    for namespace in _NAMESPACES:
+        _wrap_for_good(namespace.Trainer, "save_checkpoint", save)
 
 
 def around_sharded_strategies(save: Callable[..., None], load: Callable[..., Any]) -> None:
-    """Send these strategies' saves and loads, with the method first, to the two functions."""
-
-    def wrap(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        vars(method)["_ckptio"] = True
-        return method
-
+    """Send these strategies' saves and loads to the two functions."""
     for strategies in (namespace.strategies for namespace in _NAMESPACES):
         for cls in strategies.ModelParallelStrategy, strategies.FSDPStrategy:
-            if not hasattr(cls.save_checkpoint, "_ckptio"):
-                cls.save_checkpoint = wrap(cls.save_checkpoint, save)
-                cls.load_checkpoint = wrap(cls.load_checkpoint, load)
+            _wrap_for_good(cls, "save_checkpoint", save)
+            _wrap_for_good(cls, "load_checkpoint", load)
+
+
+def _wrap_for_good(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """As `wrapped`, for all objects of a class. A second call changes nothing."""
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    if not hasattr(original, "_ckptio"):
+        vars(method)["_ckptio"] = True  # A later `functools.wraps` keeps it.
+        setattr(cls, name, method)
 
 
 def saves_shards(strategy: Any) -> bool:
@@ -133,8 +121,9 @@ def take_shards(strategy: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {model: checkpoint.pop("state_dict")} | {f"optimizer_{n}": s for n, s in optimizers}
 
 
-def model_checkpoints(trainer: Any) -> list[Any]:
-    classes = tuple(namespace.callbacks.ModelCheckpoint for namespace in _NAMESPACES)
+def callbacks_of(trainer: Any, kind: str) -> list[Any]:
+    """Return the callbacks of one of Lightning's classes, such as "EarlyStopping"."""
+    classes = tuple(getattr(namespace.callbacks, kind) for namespace in _NAMESPACES)
     return [each for each in trainer.callbacks if isinstance(each, classes)]
 
 
@@ -159,11 +148,6 @@ def loader_states_in(checkpoint: dict[str, Any]) -> list[Any]:
 
 def set_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
     checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
-
-
-def early_stoppers(trainer: Any) -> list[Any]:
-    classes = tuple(namespace.callbacks.EarlyStopping for namespace in _NAMESPACES)
-    return [each for each in trainer.callbacks if isinstance(each, classes)]
 
 
 def has_stopped(callback: Any) -> bool:

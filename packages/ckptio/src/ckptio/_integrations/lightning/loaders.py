@@ -8,7 +8,6 @@ from ckptio._integrations.lightning import compat
 from ckptio._integrations.lightning.loops_compat import MID_EPOCH, Loops
 from ckptio._loader import ResumableLoader, control
 from ckptio._loader.changed import Change
-from ckptio._loader.sources import OTHER, kind_of
 
 _NO_STATE = "it had a state of its own"
 
@@ -30,8 +29,9 @@ class Loaders:
 
         def wrap(load_states: Callable[[], None]) -> None:
             load_states()  # Lightning knows only of the loaders that had a state of their own.
-            self._loops.loaders = list(map(_wrapped, self._loops.loaders))
-            self._keep_previous_states()
+            self._loops.loaders = list(map(control.stand_in, self._loops.loaders))
+            if self._loops.lacks_length:  # Lightning then fetches a batch ahead.
+                control.keep_previous_states(self._loops.loaders)
 
         try:
             with self._loops.before_first_iteration(wrap):
@@ -41,7 +41,7 @@ class Loaders:
 
     def check(self, trainer: Any) -> None:
         given = (each for each in self._loops.loaders if control.stood_in_for(each) is each)
-        if compat.shards_loaders(trainer) and any(map(_is_unsharded, given)):
+        if compat.shards_loaders(trainer) and any(map(control.is_same_on_all_ranks, given)):
             raise ValueError(
                 "Lightning can't divide a ResumableLoader between the ranks, so each would get all "
                 "the samples. Pass the plain DataLoader, which ExactResume resumes by itself. If "
@@ -101,19 +101,3 @@ class Loaders:
         fitted, left = change.at_same_sample()
         self._loops.leave_batches(left)
         return fitted
-
-    def _keep_previous_states(self) -> None:
-        """Lightning fetches a batch ahead if a loader has no length."""
-        for each in self._loops.loaders if self._loops.lacks_length else ():
-            if isinstance(each, ResumableLoader):
-                control.keep_previous_state(each)
-
-
-def _wrapped(loader: Any) -> Any:
-    if hasattr(loader, "state_dict") or kind_of(loader) == OTHER:
-        return loader
-    return control.stand_in(loader)
-
-
-def _is_unsharded(loader: object) -> bool:
-    return isinstance(loader, ResumableLoader) and control.is_same_on_all_ranks(loader)

@@ -6,7 +6,7 @@ the loader before a callback can restore the random state.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Loops:
         self._trainer = trainer
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
+        self._patches = ExitStack()
 
     @property
     def loaders(self) -> list[Any]:
@@ -67,12 +68,8 @@ class Loops:
         return modes | (self._epoch.val_loop._module_mode.mode if self._trainer.validating else {})
 
     @property
-    def has_batches_left(self) -> bool:
-        return not self._epoch._num_ready_batches_reached()
-
-    @property
     def has_had_last_batch(self) -> bool:
-        """Unlike `has_batches_left`, it holds for a checkpoint whose loader had another length."""
+        """It also holds for a checkpoint whose loader had another length."""
         return bool(self._epoch.batch_progress.is_last_batch)
 
     @property
@@ -80,9 +77,8 @@ class Loops:
         """Whether training is stopping in the middle of an epoch."""
         trainer = self._trainer
         at_limit = trainer.global_step == trainer.max_steps
-        return self.has_batches_left and (
-            at_limit or bool(self._fit._can_stop_early and trainer.should_stop)
-        )
+        is_stopping = at_limit or bool(self._fit._can_stop_early and trainer.should_stop)
+        return is_stopping and not self._epoch._num_ready_batches_reached()
 
     @property
     def is_accumulating(self) -> bool:
@@ -196,8 +192,8 @@ class Loops:
             self._fit.restarting = True
             self._fit.update_restart_stage()  # So that on_train_epoch_start does not run twice.
             begin_epoch()
-            _Patch(self._epoch, "reset", lambda reset: None)
-            _Patch(self._epoch, "on_run_start", finish_batch)
+            self._replace_next_call(self._epoch, "reset", lambda reset: None)
+            self._replace_next_call(self._epoch, "on_run_start", finish_batch)
 
         def finish_batch(on_run_start: Callable[[Any], None], fetcher: Any) -> None:
             prepare()
@@ -214,13 +210,26 @@ class Loops:
                 self._epoch._batches_that_stepped += not self.is_accumulating
 
         resume = reenter_epoch if stage in MID_EPOCH else start_next_epoch
-        _Patch(self._fit, "on_advance_start", resume)
+        self._replace_next_call(self._fit, "on_advance_start", resume)
 
     def release(self) -> None:
         """Remove the patches of `continue_at`, in case the loops never reached them."""
-        for value in [*vars(self._fit).values(), *vars(self._epoch).values()]:
-            if isinstance(value, _Patch):
-                value.remove()
+        self._patches.close()
+
+    def _replace_next_call(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
+        """Send one call of a method to `replacement`, with the method as its first argument."""
+        pending = [replacement]
+        patch = self._patches.enter_context(ExitStack())
+        patch.callback(pending.clear)
+
+        def around(method: Callable[..., None], *args: Any) -> None:
+            if pending:
+                patch.close()
+                replacement(method, *args)
+            else:  # Another library's patch lies on top of this one, and still calls it.
+                method(*args)
+
+        patch.enter_context(compat.wrapped(loop, name, around))
 
     def _stage(self) -> str:
         epochs = self._fit.epoch_progress.total
@@ -254,33 +263,3 @@ class Loops:
                     # empty remainder. Use that up, and the next `iter` starts a new epoch.
                     start_iterator(loader)
                     iter(loader)
-
-
-class _Patch:
-    """Sends the next call of a method to `replacement`, with the method as its first argument.
-
-    It keeps any patch that was there before it, and any that comes on top of it.
-    """
-
-    def __init__(self, loop: Any, name: str, replacement: Callable[..., None]) -> None:
-        self._loop = loop
-        self._name = name
-        self._replacement = replacement
-        self._below = vars(loop).get(name)
-        self._method = getattr(loop, name)
-        self._is_spent = False
-        setattr(loop, name, self)
-
-    def __call__(self, *args: Any) -> None:
-        if self._is_spent:
-            self._method(*args)
-        else:
-            self.remove()
-            self._replacement(self._method, *args)
-
-    def remove(self) -> None:
-        self._is_spent = True
-        if vars(self._loop).get(self._name) is self:
-            delattr(self._loop, self._name)
-            if self._below is not None:
-                setattr(self._loop, self._name, self._below)

@@ -12,7 +12,7 @@ class Stopping:
     """Build it before Lightning restores the callbacks, which overwrites their patience."""
 
     def __init__(self, trainer: Any) -> None:
-        self._callbacks = compat.early_stoppers(trainer)
+        self._callbacks = compat.callbacks_of(trainer, "EarlyStopping")
         self._patience = [each.patience for each in self._callbacks]
         settings = [getattr(each, name) for each in self._callbacks for name in _SETTINGS]
         values = [*(getattr(trainer, name) for name in _LIMITS), *settings]

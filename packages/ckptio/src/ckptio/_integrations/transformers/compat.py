@@ -71,10 +71,11 @@ def require_supported(trainer: Any) -> None:
     kind = trainer.accelerator.distributed_type.value
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     has_fsdp = trainer.is_fsdp_enabled or trainer.args.fsdp
+    parameters = () if trainer.model is None else trainer.model.parameters()
     uses = {
         "FSDP's first version": has_fsdp and not trainer.accelerator.is_fsdp2,
         "DeepSpeed": trainer.is_deepspeed_enabled or trainer.args.deepspeed,
-        "a sharded model": not has_fsdp and any(map(is_sharded, _parameters(trainer))),
+        "a sharded model": not has_fsdp and any(map(is_sharded, parameters)),
         "parallelism_config": parallelism
         and parallelism.total_size > parallelism.data_parallel_size,
         kind: kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"),
@@ -204,10 +205,6 @@ def _load_missing(model: Any, folder: str, missing: list[str]) -> None:
         lost = [name for name in lost if name not in found]
     if lost:
         raise refusal(folder, f"has no weights for {lost[:5]}")
-
-
-def _parameters(trainer: Any) -> Iterator[torch.Tensor]:
-    yield from trainer.model.parameters() if trainer.model is not None else ()
 
 
 def _offered(

@@ -7,7 +7,7 @@ import os
 from typing import Any
 from unittest import mock
 
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.training import Options, Training
@@ -64,13 +64,11 @@ class _Inner(Trainer):  # type: ignore[misc]
         if trial is not None:
             self._hp_search_setup(trial)  # A trial's folder may be named after its values.
         training = Training(self, self._ckptio_options, self._get_output_dir(trial))
-        load_rng = super()._load_rng_state
         with contextlib.ExitStack() as stack:
-            stack.enter_context(training.open(resume_from_checkpoint))
+            stack.enter_context(training.open(resume_from_checkpoint, super()._load_rng_state))
             stack.enter_context(mock.patch.object(self, "_ckptio", training))
-            events = _Events(training, lambda: load_rng(training.checkpoint))
-            self.add_callback(events)
-            stack.callback(self.remove_callback, events)
+            self.add_callback(training)
+            stack.callback(self.remove_callback, training)
             return super().train(training.checkpoint, trial, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -160,24 +158,3 @@ class _Inner(Trainer):  # type: ignore[misc]
         deletes = limit == 1 and self.state.best_model_checkpoint is not None
         with mock.patch.object(self.args, "save_total_limit", None if deletes else limit):
             return super()._finalize_training(*args, **kwargs)
-
-
-class _Events(TrainerCallback):  # type: ignore[misc]
-    """The last callback of each event."""
-
-    def __init__(self, training: Training, load_stock_rng: Any) -> None:
-        self._training = training
-        self._load_stock_rng = load_stock_rng
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        if self._training.checkpoint:
-            self._training.position.resume_training(self._load_stock_rng)
-
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._training.begin_step()
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._training.end_step()
-
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._training.end_epoch()

@@ -34,12 +34,14 @@ class Position:
     Trainer runs the epoch's end, which it would otherwise skip.
     """
 
-    def __init__(self, trainer: Any, ranks: Ranks, folder: str | None) -> None:
+    def __init__(
+        self, trainer: Any, ranks: Ranks, folder: str | None, load_stock_rng: Callable[[Any], None]
+    ) -> None:
         self._trainer = trainer
         self._ranks = ranks
         self.resume = Resume(trainer, folder)
         self._optimizers: OptimizerSettings | None = None
-        self._load_stock_rng: Callable[[], None] = lambda: None
+        self._load_stock_rng = load_stock_rng
         self._is_resuming = folder is not None
         self._given: Any = None
         self._loader: ResumableLoader | None = None
@@ -100,9 +102,8 @@ class Position:
         if self._optimizers is None:
             self._optimizers = OptimizerSettings([trainer.optimizer], [trainer.lr_scheduler])
 
-    def resume_training(self, load_stock_rng: Callable[[], None]) -> None:
+    def resume_training(self) -> None:
         """Restore what the Trainer resets when it begins."""
-        self._load_stock_rng = load_stock_rng
         if own := self.resume.own():
             compat.set_unlogged_loss(self._trainer, own["loss"])
             restore_ddp(self._trainer.model, own.get("ddp"))
@@ -117,7 +118,7 @@ class Position:
         if own := self.resume.own():
             RankState([]).restore_random_state(own)
         else:
-            self._load_stock_rng()
+            self._load_stock_rng(self.resume.folder)
 
     def begin_epoch(self, epoch: int, given: Any, length: int) -> Any:
         """Return the loader for the Trainer's epoch, or None if the run has ended already."""

@@ -11,7 +11,7 @@ from ckptio._integrations.rank_state import warn_of_other_ranks
 from ckptio._integrations.transformers import compat
 from ckptio._integrations.transformers.remainder import loader_after
 from ckptio._io.load import load
-from ckptio._loader import layout
+from ckptio._loader import control, layout
 from ckptio._step.trainer_layout import TrainerLayout
 from ckptio._storage.local import LocalStore
 
@@ -114,7 +114,7 @@ class Resume:
 
     def _require_same_dataset(self, saved: dict[str, Any], loader: Any) -> None:
         state = saved["ranks"][0]["loader"]
-        was = state and state["settings"]["dataset length"]
+        was = state and control.dataset_length_in(state)
         dataset = getattr(loader, "dataset", None)
         now = None if isinstance(dataset, IterableDataset) else layout.length(dataset)
         if was and now and was != now:

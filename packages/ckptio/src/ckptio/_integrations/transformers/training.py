@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from transformers import TrainerCallback
 
 from ckptio._base.pacing import Poll
 from ckptio._base.ranks import Ranks
@@ -37,8 +38,10 @@ class Options:
     stop_signals: frozenset[int]
 
 
-class Training:
+class Training(TrainerCallback):  # type: ignore[misc]
     """Holds the folder, the signals and the background work while the Trainer trains.
+
+    It is the last callback of each event.
 
     Attributes:
         checkpoint: The folder that the Trainer resumes from, if any.
@@ -80,7 +83,7 @@ class Training:
         self._rng_at_save: dict[str, Any] | None = None
 
     @contextlib.contextmanager
-    def open(self, resume: Any) -> Iterator[None]:
+    def open(self, resume: Any, load_stock_rng: Callable[[Any], None]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self._warn)
             stack.callback(self._ranks.disconnect)
@@ -94,12 +97,18 @@ class Training:
                 on_error.callback(self._check.stop)
                 self.checkpoint = self._choose(resume)
                 self._warn()
-                self.position = Position(self._trainer, self._ranks, self.checkpoint)
+                self.position = Position(
+                    self._trainer, self._ranks, self.checkpoint, load_stock_rng
+                )
                 yield
                 on_error.pop_all()
             self._ranks.in_background.together(self._close)  # The mirror may take any time.
 
-    def begin_step(self) -> None:
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.checkpoint:
+            self.position.resume_training()
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         """Start the check of a resume. By now the position has its loader."""
         if self._has_stepped or self.checkpoint is None:
             return
@@ -123,7 +132,7 @@ class Training:
             excuse="the batches have been divided anew" if is_changed else "",
         )
 
-    def end_step(self) -> None:
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if not (
             self._has_stepped or self._has_reader() or self._trainer.args.save_strategy == "no"
         ):
@@ -139,7 +148,7 @@ class Training:
         self.position.end_step()
         self._warn()
 
-    def end_epoch(self) -> None:
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         self._is_in_step = False
         self.position.end_epoch()
 

@@ -13,7 +13,13 @@ from torch.utils.data import IterableDataset, Sampler
 
 from ckptio._base.generators import get_state, set_state
 from ckptio._loader import layout
-from ckptio._loader.prepared import is_seeded_by_epoch, place_of_sampler, prepared, wrapped_sampler
+from ckptio._loader.prepared import (
+    Accelerate,
+    is_seeded_by_epoch,
+    place_of_sampler,
+    prepared,
+    wrapped_sampler,
+)
 from ckptio._state.foreign import probes
 from ckptio._state.foreign import torchdata_compat as torchdata
 from ckptio._state.rng import RNGState, generators_of, is_generator, preserving
@@ -52,7 +58,7 @@ class ForeignLoader:
             return state
         epoch, is_open = wrapper.place(has_finished=torchdata.has_finished(state))
         is_last = False
-        if is_open and wrapper.loads_ahead:
+        if is_open and isinstance(wrapper, Accelerate):
             state, missing, is_last = wrapper.state_in_loop()
             state = torchdata.in_loop(state, missing)
         recorder = self._recorder
@@ -66,12 +72,11 @@ class ForeignLoader:
         return {**state, _KEY: own}
 
     def load(self, saved: Any, rngs: Sequence[RNGState]) -> None:
+        torchdata.load(self._inner, saved, rngs)
         own = _own_part(saved)
         if not (self._wrapper and own):
-            torchdata.load(self._inner, saved, rngs)
             return
         self._wrapper.go_to(own["epoch"], is_used_up=self._is_used_up(saved))
-        torchdata.load(self._inner, saved, rngs)
         if torchdata.has_finished(saved):
             torchdata.start_iterator(self._inner)  # It may draw an order, which must not count.
         if recorder := self._recorder:
@@ -138,9 +143,8 @@ class ForeignLoader:
         sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
         own = list(filter(is_generator, getattr(sampler, "__dict__", {}).values()))
         if is_order_known or _has_state(sampler):
-            own = [
-                each for each in own if each is loader.generator
-            ]  # The loader draws from it too.
+            # The loader draws from that one too.
+            own = [each for each in own if each is loader.generator]
         elif has_begun and not has_ended and probes.draws_an_order(sampler, own):
             return f"its {type(sampler).__name__} has no state, and draws a new order. {_ADVICE}"
         saved_ids = {id(each) for rng in rngs for each in generators_of(rng)}
