@@ -16,6 +16,7 @@ from ckptio._state.tensors import storages_in, tensors_in
 from ckptio._state.watch import Watch
 from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.layout import FileLayout
+from ckptio._step.plain_shards import write_shards
 from ckptio._step.ranks_record import Seat
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.locate import locate
@@ -60,8 +61,7 @@ def save(
     ranks.first(_require_no_loss, watch, resolved, layout)
     contents = checkpointer.collect(ranks, resolved)
     step = checkpointer.capture(ranks, resolved, contents, ShardedLayout)
-    index = layout.write(step, ranks)
-    ranks.first(layout.commit, step, index)
+    write_shards(ranks, layout, step)
     for problem in watch.after_save(resolved, progress):
         warnings.warn(problem, stacklevel=2)
 

@@ -38,7 +38,10 @@ def choose(store: Store, step: int | None = None) -> Checkpoint:
     if step is None and (found := _single(store)):
         return found
     run, steps = _run_at(store, step)
-    return _step_of(run, steps[max(steps) if step is None else step])
+    chosen = run.store.child(steps[max(steps) if step is None else step].name)
+    if found := _single(chosen):
+        return found
+    raise FileNotFoundError(f"{chosen} has no weights.")
 
 
 def choose_sound(store: Store, step: int | None = None) -> Checkpoint:
@@ -90,13 +93,6 @@ def _run_at(store: Store, step: int | None) -> tuple[RunFolder, dict[int, Step]]
     names = sorted(store.list_names())[:10]
     problem = f"is a folder with no steps and no {weight_index.SINGLE_FILE}. It has {names}."
     raise FileNotFoundError(printable(f"{store} {problem} Name a checkpoint in it."))
-
-
-def _step_of(run: RunFolder, step: Step) -> Checkpoint:
-    store = run.store.child(step.name)
-    if found := _single(store):
-        return found
-    raise FileNotFoundError(f"{store} has no weights.")
 
 
 def _check_against_manifest(weights: Store) -> None:

@@ -15,6 +15,7 @@ from ckptio._run.owned import OwnedFolder
 from ckptio._run.ownership import Ownership
 from ckptio._run.retention import Retention
 from ckptio._run.run import Run
+from ckptio._run.soundness import Soundness
 from ckptio._run.uploaders import Uploaders
 from ckptio._step.metadata import StepMetadata
 from ckptio._storage.network import ReplacedError
@@ -289,10 +290,7 @@ class Mirror:
         target.add(number, name, metadata)
         self._was_cut_off = False
 
-    def _damage_in(self, *names: str) -> Exception | None:
-        try:
-            for name in filter(None, names):
-                self._source.layout(name).verify()
-        except (CorruptCheckpointError, FileNotFoundError) as error:
-            return error
-        return None
+    def _damage_in(self, name: str, shared: str) -> Exception | None:
+        """Check a step of the first folder, and its shared file if it has one."""
+        check = Soundness(self._source).damage_in
+        return check(name) or (check(shared) if shared else None)

@@ -1,5 +1,6 @@
 """The policies for which steps a run keeps. They see only the steps' metadata, and do no I/O."""
 
+import abc
 import math
 import numbers
 from collections.abc import Collection, Mapping
@@ -11,16 +12,17 @@ from ckptio._step.metadata import StepMetadata
 Steps: TypeAlias = Mapping[int, StepMetadata]
 
 
-class Retention:
+class Retention(abc.ABC):
     """A subclass gives the reasons for which steps stay, and the rest follows from those."""
 
     @property
+    @abc.abstractmethod
     def keeps_all(self) -> bool:
-        raise NotImplementedError
+        """Whether it never deletes a step."""
 
+    @abc.abstractmethod
     def reasons(self, steps: Steps) -> dict[str, list[int]]:
         """Return the steps that are kept, by the reason for it. "last" ends with the newest."""
-        raise NotImplementedError
 
     def room_for_stale(self, steps: Collection[int]) -> int | None:
         """Return how many steps that were set aside may stay, or None for all."""

@@ -5,7 +5,6 @@ have a name give it the same tag, that settles it. Otherwise they compare checks
 """
 
 import collections
-import dataclasses
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,56 +73,30 @@ class _Verdict(NamedTuple):
     conflicts: list[KeyPath]  # Only rank 0 gets them.
 
 
-@dataclasses.dataclass
 class Census:
-    """The result for one rank.
+    """One rank's side of the comparison. All ranks create it together.
+
+    Args:
+        entries: Returns what is compared, which may have notes.
+        per_rank: The entries in which any rank's value will do for a tensor that is no weight.
 
     Attributes:
-        tensors: Its tensors, apart from those of the per-rank entries.
+        tensors: The tensors in its entries.
+        sharding: Describes the sharded ones.
         facts: What is known of each.
         uneven: Its entries that differ between the ranks in more than their tensors' values.
         new: Those of them that no rank before this one has in the same form.
         has_uneven_weights: Whether any rank has weights or an optimizer's state of its own.
         conflicts: On rank 0, the tensors with several values, none of which stands for the others.
-        sharding: Describes the sharded ones.
     """
 
-    tensors: dict[KeyPath, torch.Tensor]
-    facts: dict[KeyPath, Fact]
-    uneven: list[Any]
-    new: list[Any]
-    has_uneven_weights: bool
-    conflicts: list[KeyPath]
-    sharding: Sharding
-
-
-def take_census(
-    ranks: Ranks, state: State, entries: Callable[[], dict[Any, Any]], per_rank: Collection[Any]
-) -> Census:
-    """Compare what `entries` returns, which may have notes. All ranks call it.
-
-    Any rank's value will do for a tensor in a `per_rank` entry, unless it is a weight.
-    """
-    own = _Own(ranks, state, per_rank)
-    answer = ranks.exchange(lambda: own.listing(entries()), lambda all_: _answers(all_, ranks))
-    verdict = _Verdict({}, has_uneven_weights=False, conflicts=[])
-    if not answer.settles_all:
-        verdict = ranks.exchange(lambda: own.details(answer), _verdicts)
-    return Census(
-        own.tensors,
-        own.facts(answer, verdict),
-        list(answer.uneven),
-        [name for name, is_new in answer.uneven.items() if is_new],
-        verdict.has_uneven_weights,
-        verdict.conflicts,
-        own.sharding,
-    )
-
-
-class _Own:
-    """This rank's side of the two rounds."""
-
-    def __init__(self, ranks: Ranks, state: State, per_rank: Collection[Any]) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        state: State,
+        entries: Callable[[], dict[Any, Any]],
+        per_rank: Collection[Any],
+    ) -> None:
         self.tensors: dict[KeyPath, torch.Tensor] = {}
         self.sharding = Sharding()
         self._ranks = ranks
@@ -133,7 +106,17 @@ class _Own:
         self._tags: dict[KeyPath, Hashable] = {}
         self._holders: dict[KeyPath, Holders] = {}  # For the sharded tensors.
 
-    def listing(self, entries: dict[Any, Any]) -> _Listing:
+        answer = ranks.exchange(lambda: self._listing(entries()), _answers)
+        verdict = _Verdict({}, has_uneven_weights=False, conflicts=[])
+        if not answer.settles_all:
+            verdict = ranks.exchange(lambda: self._details(answer), _verdicts)
+        self.facts = self._facts(answer, verdict)
+        self.uneven = list(answer.uneven)
+        self.new = [name for name, is_new in answer.uneven.items() if is_new]
+        self.has_uneven_weights = verdict.has_uneven_weights
+        self.conflicts = verdict.conflicts
+
+    def _listing(self, entries: dict[Any, Any]) -> _Listing:
         notes = collections.defaultdict(list)
         for path, note in entries.get(NOTES, {}).items():
             notes[path[0]].append((path, note))
@@ -151,7 +134,7 @@ class _Own:
         sums = checksums(list(rests.values())) if self._ranks.size > 1 else [0] * len(rests)
         return _Listing(tuple(self._tags.items()), tuple(zip(rests, sums, strict=True)))
 
-    def details(self, answer: _Answer) -> dict[KeyPath, _Detail]:
+    def _details(self, answer: _Answer) -> dict[KeyPath, _Detail]:
         asked = {
             path: is_contested
             for path, (holders, is_contested) in zip(self.tensors, answer.tensors, strict=True)
@@ -176,7 +159,7 @@ class _Own:
             for path in asked
         }
 
-    def facts(self, answer: _Answer, verdict: _Verdict) -> dict[KeyPath, Fact]:
+    def _facts(self, answer: _Answer, verdict: _Verdict) -> dict[KeyPath, Fact]:
         found = {}
         for path, (holders, _) in zip(self.tensors, answer.tensors, strict=True):
             is_uneven = len(holders) < self._ranks.size
@@ -216,7 +199,7 @@ class _Own:
         return Role.STATISTIC if role is Role.OTHER and is_replaceable else role
 
 
-def _answers(listings: list[_Listing], ranks: Ranks) -> list[_Answer]:
+def _answers(listings: list[_Listing]) -> list[_Answer]:
     """Most ranks have the same listing, so the work is done once for each that differs."""
     kinds = collections.defaultdict(list)
     for rank, listing in enumerate(listings):
@@ -234,7 +217,7 @@ def _answers(listings: list[_Listing], ranks: Ranks) -> list[_Answer]:
             known[key] = _settle(path, [(members[number], tag) for number, tag in found])
         by_path[path] = known[key]
     answers = {tensors: [by_path[path] for path, _ in tensors] for tensors in kinds}
-    lacking = {path[0] for path, (holders, _) in by_path.items() if len(holders) < ranks.size}
+    lacking = {path[0] for path, (holders, _) in by_path.items() if len(holders) < len(listings)}
     uneven = _uneven_entries(listings, lacking)
     settles_all = not (lacking or any(is_contested for _, is_contested in known.values()))
     pairs = zip(listings, uneven, strict=True)

@@ -8,9 +8,8 @@ import torch
 from ckptio._base import dist_compat
 from ckptio._base.errors import damaged
 from ckptio._format.pickles.lifting import PlainTensor, lone_tensor
-from ckptio._format.pickles.unpickling import read_pickle
+from ckptio._format.pickles.unpickling import read_pickle, unpickle
 from ckptio._format.zip.reader import Reader, open_archive
-from ckptio._io.load import load_source
 from ckptio._state.placement import Placement
 from ckptio._state.tensors import is_sharded
 from ckptio._step.chunks import Chunk, Sharding
@@ -68,10 +67,10 @@ class ChunkReader:
             if item.name in self.to_check and not self._can_wait(item.name, tensor):
                 meta, live = self.to_check[item.name]
                 self.add(item.name, empty_like(meta, live, on_host=True), is_kept=False)
-            if tensor is not None:
+            if tensor is None:
+                self._load(item, archive)
+            else:
                 self._stream(item, tensor, archive)
-                return
-        self._load(item, source)
 
     def _can_wait(self, name: str, tensor: PlainTensor | None) -> bool:
         """An optimizer may keep on the host the state of a parameter that is not there."""
@@ -84,7 +83,7 @@ class ChunkReader:
             raise damaged(archive.name, "it has another shape than the folder's index says")
         records = Records(archive, self._pool)
         regions = [
-            Chunk(tuple(each.start for each in overlap[0]), chunk.tensor.detach()[overlap[1]])
+            Chunk(tuple(each.start for each in overlap[0]), chunk.tensor[overlap[1]])
             for chunk in self._chunks[item.name]
             if (overlap := overlap_of(item, chunk)) is not None
         ]
@@ -96,10 +95,11 @@ class ChunkReader:
                 self._placement.to_host(region.tensor.untyped_storage(), tensor.location)
         self._filled[item.name] += sum(each.tensor.numel() for each in regions)
 
-    def _load(self, item: Item, source: Source) -> None:
+    def _load(self, item: Item, archive: Reader) -> None:
         placement = self._placement
         is_kept = item.name in self._kept
-        stored = load_source(source, placement.to_device if is_kept else placement.to_host)
+        stored = unpickle(archive, placement.to_device if is_kept else placement.to_host)
+        archive.check_expected()
         for chunk in self._chunks[item.name]:
             overlap = overlap_of(item, chunk)
             if overlap is None:
@@ -112,7 +112,7 @@ class ChunkReader:
                 self.targets[item.name] = _placed_like(stored, target)
                 self._filled[item.name] += stored.numel()
                 continue
-            region = chunk.tensor.detach()[overlap[1]]
+            region = chunk.tensor[overlap[1]]
             region.copy_(stored[overlap[0]])
             placement.note_copy(stored, region)
             self._filled[item.name] += region.numel()

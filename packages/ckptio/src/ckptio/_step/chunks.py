@@ -39,7 +39,7 @@ class Sharding:
         self._spreads: dict[Hashable, Spread] = {}
 
     def chunks_of(self, tensor: Any) -> list[Chunk]:
-        """Return the blocks that are not empty."""
+        """Return the blocks that are not empty, detached."""
         if not is_sharded(tensor):
             found = [Chunk((0,) * tensor.ndim, tensor)]
         elif dist_compat.is_sharded_tensor(tensor):
@@ -50,7 +50,7 @@ class Sharding:
             if key not in self._corners:
                 self._corners[key] = dist_compat.local_corner(tensor)
             found = [Chunk(self._corners[key], dist_compat.local_part(tensor))]
-        return [each for each in found if each.tensor.numel()]
+        return [Chunk(offsets, part.detach()) for offsets, part in found if part.numel()]
 
     def spread_of(self, tensor: Any) -> Spread:
         if dist_compat.is_sharded_tensor(tensor):

@@ -12,48 +12,40 @@ from ckptio._format.pickles.lifting import PlainTensor
 from ckptio._format.pickles.storages import Storages, find_record, is_swapped
 from ckptio._format.zip.index import Record
 from ckptio._format.zip.reader import Reader
-from ckptio._state.deferred import Backlog, Deferred, Stored, least_deferred
-from ckptio._step.chunks import Chunk, Sharding
+from ckptio._state.deferred import Backlog, Deferred, least_deferred
+from ckptio._step.chunks import Sharding
+from ckptio._step.contents.building import StoredTensor
 from ckptio._step.contents.leaves import dense_of
 from ckptio._step.contents.ranges import Records, takes_bytes_of
-from ckptio._step.twins import empty_like
 
 
-class RecordTensor(Stored):
-    """A plain tensor in a record. `hollow` stands for the record until that has been read."""
+class RecordTensor(StoredTensor):
+    """A plain tensor in a record. The storage of `like` stands for that until it has been read."""
+
+    _storages: Records
 
     def __init__(
         self,
         tensor: PlainTensor,
         record: Record,
-        hollow: torch.UntypedStorage,
+        like: torch.Tensor,
         storages: Storages,
         records: Records,
     ) -> None:
+        super().__init__(records, dense_of(tensor), like, Sharding())
         self.tensor = tensor
-        self.dense = dense_of(tensor)
         self.record = record
         self.storages = storages
-        self._hollow = hollow
-        self._records = records
 
     def storage(self) -> torch.UntypedStorage:
         loaded = self.storages.loaded(self.record)
-        return self._hollow if loaded is None else loaded
-
-    def copy_into(self, target: torch.Tensor) -> None:
-        for corner, part in () if target.is_meta else Sharding().chunks_of(target):
-            self._records.fill(self.dense, Chunk(corner, part.detach()))
-        torch.autograd.graph.increment_version(target)
+        return super().storage() if loaded is None else loaded
 
     def read(self) -> torch.Tensor:
-        if self.twin is None:
-            self._records.expect(self.dense)
-            return self.storages.tensor(self.tensor)
-        shards: torch.Tensor = empty_like(self.tensor.on(self._hollow), self.twin, on_host=False)
-        self._records.check(self.dense, Chunk((), shards))
-        self.copy_into(shards)
-        return shards
+        if self.twin is not None:
+            return super().read()
+        self._storages.reader.expect([self.record])
+        return self.storages.tensor(self.tensor)
 
 
 class DeferredRecords(Backlog):
@@ -65,10 +57,6 @@ class DeferredRecords(Backlog):
         self._records = Records(reader, pool)
         self._version = self._changed_at()
         self._postponed: dict[Record, Storages] = {}
-
-    @property
-    def has_records(self) -> bool:
-        return bool(self._postponed)
 
     def defer(self, storages: Storages, tensors: list[PlainTensor]) -> dict[int, torch.Tensor]:
         records = [find_record(self._reader, each.claim) for each in tensors]
@@ -88,8 +76,9 @@ class DeferredRecords(Backlog):
                 hollows[record] = storages.hollow(record, tensor.location)
                 self._postponed[record] = storages
                 self._reader.postpone(record)
-            stored = RecordTensor(tensor, record, hollows[record], storages, self._records)
-            deferred[number] = self.add(tensor.on(hollows[record]), stored)
+            like = tensor.on(hollows[record])
+            stored = RecordTensor(tensor, record, like, storages, self._records)
+            deferred[number] = self.add(like, stored)
         return deferred
 
     def settle_all(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -21,7 +21,7 @@ from ckptio._state.handlers.optimizers import record_parameters
 from ckptio._state.plan import Parameter
 from ckptio._state.tensors import innermost, is_sharded, tensors_in
 from ckptio._step import pieces
-from ckptio._step.census import Census, take_census
+from ckptio._step.census import Census
 from ckptio._step.chunks import cut_out, form_of
 from ckptio._step.layout import CapturedStep, FileLayout, StateLayout
 from ckptio._step.ranks_record import RANKS, STORED, RanksRecord, rank_record
@@ -96,7 +96,7 @@ class Divider:
         """All ranks call it. `disks` has, for each rank, the first rank on the same disk."""
         ranks = self._ranks
         per_rank = self._state.per_rank() | set(self._own_names)
-        census = take_census(ranks, self._state, lambda: self._common, per_rank)
+        census = Census(ranks, self._state, lambda: self._common, per_rank)
         may_be_file = layout is not ShardedLayout and not any(disks)
         decision = ranks.exchange(lambda: self._summary(census, may_be_file), self._decide)
         self._record.conflicts = census.conflicts

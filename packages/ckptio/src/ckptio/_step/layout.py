@@ -5,6 +5,7 @@ Listing a run's steps must not import torch, so a layout imports that only to wr
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -93,17 +94,18 @@ class StateLayout(Layout):
     def write(self, step: CapturedStep, ranks: Ranks) -> Any:
         """Store this rank's shards, if any. On rank 0, return the index that `commit` needs."""
 
+    @abc.abstractmethod
     def commit(self, step: CapturedStep, index: Any) -> None:
         """Store the archive. That makes the step appear."""
-        raise NotImplementedError
 
-    def open(self) -> contextlib.AbstractContextManager[tuple[Source, list[Item]]]:
-        """Open the step's archive, and list the items that are stored outside it."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def open(
+        self, *, waits: bool = True
+    ) -> contextlib.AbstractContextManager[tuple[Source, list[Item]]]:
+        """Open the step's archive, and list the items that are stored outside it.
 
-    def peek(self) -> contextlib.AbstractContextManager[Source]:
-        """Open the archive without waiting for a pending write, which a job may be a part of."""
-        raise NotImplementedError
+        A job must not wait for a pending write of the archive, as it may be a part of that write.
+        """
 
     def metadata(self) -> StepMetadata | None:
         return self.read_record(StepMetadata.read)
@@ -112,7 +114,7 @@ class StateLayout(Layout):
         """Return what `read` finds in the archive, or None if the file is of another format."""
 
         def attempt() -> _T | None:
-            with self.peek() as source:
+            with self.open(waits=False) as (source, _):
                 if identify(source) is not Format.ZIP:
                     return None
                 with open_archive(source) as reader:
@@ -138,12 +140,10 @@ class FileLayout(StateLayout):
         return True
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[Source, list[Item]]]:
-        with open_source(self.store) as source:
+    def open(self, *, waits: bool = True) -> Iterator[tuple[Source, list[Item]]]:
+        opened = open_source(self.store) if waits else self.store.open()
+        with opened as source:
             yield source, []
-
-    def peek(self) -> contextlib.AbstractContextManager[Source]:
-        return self.store.open()
 
     def copy(self, target: Store) -> None:
         from ckptio._io.verify import verify_source

@@ -48,6 +48,6 @@ def verify_shards(ranks: Ranks, layout: ShardedLayout) -> None:
     def check() -> None:
         with layout.open() as (source, items):
             verify_source(source)
-        layout.read_each(items[ranks.rank :: ranks.size], lambda _, part: verify_source(part))
+        layout.verify_items(items[ranks.rank :: ranks.size])
 
     ranks.together(check)

@@ -205,7 +205,7 @@ class StepReader:
                     contents[name].update(placed[name])  # In place, to keep its `_metadata`.
                 else:
                     contents[name] = placed[name]
-        if backlog.has_records:
+        if backlog:
             saved.backlogs.append(backlog)
         return contents
 

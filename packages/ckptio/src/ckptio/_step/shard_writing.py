@@ -23,25 +23,18 @@ from ckptio._step.skeleton import tensor_name
 from ckptio._storage.store import Store, Write
 
 
-class Whole(NamedTuple):
-    """The tensor that a chunk belongs to."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
 class Written(NamedTuple):
     """What a rank has written.
 
     Attributes:
         items: The items that the step lists.
         spares: Copies of other ranks' items, for the ranks on this disk.
-        wholes: The tensors of the items, by their names.
+        wholes: The dtype and shape of the items' tensors, by their names.
     """
 
     items: list[Item]
     spares: list[Item]
-    wholes: dict[str, Whole]
+    wholes: dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class ShardPlan:
@@ -64,7 +57,7 @@ class ShardPlan:
         self.disks = disks if any(disks) else ()
         self.variants: dict[KeyPath, tuple[str, str, list[int], list[int]]] = {}
         self._planned: list[tuple[Item, bool]] = []  # With whether it is a spare.
-        self._wholes: dict[str, Whole] = {}
+        self._wholes: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
         self._paths: dict[str, Any] = {}  # On rank 0, what torch needs to nest the names again.
 
     def add_tensors(self, census: Census) -> list[Capture]:
@@ -76,13 +69,12 @@ class ShardPlan:
             if paths.setdefault(name, path) != path:
                 clash = f"{label(paths[name])} and {label(path)} would both be stored as {name}"
                 raise ValueError(printable(f"{clash}. Rename one of them."))
-            whole = Whole(tensor.dtype, tuple(tensor.shape))
             if fact.variant:
                 ranks = census.sharding.spread_of(tensor).ranks if is_sharded(tensor) else ()
-                self.variants[path] = name, str(whole.dtype), list(whole.shape), list(ranks)
+                self.variants[path] = name, str(tensor.dtype), list(tensor.shape), list(ranks)
             writer = _pick(fact.holders, name)
             if writer == self.rank or self._writes_a_spare(fact.holders, name, writer):
-                self._wholes[name] = whole
+                self._wholes[name] = tensor.dtype, tuple(tensor.shape)
                 for offsets, chunk in census.sharding.chunks_of(tensor):
                     item = Item(name, list(offsets), list(chunk.shape), "", 0, 0)
                     self._planned.append((item, writer != self.rank))

@@ -120,18 +120,13 @@ class ShardedLayout(StateLayout):
             raise
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[Source, list[Item]]]:
+    def open(self, *, waits: bool = True) -> Iterator[tuple[Source, list[Item]]]:
         if self.commit_bytes:
             file = FileSource(io.BytesIO(self.commit_bytes), str(self.commit_file()))
             yield shard_index.parse(file)
         else:
             with self.commit_file().open() as whole:
                 yield shard_index.parse(whole)
-
-    @contextlib.contextmanager
-    def peek(self) -> Iterator[Source]:
-        with self.open() as (source, _):
-            yield source
 
     def read_commit(self) -> bytes:
         with self.commit_file().open() as whole:
@@ -165,8 +160,13 @@ class ShardedLayout(StateLayout):
         from ckptio._io.verify import total, verify_source
 
         with self.open() as (source, items):
-            reports = [verify_source(source)]
-        items = _part_in(self.store, items) or items
+            own = verify_source(source)
+        return total([own, self.verify_items(_part_in(self.store, items) or items)])
+
+    def verify_items(self, items: list[Item]) -> Verification:
+        from ckptio._io.verify import total, verify_source
+
+        reports = []
         self.read_each(items, lambda _, source: reports.append(verify_source(source)))
         return total(reports)
 
@@ -230,7 +230,7 @@ class ShardedLayout(StateLayout):
                 f"Rank 0 can't see {unseen[0]} in {self.store}, so nothing could restore the step. "
                 "Save to a folder that all ranks share, or use a manager with mirror=."
             )
-        return parts if disks else [[] for _ in written]
+        return parts
 
     def _write_part(self, part: list[Item], token: str) -> None:
         from ckptio._format.pickles.pickling import capture

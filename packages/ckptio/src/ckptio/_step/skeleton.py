@@ -46,18 +46,12 @@ def variant_name(name: str, rank: int) -> str:
 
 
 def map_tensors(
-    tree: Any, replace: Callable[[KeyPath, torch.Tensor], Any], path: KeyPath = ()
-) -> Any:
-    """Replace the tensors in dicts and lists. torch looks inside no other container."""
-    return _map(tree, replace, path, ())
-
-
-def _map(
     node: Any,
     replace: Callable[[KeyPath, torch.Tensor], Any],
-    path: KeyPath,
-    parents: tuple[int, ...],
+    path: KeyPath = (),
+    parents: tuple[int, ...] = (),
 ) -> Any:
+    """Replace the tensors in dicts and lists. torch looks inside no other container."""
     if isinstance(node, torch.Tensor):
         return replace(path, node)
     if not isinstance(node, (dict, list)) or id(node) in parents:
@@ -67,7 +61,7 @@ def _map(
     parents = (*parents, id(node))
     changed = {}
     for key, child in children(node).items():
-        new = _map(child, replace, (*path, key), parents)
+        new = map_tensors(child, replace, (*path, key), parents)
         if new is not child:
             changed[key] = new
     return updated(node, changed) if changed else node

@@ -11,52 +11,43 @@ from ckptio._format.pickles import inert
 from ckptio._format.pickles.hardening import restricted_unpickler
 from ckptio._format.pickles.unpickling import refusal
 from ckptio._state.deferred import Backlog, Stored
-from ckptio._step.chunks import Chunk, Sharding
+from ckptio._step.chunks import Sharding
 from ckptio._step.contents.files import Contents
 from ckptio._step.contents.leaves import Dense, as_dense
+from ckptio._step.contents.ranges import Storages
 from ckptio._step.skeleton import meta
 from ckptio._step.twins import empty_like
 
 
 class StoredTensor(Stored):
-    """A dense tensor in any checkpoint."""
+    """A dense tensor in any checkpoint. `like` has its shape and dtype, on the meta device."""
 
-    def __init__(self, contents: Contents, tensor: Dense, sharding: Sharding) -> None:
-        self._contents = contents
-        self._tensor = tensor
+    def __init__(
+        self, storages: Storages, dense: Dense, like: torch.Tensor, sharding: Sharding
+    ) -> None:
+        self.dense = dense
+        self._storages = storages
+        self._like = like
         self._sharding = sharding
-        self._hollow = torch.UntypedStorage(tensor.nbytes, device="meta")
 
     def storage(self) -> torch.UntypedStorage:
-        return self._hollow
+        return self._like.untyped_storage()
 
     def check(self) -> None:
-        tensor = self._tensor
-        target = self.twin if self._has_twin() else meta(tensor.shape, tensor.dtype)
-        for chunk in self._chunks_of(target):
-            self._contents.check(tensor, chunk)
+        is_tensor = torch.is_tensor(self.twin) and not torch.nn.parameter.is_lazy(self.twin)
+        target = self.twin if is_tensor and self.twin.shape == self.dense.shape else self._like
+        for chunk in self._sharding.chunks_of(target):
+            self._storages.check(self.dense, chunk)
 
     def copy_into(self, target: torch.Tensor) -> None:
-        for chunk in () if target.is_meta else self._chunks_of(target):
-            self._contents.fill(self._tensor, chunk)
+        for chunk in () if target.is_meta else self._sharding.chunks_of(target):
+            self._storages.fill(self.dense, chunk)
         torch.autograd.graph.increment_version(target)
 
     def read(self) -> torch.Tensor:
-        tensor = self._tensor
-        if self._has_twin() and type(self.twin) in (torch.Tensor, torch.nn.Parameter):
-            # A fused optimizer needs its state to have the parameter's strides.
-            new = torch.empty_like(self.twin, dtype=tensor.dtype, device="cpu", requires_grad=False)
-        else:
-            new = empty_like(meta(tensor.shape, tensor.dtype), self.twin, on_host=False)
+        new: torch.Tensor = empty_like(self._like, self.twin, on_host=False)
         self.copy_into(new)
         return new
-
-    def _has_twin(self) -> bool:
-        is_tensor = torch.is_tensor(self.twin) and not torch.nn.parameter.is_lazy(self.twin)
-        return is_tensor and self.twin.shape == self._tensor.shape
-
-    def _chunks_of(self, target: torch.Tensor) -> list[Chunk]:
-        return [Chunk(at, part.detach()) for at, part in self._sharding.chunks_of(target)]
 
 
 class StoredTensors(Backlog):
@@ -101,8 +92,9 @@ class Builder:
 
     def _leaf(self, node: Any) -> Any:
         if type(node) is inert.Call and (tensor := as_dense(node)):
-            stored = StoredTensor(self._contents, tensor, self._sharding)
-            return self.backlog.add(meta(tensor.shape, tensor.dtype), stored)
+            like = meta(tensor.shape, tensor.dtype)
+            stored = StoredTensor(self._contents, tensor, like, self._sharding)
+            return self.backlog.add(like, stored)
         stand_ins = inert.Call, inert.Global, inert.StorageRef, inert.LargeValue
         return self._unpickled(node) if type(node) in stand_ins else node
 

@@ -15,7 +15,7 @@ from ckptio._base.errors import CorruptCheckpointError, damaged, printable
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles.inert import Call
 from ckptio._format.pickles.unpickling import stand_ins
-from ckptio._io.verify import Verification, total, verify_source
+from ckptio._io.verify import Verification
 from ckptio._step.contents.files import Contents, contents_of
 from ckptio._step.contents.joining import Joined
 from ckptio._step.contents.ranges import Storages
@@ -47,10 +47,7 @@ class ForeignShards:
     store: Store
 
     def verify(self) -> Verification:
-        reports = []
-        items = self._read_index().items
-        ShardedLayout(self.store).read_each(items, lambda _, it: reports.append(verify_source(it)))
-        return total(reports)
+        return ShardedLayout(self.store).verify_items(self._read_index().items)
 
     @contextlib.contextmanager
     def open_contents(self) -> Iterator[Contents]:

@@ -126,39 +126,36 @@ class Records(Ranges):
             return reader.data_offset(find_record(reader, ref.claim))
 
         super().__init__(reader.source, pool, start_of)
-        self._reader = reader
+        self.reader = reader
         self._is_swapped = is_swapped(reader)
         self._checked: set[str] = set()
 
     def read(self, ref: StorageRef) -> torch.UntypedStorage:
         record = self._record_of(ref)
-        self._reader.expect([record])
-        storage = read_storage(self._reader, record)
+        self.reader.expect([record])
+        storage = read_storage(self.reader, record)
         if self._is_swapped:
             storage.byteswap(ref.claim.dtype)
         return storage
 
-    def expect(self, tensor: Dense) -> None:
-        self._reader.expect([self._record_of(tensor.storage)])
-
     def check(self, tensor: Dense, chunk: Chunk) -> None:
         super().check(tensor, chunk)
         record = self._record_of(tensor.storage)
-        if self._reader.verifies and record.name not in self._checked:
-            self._reader.check([record])
+        if self.reader.verifies and record.name not in self._checked:
+            self.reader.check([record])
             self._checked.add(record.name)
 
     def fill(self, tensor: Dense, chunk: Chunk) -> None:
         record = self._record_of(tensor.storage)
         is_whole = chunk.tensor.nbytes == record.size and not self._needs_decoding(tensor)
         if is_whole and tensor.is_inside_its_storage() and takes_bytes_of(chunk.tensor, tensor):
-            self._reader.expect([record])
-            self._reader.read_into(record, _bytes_of(chunk.tensor))  # It checks on the way.
+            self.reader.expect([record])
+            self.reader.read_into(record, _bytes_of(chunk.tensor))  # It checks on the way.
         else:
             super().fill(tensor, chunk)
 
     def _record_of(self, ref: StorageRef) -> Record:
-        return find_record(self._reader, ref.claim)
+        return find_record(self.reader, ref.claim)
 
     def _needs_decoding(self, tensor: Dense) -> bool:
         return bool(tensor.flags or self._is_swapped or self._record_of(tensor.storage).is_deflated)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ckptio._base.errors import damaged
 from ckptio._base.trees import KeyPath
 from ckptio._format.pickles.inert import Call
 from ckptio._format.pickles.keys import children
@@ -22,7 +21,7 @@ from ckptio._step.ranks_record import rank_record
 from ckptio._step.shard_index import Item
 from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._step.skeleton import tensor_name
-from ckptio._storage.source import Slice
+from ckptio._storage.source import Source
 
 _META_TENSOR = "torch._utils._rebuild_meta_tensor_no_storage"
 
@@ -35,13 +34,17 @@ def open_contents(step: ShardedLayout) -> Iterator[Contents]:
         joined = Joined(step, items)
         tree = _with_tensors(skeleton.tree, joined)
         storages = skeleton.storages | {joined.name: joined}
-        notes = {}
-        if first := _first_ranks_part(step, joined.items[rank_record(0)], stack):
-            storages |= first.storages
-            notes = first.tree.get(NOTES, {})
+        notes: dict[KeyPath, Any] = {}
+
+        def take_first_ranks_part(item: Item, source: Source) -> None:
+            first = stack.enter_context(contents_of(source))
+            storages.update(first.storages)
+            notes.update(first.tree.get(NOTES, {}))
             for key, node in first.tree.items():
                 if key not in tree and not is_hidden(key):
                     tree[key] = node
+
+        step.read_each(joined.items[rank_record(0)], take_first_ranks_part, keep_open=stack)
         yield dataclasses.replace(
             skeleton, name=joined.name, tree=tree, storages=storages, notes=notes
         )
@@ -68,16 +71,3 @@ def _with_tensors(skeleton: Any, joined: Joined) -> Any:
         return node
 
     return fill(skeleton, ())
-
-
-def _first_ranks_part(
-    step: ShardedLayout, items: list[Item], stack: contextlib.ExitStack
-) -> Contents | None:
-    """Open the archive that has rank 0's per-rank entries."""
-    for item in items:
-        try:
-            shard = stack.enter_context(step.store.child(item.file).open())
-        except FileNotFoundError:
-            raise damaged(str(step.store), f"its shard {item.file} is missing") from None
-        return stack.enter_context(contents_of(Slice(shard, item.start, item.length)))
-    return None
