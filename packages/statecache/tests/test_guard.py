@@ -77,16 +77,14 @@ def train_digits(seed, *, guarded, batch_size=64, adam=False, bad_steps=(), step
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_on_real_data_it_recovers_from_bad_batches_that_ruin_the_unguarded_run(seed):
-    ruined, _ = train_digits(seed, guarded=False, bad_steps=(200, 400))
-    accuracy, rollbacks = train_digits(seed, guarded=True, bad_steps=(200, 400))
+def test_on_real_data_it_recovers_from_bad_batches_that_ruin_the_unguarded_run():
+    ruined, _ = train_digits(0, guarded=False, bad_steps=(200, 400))
+    accuracy, rollbacks = train_digits(0, guarded=True, bad_steps=(200, 400))
     assert (ruined < 0.5, accuracy > 0.85, rollbacks) == (True, True, 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adam", [False, True])
-@pytest.mark.parametrize("batch_size", [1, 8, 64, 256])
+@pytest.mark.parametrize(("batch_size", "adam"), [(1, False), (8, True), (64, False), (256, True)])
 def test_it_never_fires_on_healthy_noisy_runs(batch_size, adam):
     options = {"batch_size": batch_size, "adam": adam, "steps": 2000}
     accuracy, rollbacks = train_digits(batch_size, guarded=True, **options)

@@ -37,11 +37,11 @@ class Module(pl.LightningModule):
         return ([optimizer], [self.native(optimizer)]) if self.native else optimizer
 
 
-def rates(root, *callbacks, resume=None, module=None, epochs=6, **options):
+def rates(root, *callbacks, resume=None, module=None, epochs=6, data=DATA, **options):
     # The state of torch 2.6's SWALR holds a method, which `weights_only` refuses.
     trainer = make_trainer(pl, "cpu", root, callbacks, max_epochs=epochs, limit_val_batches=1)
     trainer.fit(
-        module := module or Module(**options), DATA, DATA, ckpt_path=resume, weights_only=False
+        module := module or Module(**options), data, data, ckpt_path=resume, weights_only=False
     )
     return module.rates
 
@@ -50,7 +50,7 @@ PAIRS = {
     "epochs": (CosineAnnealingLR, lambda o: lr_scheduler.CosineAnnealingLR(o, 6)),
     "steps": (
         lambda: CosineAnnealingLR(interval="step"),
-        lambda o: {"scheduler": lr_scheduler.CosineAnnealingLR(o, 72), "interval": "step"},
+        lambda o: {"scheduler": lr_scheduler.CosineAnnealingLR(o, 18), "interval": "step"},
     ),
     "plateau": (
         lambda: ReduceLROnPlateau(patience=0),
@@ -70,6 +70,8 @@ PAIRS = {
 def test_weight_averaging_takes_over_as_from_a_native_scheduler(
     ours, native, at_epoch_end, order, norm, tmp_path
 ):
+    data = DataLoader(DATA.dataset, batch_size=8)
+
     def run(name, epoch=None):
         saving = {"save_top_k": -1, "save_on_train_epoch_end": at_epoch_end}
         saver = pl.callbacks.ModelCheckpoint(tmp_path / name, "{epoch}", **saving)
@@ -77,11 +79,11 @@ def test_weight_averaging_takes_over_as_from_a_native_scheduler(
         callbacks += [ScheduleCallback(ours())] * (name == "ours")
         resume = None if epoch is None else tmp_path / name / f"epoch={epoch}.ckpt"
         options = {"native": native if name == "native" else None, "norm": norm, "resume": resume}
-        return rates(tmp_path, *callbacks[::order], saver, **options)
+        return rates(tmp_path, *callbacks[::order], saver, data=data, **options)
 
     assert run("ours") == (whole := run("native"))
     for epoch in 1, 2:  # Lightning loses a native plateau's step when it resumes.
-        assert run("ours", epoch) == whole[12 * (epoch + 1) :]
+        assert run("ours", epoch) == whole[3 * (epoch + 1) :]
     assert run("ours", 3) == run("native", 3)
 
 
