@@ -13,7 +13,6 @@ from ckptio._format.pickles.keys import children, key_paths
 from ckptio._moving import sources
 from ckptio._state.entries import Handler, State
 from ckptio._state.handlers import resolve
-from ckptio._state.handlers.modules import ModuleHandler
 from ckptio._state.plan import first_few
 from ckptio._state.restoration import Restoration, nothing_fits
 from ckptio._step.contents.choosing import weights_in
@@ -92,7 +91,7 @@ def _require_all_filled(state: State, restoration: Restoration) -> None:
     """Nothing tells how the model would initialize a tensor that the checkpoint can't fill."""
     tensors = dict(state.parameters())
     for each in state:
-        if isinstance(each, ModuleHandler):
+        if each.noun == "module":
             tensors |= dict(each.value.named_buffers(str(each.name)))
     filled = set(map(id, restoration.hollow))
     left = [name for name, each in tensors.items() if each.is_meta and id(each) not in filled]
@@ -107,6 +106,6 @@ def _require_all_filled(state: State, restoration: Restoration) -> None:
 
 def _place_of(handler: Handler, contents: Contents) -> KeyPath:
     """Find the object's part of the checkpoint, where only one can be meant."""
-    if isinstance(handler, ModuleHandler):
+    if handler.noun == "module":
         return weights_in(contents, "Choose one with key=, or the top with key=().")
     return (handler.noun,) if handler.noun in children(contents.tree) else ()

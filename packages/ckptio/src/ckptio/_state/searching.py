@@ -14,8 +14,10 @@ def instances_of(*bases: type) -> list[Any]:
     objects = gc.get_objects()
     # Python 3.12 freezes a few objects by itself. If an instance is frozen, so is its base class.
     if gc.get_freeze_count() and not set(map(id, bases)) <= set(map(id, objects)):
+        objects.clear()
         gc.unfreeze()  # The collector does not list what is frozen.
         try:
+            gc.collect()  # Or the garbage would be frozen too, and never be freed.
             objects = gc.get_objects()
         finally:
             gc.freeze()

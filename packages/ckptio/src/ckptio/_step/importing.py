@@ -16,8 +16,6 @@ from ckptio._format.pickles.unpickling import read_pickle, stand_ins
 from ckptio._state import optimizer_keys
 from ckptio._state.deferred import Backlog, Deferred, is_fillable, settle
 from ckptio._state.entries import NOTES, Handler, State, is_hidden
-from ckptio._state.handlers.modules import ModuleHandler
-from ckptio._state.handlers.optimizers import OptimizerHandler
 from ckptio._state.placement import Placement
 from ckptio._state.wrappers import unwrapped, with_keys_of
 from ckptio._step import named_optimizers
@@ -51,11 +49,11 @@ class Importer:
         for handler in self.state:
             place = saved.first_place(handler.path)
             node = at(saved.entries, place)
-            if isinstance(handler, ModuleHandler) and isinstance(node, dict):
+            if handler.noun == "module" and isinstance(node, dict):
                 saved.entries = with_node(
                     saved.entries, place, self._for_module(handler, node, saved)
                 )
-            elif isinstance(handler, OptimizerHandler) and isinstance(node, dict):
+            elif handler.noun == "optimizer" and isinstance(node, dict):
                 node = self._for_optimizer(handler, node, saved)
                 saved.entries = with_node(saved.entries, place, node)
                 handler.arrange(saved, self.state)
@@ -97,7 +95,7 @@ class Importer:
     def _build(self, saved: SavedStep) -> Backlog:
         """Entries that the state does not ask for stay stand-ins, so they need no trust."""
         builder = Builder(self.contents)
-        modules = [each for each in self.state.entries() if isinstance(each, ModuleHandler)]
+        modules = [each for each in self.state.entries() if each.noun == "module"]
         tensors = {key: each for key, each in saved.entries.items() if as_dense(each)}
         if tensors and len(modules) == 1 and modules[0].name not in saved.entries:
             # torchtitan saves the model's tensors at the top, beside the other entries.

@@ -49,7 +49,7 @@ def rows_of(
     rows = {}
     pairs = zip(node["param_groups"], optimizer_keys.rows_of(node, recorded), strict=True)
     for group, members in pairs:
-        options = {key: value for key, value in group.items() if key not in ("params", _NAMES)}
+        options = optimizer_keys.options_in(group)
         for number, (key, parameter) in enumerate(members):
             if isinstance(key, str):
                 name = key
@@ -67,7 +67,7 @@ def rows_of(
 def live_names(optimizer: torch.optim.Optimizer, state: State) -> list[list[str]] | None:
     """Name each group's parameters, by a module of the state or by the optimizer's own names."""
     groups = optimizer.param_groups
-    keys = optimizer_keys.keys_of([each for group in groups for each in group["params"]], state)
+    keys = optimizer_keys.keys_of(optimizer_keys.parameters_of(optimizer), state)
     if all(isinstance(each, str) for each in keys):
         rest = iter(keys)
         return [[str(next(rest)) for _ in group["params"]] for group in groups]

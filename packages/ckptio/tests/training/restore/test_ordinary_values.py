@@ -314,6 +314,29 @@ def test_a_view_stays_a_view_and_overwrites_nothing(library, run):
     assert data.tolist() == [[0, 10], [20, 30], [41, 51]]
 
 
+@pytest.mark.parametrize("library", [torch, np])
+@pytest.mark.parametrize("was_transposed", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True, None])
+def test_a_view_follows_its_base_into_another_memory_order(
+    library, was_transposed, is_transposed, run
+):
+    def build(is_transposed, scale):
+        data = library.arange(12) * scale
+        base = data.reshape(4, 3).T if is_transposed else data.reshape(3, 4)
+        views = {"row": base[1], "block": base[1:, ::2], "diagonal": base.diagonal()}
+        return {"base": base, **views, "across rows": data[2:7]}
+
+    saved = build(was_transposed, 10)
+    run.save({"values": saved})
+    live = dict.fromkeys(saved) if is_transposed is None else build(is_transposed, 1)
+    live = run.restore({"values": live})["values"]
+    assert {key: live[key].tolist() for key in saved} == {k: v.tolist() for k, v in saved.items()}
+    for values in live, saved:
+        values["base"] += 1
+    for key in "row", "block", "diagonal":
+        assert live[key].tolist() == saved[key].tolist()
+
+
 def test_arrays_and_objects_in_a_state_dict_come_back(run):
     class Buffer:
         def state_dict(self):

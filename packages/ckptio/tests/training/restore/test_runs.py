@@ -13,7 +13,9 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.data import DataLoader
 
 import ckptio
+from ckptio._base.memory import collector_paused
 from testkit.compare import assert_identical
+from testkit.heap import frozen_by_the_user
 
 STEPS = 12
 pytestmark = pytest.mark.usefixtures("small_heap")
@@ -234,20 +236,27 @@ def test_schedulers_that_cannot_be_paired_are_refused(old, new, run):
     assert not script.optimizer.state
 
 
+def test_searching_a_frozen_heap_freezes_no_garbage(path):
+    script = Script(schedule=cosine)
+    with frozen_by_the_user(), collector_paused(), ckptio.CheckpointManager(path) as manager:
+        cycle = torch.ones(1)
+        cycle.itself = cycle
+        garbage = weakref.ref(cycle)
+        del cycle
+        manager.save(1, script.train(1, 1).state)
+        gc.collect()
+        assert garbage() is None
+
+
 def test_the_process_is_searched_only_at_the_start_even_if_it_is_frozen(path, monkeypatch):
     script = Script(schedule=cosine)
     searches = []
-    monkeypatch.undo()  # Let it see that the heap is frozen.
     monkeypatch.setattr(gc, "get_objects", lambda get=gc.get_objects: searches.append(1) or get())
-    gc.freeze()
-    try:
-        with ckptio.CheckpointManager(path) as manager:
-            manager.save(1, script.train(1, 1).state)
-            at_the_start = len(searches)
-            for step in 2, 3:
-                manager.save(step, script.train(step, step).state)
-    finally:
-        gc.unfreeze()
+    with frozen_by_the_user(), ckptio.CheckpointManager(path) as manager:
+        manager.save(1, script.train(1, 1).state)
+        at_the_start = len(searches)
+        for step in 2, 3:
+            manager.save(step, script.train(step, step).state)
     assert len(searches) == at_the_start > 0
     manager.restore((resumed := Script(schedule=cosine)).state)
     assert resumed.scheduler.last_epoch == 3

@@ -58,6 +58,7 @@ class Encoder:
         self._nodes: dict[int, Any] = {}
         self._class_notes: dict[type, Note] = {}
         self._views: dict[KeyPath, Any] = {}
+        self._strides: dict[int, tuple[int, ...]] = {}  # Those of the `wholes`.
         self._methods: dict[type, Callable[[Encoder, Any, KeyPath], Any]] = {}
 
     def encode_entries(self, values: Mapping[Any, Any], parts: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -69,7 +70,8 @@ class Encoder:
         trees = {name: self.encode(value, (name,)) for name, value in values.items()}
         for path, value in self._views.items():
             place = place_of(value)
-            view = [self.wholes.get(place.root), place.offset, place.strides]
+            whole = self.wholes.get(place.root)
+            view = [whole, place.offset, place.strides, self._strides.get(place.root)]
             self.annotate(path, value, {"view": view})
         return trees
 
@@ -143,6 +145,8 @@ class Encoder:
         place = place_of(value)
         if not place.is_whole or self.wholes.setdefault(place.root, path) != path:
             self._views[path] = value
+        else:
+            self._strides[place.root] = place.strides
 
     def _part(self, value: Any, path: KeyPath) -> Any:
         self.parts[path] = value

@@ -1,13 +1,16 @@
 """Where a tensor or an array lies in memory, so that a view can come back as a view."""
 
+import operator
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from ckptio._base import torch_compat
 from ckptio._state.deferred import class_of
 from ckptio._state.tensors import storage_of
+
+Strides: TypeAlias = tuple[int, ...]
 
 
 class Place(NamedTuple):
@@ -22,7 +25,7 @@ class Place(NamedTuple):
 
     root: int
     offset: int
-    strides: tuple[int, ...]
+    strides: Strides
     is_whole: bool
 
 
@@ -42,18 +45,60 @@ def place_of(value: Any) -> Place:
     return Place(id(root), offset, value.strides, is_whole)
 
 
-def view_of(whole: Any, like: Any, offset: int, strides: tuple[int, ...]) -> Any:
-    """Return a view into `whole` with the shape of `like`, or None if there can be none."""
-    if isinstance(whole, torch.Tensor) != isinstance(like, torch.Tensor):
+def view_of(
+    whole: Any, like: Any, offset: int, strides: Strides, whole_strides: Strides | None = None
+) -> Any:
+    """Return a view into `whole` with the shape of `like`, or None if there can be none.
+
+    `offset` and `strides` were taken when `whole` had `whole_strides`.
+    """
+    is_tensor = isinstance(whole, torch.Tensor)
+    if is_tensor != isinstance(like, torch.Tensor):
         return None
-    if isinstance(whole, torch.Tensor):
-        is_alike = is_ordinary(whole) and whole.dtype == like.dtype
-        if not (is_alike and place_of(whole).is_whole):
+    is_usable = (
+        is_ordinary(whole) and whole.dtype == like.dtype if is_tensor else not whole.dtype.hasobject
+    )
+    if not (is_usable and place_of(whole).is_whole):
+        return None
+    if whole_strides not in (None, place_of(whole).strides):
+        moved = _in_new_order(whole, whole_strides, like, offset, strides)
+        if moved is None:
             return None
+        offset, strides = moved
+    if is_tensor:
         return whole.detach().as_strided(like.shape, strides, offset)
-    if not place_of(whole).is_whole or whole.dtype.hasobject:
-        return None
     return sys.modules["numpy"].ndarray(like.shape, like.dtype, whole.ravel("K"), offset, strides)
+
+
+def _in_new_order(
+    whole: Any, old: Any, like: Any, offset: int, strides: Strides
+) -> tuple[int, Strides] | None:
+    """Find the same elements in a `whole` that has another memory order, such as channels last."""
+    if whole.dtype != like.dtype or len(old) != whole.ndim:
+        return None
+    axes = [axis for axis, size in enumerate(whole.shape) if size > 1]
+    axes.sort(key=lambda axis: old[axis], reverse=True)
+
+    def as_index(distance: int) -> list[int]:
+        index = [0] * whole.ndim
+        rest = abs(distance)
+        for axis in axes:
+            count, rest = divmod(rest, old[axis])
+            index[axis] = -count if distance < 0 else count
+        return index
+
+    def as_distance(index: list[int]) -> int:
+        return sum(map(operator.mul, index, place_of(whole).strides))
+
+    start = as_index(offset)
+    steps = [as_index(each) for each in strides]
+    for axis in axes:
+        moves = [step[axis] * (size - 1) for step, size in zip(steps, like.shape, strict=True)]
+        first = start[axis] + sum(each for each in moves if each < 0)
+        last = start[axis] + sum(each for each in moves if each > 0)
+        if first < 0 or last >= whole.shape[axis]:  # It runs from one row into the next.
+            return None
+    return as_distance(start), tuple(map(as_distance, steps))
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
