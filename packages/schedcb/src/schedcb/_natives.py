@@ -5,6 +5,7 @@ Most go on from the warmed-up rate, so the warm-up's factor would stay in the ra
 
 import gc
 import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -12,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from schedcb._plain import equal
 from schedcb._torch_compat import LAST_LRS, walk
+
+_ById = MutableMapping[int, LRScheduler]
 
 
 def mark_as_built(scheduler: object, optimizer: Optimizer) -> None:
@@ -43,7 +46,6 @@ def _drives(scheduler: LRScheduler, optimizer: Optimizer) -> bool:
     return getattr(own, "param_groups", None) is optimizer.param_groups
 
 
-def _built_on(optimizer: Optimizer) -> "weakref.WeakValueDictionary[int, LRScheduler]":
-    built: weakref.WeakValueDictionary[int, LRScheduler]
-    built = vars(optimizer).setdefault("_schedcb_built", weakref.WeakValueDictionary())
+def _built_on(optimizer: Optimizer) -> _ById:
+    built: _ById = vars(optimizer).setdefault("_schedcb_built", weakref.WeakValueDictionary())
     return built
