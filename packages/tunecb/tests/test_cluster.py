@@ -1,5 +1,6 @@
 """Trials and Ray Train workers on a real Ray."""
 
+import importlib
 import json
 import os
 import signal
@@ -109,8 +110,8 @@ def test_a_restored_sweep_on_two_nodes_continues_its_killed_trial(cluster, tmp_p
 @pytest.mark.slow
 def test_lightnings_own_processes_in_a_trial_are_refused(tmp_path):
     def train(config):
-        for strategy in "ddp_fork", "ddp_spawn":
-            trainer = trainer_with(Report(), strategy=strategy, devices=2, limit_train_batches=1)
+        for strategy, devices in ("ddp_fork", 2), ("ddp_spawn", 1):
+            trainer = trainer_with(Report(), strategy=strategy, devices=devices)
             with pytest.raises(Exception, match=r"can't report to Ray.*Ray Train"):
                 trainer.fit(BoringModel())
             tune.report({"refused": strategy})
@@ -156,10 +157,16 @@ def work(config):
 @pytest.mark.slow
 @pytest.mark.compat
 def test_two_workers_that_tune_drives_report_as_one_and_survive_a_kill(cluster, tmp_path):
+    def work_by_name(config):
+        """Pickling `work` itself would make the trial and Train's controller import Lightning."""
+        importlib.import_module(__name__).work(config)
+
     def make_trainer(**options):
         scaling = ray.train.ScalingConfig(num_workers=2)
         config = {"folder": tmp_path}
-        return TorchTrainer(work, train_loop_config=config, scaling_config=scaling, **options)
+        return TorchTrainer(
+            work_by_name, train_loop_config=config, scaling_config=scaling, **options
+        )
 
     def drive(config):
         from ray.tune.integration.ray_train import TuneReportCallback
