@@ -1,7 +1,9 @@
 """The fits under Lightning's sharded strategies that test_lightning_callers.py runs."""
 
+import contextlib
 import functools
 import glob
+import importlib
 import random
 import signal
 import sys
@@ -24,7 +26,7 @@ warnings.filterwarnings("error", category=UserWarning, module="ckptio")
 KILLS = 6
 
 
-def fit(kind, folder, *callbacks, stock=False, resume="last", **options):
+def fit(kind, folder, *callbacks, stock=False, saves=True, resume="last", **options):
     torch.manual_seed(0)
     model = make_model(pl)
     strategy = sharded_strategy(kind, model)
@@ -33,7 +35,7 @@ def fit(kind, folder, *callbacks, stock=False, resume="last", **options):
         pl,
         "cpu",
         Path(folder),
-        [*callbacks, saver, *([] if stock else [ExactResume()])],
+        [*callbacks, *([saver] if saves else []), *([] if stock else [ExactResume()])],
         devices=2,
         strategy=strategy,
         plugins=[] if stock else [CheckpointIO(background=True)],
@@ -46,7 +48,7 @@ def fit(kind, folder, *callbacks, stock=False, resume="last", **options):
 
 def folders(root, kind):
     root = Path(root)
-    expected = fit(kind, root / "stock", stock=True)
+    expected = fit(kind, root / "stock", stock=True, saves=False, resume=None)
     assert fit(kind, root / "ours") == expected
     fit(kind, root / "cut", max_steps=3)
     last = root / "cut" / "last.ckpt"
@@ -55,7 +57,7 @@ def folders(root, kind):
     fit(kind, root / "epoch", max_epochs=1)
     fit(kind, root / "stock epoch", max_epochs=1, stock=True)
     ours, theirs = (
-        fit(kind, root / f"after {name}", stock=True, resume=root / name / "last.ckpt")
+        fit(kind, root / f"after {name}", stock=True, saves=False, resume=root / name / "last.ckpt")
         for name in ("epoch", "stock epoch")
     )
     assert ours == theirs
@@ -71,10 +73,10 @@ def folders(root, kind):
     print("checked")
 
 
-def attempt(folder, *should_kill):
+def attempt(folder, *should_kill, **options):
     def work(tick):
         count = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: tick())
-        weights = fit("model parallel", folder, count, max_epochs=15)
+        weights = fit("model parallel", folder, count, max_epochs=15, **options)
         torch.save(weights, f"{folder}-{dist.get_rank()}.pt")
 
     return fork_and_kill(2, work, *should_kill)
@@ -90,13 +92,17 @@ def killed(root):
     def is_time(number, least, steps):
         return steps >= least and (number % 2 or is_in_a_save())
 
+    for name in "adlfs", "gcsfs", "s3fs":  # Or ModelCheckpoint would, in each attempt.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     inside = 0
     for number in range(KILLS):
         moment = functools.partial(is_time, number, rng.randint(2, 3))
         assert attempt(folder, moment) == -signal.SIGKILL
         inside += is_in_a_save()
     assert inside >= 1
-    assert attempt(folder) == attempt(Path(root, "straight")) == 0
+    assert attempt(folder) == 0
+    assert attempt(Path(root, "straight"), stock=True, saves=False, resume=None) == 0
     for rank in range(2):
         assert_identical(*(torch.load(f"{root}/{name}-{rank}.pt") for name in ("run", "straight")))
     print("bit-identical")

@@ -1,6 +1,7 @@
 """Loops under accelerate and Fabric, which test_prepared.py runs here and on two ranks."""
 
 import contextlib
+import gc
 import re
 import sys
 import warnings
@@ -220,5 +221,7 @@ def on_ranks(framework, folder):
 
 if __name__ == "__main__":
     join_ranks()
-    on_ranks(*sys.argv[1:])
+    gc.freeze()  # As the fixture `small_heap` does.
+    with mock.patch("gc.get_freeze_count", return_value=0):
+        on_ranks(*sys.argv[1:])
     leave_ranks()

@@ -15,10 +15,13 @@ from testkit.kill import run_ranks
 from . import prepared_runs
 from .prepared_runs import CASES, build, inexact_steps, train
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(set_vital|fork|GPU available|LeafSpec)",
-    "error:.*(resume exactly|bit for bit|bit-identical)",
-)
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore:.*(set_vital|fork|GPU available|LeafSpec)",
+        "error:.*(resume exactly|bit for bit|bit-identical)",
+    ),
+    pytest.mark.usefixtures("small_heap"),
+]
 frameworks = pytest.mark.parametrize("framework", ["accelerate", "fabric"])
 
 

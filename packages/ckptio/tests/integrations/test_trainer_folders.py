@@ -201,7 +201,8 @@ def test_on_save_sees_a_complete_folder_and_may_change_it(make, folder, disk):
         (checkpoint / "notes.txt").write_text("mine")
         (checkpoint / "generation_config.json").unlink()
 
-    disk.hold()  # A background write would never land.
+    disk.only = "checkpoint-"
+    disk.hold()  # A background write of a checkpoint would never land.
     make(callbacks=[on(save=save)]).train()
     assert main(["verify", str(folder)]) == 0
     flip_a_bit(folder / "checkpoint-4" / "notes.txt")
@@ -217,6 +218,7 @@ def test_a_push_to_the_hub_sees_a_complete_folder(make, folder, disk):
 
     trainer = make(max_steps=2)
     trainer.args.push_to_hub, trainer.hub_model_id, trainer.push_in_progress = True, "a/b", None
+    disk.only = "checkpoint-"
     disk.hold()
     api = mock.Mock(upload_folder=upload_folder)
     replaced = {"upload_folder": upload_folder, "hf_api": lambda: api}

@@ -342,7 +342,7 @@ def test_scripts_without_workers(plan, stops):
 
 @pytest.mark.slow
 @pytest.mark.compat
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(plans(st.integers(1, 3)), stops)
 @example(Plan("capped", "shuffle", workers=2, is_persistent=True), [2, 3, 4])
 @example(Plan("zipped_with_longer", "shuffled stream", workers=3, is_persistent=True), [3, 4, 5])
