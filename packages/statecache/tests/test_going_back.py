@@ -177,6 +177,10 @@ def is_interrupted(action, point):
     return next(events) > point
 
 
+def are_equal(tensors, others):
+    return all(torch.equal(*pair) for pair in zip(tensors, others, strict=True))
+
+
 @linux_only
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"in_memory": False}, {"max_memory": "3MB"}])
@@ -190,9 +194,10 @@ def test_ctrl_c_in_a_store_leaves_the_old_value_or_the_new_and_no_leak(options, 
             if not is_interrupted(lambda: cacher.store("a", new), point):
                 break
             found = cacher.retrieve("a")
-            assert_identical(found, new if torch.equal(found[1], new[1]) else old)
+            assert are_equal(found, new) or are_equal(found, old), point
             cacher.store("b", new)
-            assert_identical([cacher.retrieve(key) for key in ("a", "b")], [found, new])
+            assert are_equal(cacher.retrieve("a"), found), point
+            assert are_equal(cacher.retrieve("b"), new), point
             del cacher["a"], cacher["b"]
             assert_identical(cacher.retrieve("other"), shared)
             del cacher["other"]

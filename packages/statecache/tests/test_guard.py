@@ -1,6 +1,5 @@
 """`SpikeGuard` goes back far enough, and only when it must."""
 
-import gc
 import io
 import math
 import random
@@ -34,7 +33,6 @@ def test_it_goes_back_to_a_snapshot_that_later_steps_have_shown_healthy(
     assert "at step 34. Going back to the snapshot of step 21" in caplog.records[0].message
     assert cacher.state_dict()["keys"] == []
     del guard
-    gc.collect()
     assert (len(cacher), cacher.nbytes) == (0, 0)
 
 
