@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_demo_survives_its_kills():
-    output = run_python(ROOT / "docs/examples/demo.py")
+    output = run_python(ROOT / "docs/examples/demo.py", fresh=True)
     assert output.count("SIGKILL") == 2
     starts = re.findall(r"starting at batch (\d+) of epoch", output)
     assert [batch != "1" for batch in starts] == [False, True, True]

@@ -20,7 +20,7 @@ from testkit.manual import ROOT
 @pytest.mark.slow
 def test_the_example_ends_the_same_after_six_kills(tmp_path):
     pytest.importorskip("sklearn")
-    calm = run_python(__file__, tmp_path / "calm", 0)
+    calm = run_python(__file__, tmp_path / "calm", 0, fresh=True)  # With another hash seed.
     killed = run_python(__file__, tmp_path / "killed", 6)
     starts = [int(step) for step in re.findall(r"starting after step (\d+)", killed)]
     assert len(starts) == 7
@@ -74,6 +74,27 @@ def test_mixed_precision_survives_a_rollback_and_a_resume(stop, fused, device, t
         manager.restore(second.parts | {"rng": ckptio.RNGState()})
     second.train(20 - stop)
     assert_identical(second.outcome(), calm.outcome())
+
+
+@pytest.mark.parametrize("param", ["lr", "momentum"])
+def test_one_of_torchs_schedulers_beside_a_schedule_comes_along(param, tmp_path):
+    def build():
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1, momentum=0.9)
+        schedcb.ExponentialLR(0.9, interval="step", param=param).attach(optimizer)
+        return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6], 0.5)
+
+    def train(optimizer, scheduler, steps):
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+        return [optimizer.param_groups[0][key] for key in ("lr", "momentum")]
+
+    first, second = build(), build()
+    train(*first, 4)
+    with ckptio.CheckpointManager(tmp_path) as manager:
+        manager.save(4, {"optimizer": first[0]})
+        manager.restore({"optimizer": second[0]})
+    assert train(*second, 4) == train(*build(), 8)
 
 
 if __name__ == "__main__":

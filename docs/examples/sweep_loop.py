@@ -64,6 +64,7 @@ def main():
         results = tune.Tuner(
             lambda config: train(config["trial"]),
             param_space={"trial": tune.grid_search(trials)},
+            tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True),
             run_config=settings,
         ).fit()
     for result in results:

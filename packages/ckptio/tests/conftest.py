@@ -1,6 +1,5 @@
 """Fixtures for ckptio's tests."""
 
-import gc
 import os
 
 import pytest
@@ -54,15 +53,6 @@ def disk(monkeypatch):
     yield (disk := Disk(monkeypatch.setattr))
     disk.is_free.set()
     ckptio.release_buffers()
-
-
-@pytest.fixture
-def small_heap(monkeypatch):
-    """Hides all older objects from the collector, which makes the search for schedulers quick."""
-    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """A scheduler that is not listed goes back with its optimizer."""
 
-import gc
 import math
 
 import pytest
@@ -9,6 +8,7 @@ from packages.statecache.tests.test_guard import through_a_file
 from torch.optim import lr_scheduler as native
 
 from statecache import SpikeGuard, rollback
+from testkit.heap import frozen_by_the_user
 
 
 class Halving(native.LRScheduler):
@@ -65,13 +65,9 @@ def test_it_is_found_after_gc_freeze_and_another_optimizers_is_not_touched():
     expected = build("plateau")[1](10)
     optimizer, train = build("plateau")
     _, train_other = build("plateau")
-    gc.freeze()
-    try:
-        with rollback(optimizer):
-            train(3)
-            train_other(3)
-    finally:
-        gc.unfreeze()
+    with frozen_by_the_user(), rollback(optimizer):
+        train(3)
+        train_other(3)
     assert (train(10), train_other(7)) == (expected, expected[3:])
 
 

@@ -44,9 +44,7 @@ def test_a_real_path_is_only_where_the_first_attempt_starts(trial, tmp_path):
 @pytest.mark.slow
 @pytest.mark.compat
 @pytest.mark.parametrize("new_lr", [0.001, 0.02])
-def test_the_finders_run_once_in_a_trial(new_lr, lib, trial, tmp_path, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # The finders would spend most of the time there.
-
+def test_the_finders_run_once_in_a_trial(new_lr, lib, trial, tmp_path):
     def configure(module):
         optimizer = torch.optim.SGD(module.parameters(), module.hparams.lr)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]

@@ -1,9 +1,7 @@
 """The fits under Lightning's sharded strategies that test_lightning_callers.py runs."""
 
-import contextlib
 import functools
 import glob
-import importlib
 import random
 import signal
 import sys
@@ -92,9 +90,6 @@ def killed(root):
     def is_time(number, least, steps):
         return steps >= least and (number % 2 or is_in_a_save())
 
-    for name in "adlfs", "gcsfs", "s3fs":  # Or ModelCheckpoint would, in each attempt.
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
     inside = 0
     for number in range(KILLS):
         moment = functools.partial(is_time, number, rng.randint(2, 3))

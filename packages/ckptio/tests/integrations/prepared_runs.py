@@ -1,7 +1,6 @@
 """Loops under accelerate and Fabric, which test_prepared.py runs here and on two ranks."""
 
 import contextlib
-import gc
 import re
 import sys
 import warnings
@@ -221,7 +220,5 @@ def on_ranks(framework, folder):
 
 if __name__ == "__main__":
     join_ranks()
-    gc.freeze()  # As the fixture `small_heap` does.
-    with mock.patch("gc.get_freeze_count", return_value=0):
-        on_ranks(*sys.argv[1:])
+    on_ranks(*sys.argv[1:])
     leave_ranks()

@@ -20,7 +20,6 @@ pytestmark = [
         "ignore:.*(set_vital|fork|GPU available|LeafSpec)",
         "error:.*(resume exactly|bit for bit|bit-identical)",
     ),
-    pytest.mark.usefixtures("small_heap"),
 ]
 frameworks = pytest.mark.parametrize("framework", ["accelerate", "fabric"])
 

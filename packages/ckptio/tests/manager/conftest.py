@@ -7,7 +7,7 @@ from testkit.outage import Remote
 
 
 @pytest.fixture
-def folder(path, small_heap):
+def folder(path):
     return path.parent
 
 

@@ -19,9 +19,7 @@ pytestmark = [
 
 
 @pytest.fixture
-def train(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # Each `train` would spend most of its time there.
-
+def train(tmp_path, device):
     def train(*schedules, resume=None, change=lambda trainer: None, **options):
         """Return the Trainer, with the `lr` and `weight_decay` of each step as `used`."""
 

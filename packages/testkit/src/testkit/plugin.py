@@ -1,6 +1,8 @@
 """The pytest plugin: shared fixtures, markers, the rules for skips, and seeded property tests."""
 
+import gc
 import importlib.util
+import multiprocessing
 import os
 import signal
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from testkit import heap
 from testkit.azure import AzureServer
 from testkit.gcs import GcsServer
 from testkit.kill import Child
@@ -115,6 +118,21 @@ def _preload_for_children(request: pytest.FixtureRequest) -> Iterator[None]:
     yield
     if Child.preloader:
         Child.preloader.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap() -> None:
+    heap.hide_old_objects()
+
+
+@pytest.fixture(autouse=True)
+def _end_leftover_workers(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """If the collector frees an iterator, its queues close first, and torch waits 5 s a worker."""
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+    before = set(multiprocessing.active_children())
+    yield
+    if set(multiprocessing.active_children()) - before:
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

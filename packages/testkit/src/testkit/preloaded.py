@@ -25,6 +25,10 @@ _FRAMEWORKS = [
     "lightning",
     "transformers.trainer",
     "sklearn.datasets",
+    # Lightning's ModelCheckpoint imports these.
+    "adlfs",
+    "gcsfs",
+    "s3fs",
 ]
 # The server has already read the variables that start with these.
 _READ_AT_START = ("PYTHON", "TORCH", "OMP_", "CUDA_", "HF_", "LD_", "HOME", "TMPDIR")

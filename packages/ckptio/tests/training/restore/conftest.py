@@ -52,7 +52,7 @@ class ByFunctions:
 
 
 @pytest.fixture(params=["manager", "deferred", "distributed, deferred", "distributed"])
-def run(request, path, monkeypatch, small_heap):
+def run(request, path, monkeypatch):
     """Saves and restores. Any warning from ckptio that a test does not expect fails it."""
     if "deferred" in request.param:  # Treat every tensor as a large one.
         monkeypatch.setattr(deferred, "READ_AT_ONCE_BYTES", 0)

@@ -18,7 +18,6 @@ from testkit.compare import assert_identical
 from testkit.heap import frozen_by_the_user
 
 STEPS = 12
-pytestmark = pytest.mark.usefixtures("small_heap")
 
 
 class Script:

@@ -28,7 +28,6 @@ HANDLERS: tuple[type[Handler], ...] = (
     hooks.HookStateHandler,
     loaders.ResumableLoaderHandler,
     loaders.ForeignLoaderHandler,
-    loaders.BareLoaderHandler,
     stateful.StatefulHandler,
     values.ValueHandler,
 )

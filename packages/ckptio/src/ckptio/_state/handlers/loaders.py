@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from ckptio._base.trees import KeyPath, label
 from ckptio._loader import ResumableLoader, control
 from ckptio._loader.prepared import prepared
-from ckptio._state.entries import RUN, Context, Handler
+from ckptio._state.entries import RUN, Context
 from ckptio._state.foreign.loader import ForeignLoader
 from ckptio._state.handlers.stateful import StatefulHandler
 from ckptio._state.plan import Plan
@@ -44,16 +44,17 @@ class ForeignLoaderHandler(StatefulHandler):
     def __init__(self, path: KeyPath, value: Any) -> None:
         super().__init__(path, value)
         if not StatefulHandler.matches(value):
-            raise _stateless(path)
+            raise TypeError(
+                f"{label(path)} is a DataLoader, which has no state to save. Wrap it in "
+                "ckptio.ResumableLoader, and iterate over that."
+            )
         self._loader = ForeignLoader(value)
         self._loader.record_orders()
         self.is_per_rank = prepared(value) is not None
 
     @staticmethod
     def matches(value: object) -> bool:
-        if prepared(value):
-            return True
-        return isinstance(value, DataLoader) and StatefulHandler.matches(value)
+        return isinstance(value, DataLoader) or prepared(value) is not None
 
     def capture(self) -> Any:
         return self._loader.state()
@@ -78,19 +79,3 @@ class ForeignLoaderHandler(StatefulHandler):
 
     def parts_kept_as_loaded(self, saved: Any) -> list[KeyPath]:
         return []
-
-
-class BareLoaderHandler(Handler):
-    def __init__(self, path: KeyPath, value: Any) -> None:
-        raise _stateless(path)
-
-    @staticmethod
-    def matches(value: object) -> bool:
-        return isinstance(value, DataLoader)
-
-
-def _stateless(path: KeyPath) -> TypeError:
-    return TypeError(
-        f"{label(path)} is a DataLoader, which has no state to save. Wrap it in "
-        "ckptio.ResumableLoader, and iterate over that."
-    )

@@ -130,12 +130,13 @@ def live_schedulers(optimizer: Optimizer) -> list[Any]:
 
 def schedulers_among(found: Sequence[Any], optimizer: Optimizer) -> list[LRScheduler]:
     """Return the optimizer's own, without the members of a `SequentialLR` or the like."""
-    if "_schedcb_runs" in vars(optimizer):  # They are inside its schedules.
-        return []
+    marks = vars(optimizer)
+    if "_schedcb_runs" in marks and "_schedcb_schedules" not in marks:
+        return []  # schedcb 0.2.0 does not say which ones are inside its schedules.
     own = [
         each
         for each in found
-        if isinstance(each, LRScheduler)
+        if isinstance(each, LRScheduler) and id(each) not in marks.get("_schedcb_built", ())
         if getattr(vars(each).get("optimizer"), "param_groups", None) is optimizer.param_groups
     ]
     inner = {id(member) for each in own for member in members_of(each)}
