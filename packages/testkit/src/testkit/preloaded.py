@@ -31,7 +31,7 @@ _FRAMEWORKS = [
     "s3fs",
 ]
 # The server has already read the variables that start with these.
-_READ_AT_START = ("PYTHON", "TORCH", "OMP_", "CUDA_", "HF_", "LD_", "HOME", "TMPDIR")
+_READ_AT_START = ("PYTHON", "OMP_", "CUDA_", "HF_", "LD_", "HOME", "TMPDIR")
 
 
 class Preloader:
