@@ -1,6 +1,8 @@
 """A scheduler that is not listed goes back with its optimizer."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -69,6 +71,19 @@ def test_it_is_found_after_gc_freeze_and_another_optimizers_is_not_touched():
         train(3)
         train_other(3)
     assert (train(10), train_other(7)) == (expected, expected[3:])
+
+
+def test_searching_a_frozen_heap_freezes_no_garbage():
+    optimizer, _ = build("plateau")
+    with frozen_by_the_user():
+        cycle = torch.ones(1)
+        cycle.itself = cycle
+        garbage = weakref.ref(cycle)
+        gc.collect()  # The collector's next pass over it is far off.
+        del cycle
+        with rollback(optimizer):
+            gc.collect()
+        assert garbage() is None
 
 
 def test_a_guard_finds_a_scheduler_that_is_built_later():

@@ -122,6 +122,7 @@ def _search(optimizers: list[Optimizer]) -> list[Any]:
         classes += cls.__subclasses__()
     objects = gc.get_objects()
     if gc.get_freeze_count() and not set(map(id, optimizers)) <= set(map(id, objects)):
+        objects.clear()  # It would keep the garbage alive.
         objects = _objects_with_frozen_ones()
     found = itertools.compress(objects, map(set(classes).__contains__, map(type, objects)))
     return [each for each in found if any(_drives(each, optimizer) for optimizer in optimizers)]
