@@ -1,16 +1,17 @@
 """`ckptio rehearse` with real interpreters: how the script is run, and what is left behind."""
 
+import contextlib
 import json
 import os
 import signal
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
 from ckptio._cli import main
 from testkit.kill import Child
+from testkit.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs process groups")
 
@@ -80,10 +81,9 @@ def survivors():
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + 2  # An orphaned worker would give up by itself after five.
-    while (alive := list(filter(is_alive, process_ids()))) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return alive
+    with contextlib.suppress(TimeoutError):  # An orphaned worker would give up by itself after 5 s.
+        wait_until(lambda: not any(map(is_alive, process_ids())), seconds=2)
+    return list(filter(is_alive, process_ids()))
 
 
 def test_the_script_starts_as_python_would_start_it(tmp_path, monkeypatch, capsys):

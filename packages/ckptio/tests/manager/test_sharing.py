@@ -55,8 +55,7 @@ class Other:
 
     def kill(self):
         self.process.kill()
-        while self.process.is_alive():
-            time.sleep(0.01)
+        wait_until(lambda: not self.process.is_alive())
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ from ckptio._step.sharded_layout import ShardedLayout
 from ckptio._storage.local import LocalStore
 from ckptio._storage.locate import locate
 from testkit.archives import damage_record, flip_bit, record_spans
+from testkit.waiting import wait_until
 
 BEST = {"keep_last": 1, "monitor": "loss"}
 
@@ -95,9 +96,8 @@ def test_damaged_frozen_parameters_are_written_again(place, harm, folder, remote
     with CheckpointManager(folder, mirror=remote, frozen_once=True, keep_every=1) as manager:
         for step in range(1, 7):
             manager.save(step, state)
-            while step == 1 and not (remote.folder / "step-000001.pt").exists():
-                time.sleep(0.01)
             if step == 1:
+                wait_until((remote.folder / "step-000001.pt").exists)
                 harm(*harmed.glob("frozen-*"))
     assert [CheckpointManager(harmed).restore(state, step) for step in (1, 6)] == [1, 6]
 

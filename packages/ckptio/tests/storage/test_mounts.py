@@ -8,7 +8,6 @@ import itertools
 import os
 import subprocess
 import sys
-import time
 import types
 
 import pytest
@@ -20,6 +19,7 @@ from ckptio._step.checkpointer import Checkpointer
 from ckptio._step.sharded_layout import ShardedLayout
 from testkit.compare import assert_identical
 from testkit.server import MISSING_SERVER
+from testkit.waiting import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mounts as Linux does")
 
@@ -40,12 +40,11 @@ def mount(request, tmp_path):
     command = [sys.executable, "-m", "testkit.bucket_mount", bucket, folder, name]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as server:
         try:
-            while not os.path.ismount(folder):
-                if server.poll() is not None:
-                    problem = server.stderr.read().decode()
-                    assert "not permitted" in problem or "denied" in problem, problem
-                    pytest.skip("this machine does not allow a mount")
-                time.sleep(0.02)
+            wait_until(lambda: os.path.ismount(folder) or server.poll() is not None, seconds=120)
+            if not os.path.ismount(folder):
+                problem = server.stderr.read().decode()
+                assert "not permitted" in problem or "denied" in problem, problem
+                pytest.skip("this machine does not allow a mount")
             yield types.SimpleNamespace(folder=folder, bucket=bucket)
         finally:
             server.terminate()

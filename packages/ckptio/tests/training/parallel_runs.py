@@ -36,6 +36,7 @@ from ckptio._storage.local import LocalStore
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical, differences
 from testkit.kill import fork_ranks
+from testkit.waiting import wait_until
 
 torch.set_num_threads(1)
 warnings.filterwarnings("error", category=UserWarning, module="__main__")
@@ -415,8 +416,8 @@ def no_process_group_is_needed():
     def one_is_late(rank):
         with CheckpointManager(FOLDER / "late") as manager:
             state = {"count": rank}
-            while rank and not manager.steps():
-                time.sleep(0.05)
+            if rank:
+                wait_until(manager.steps, seconds=120)
             told = pytest.warns(UserWarning, match="saved step 1 without this rank's part")
             with told if rank else contextlib.nullcontext():
                 manager.save(1, state)
