@@ -159,7 +159,7 @@ def test_a_load_from_the_hub_fetches_each_byte_once(hub_repo):
 def test_a_file_on_the_hub_that_is_replaced_by_one_of_its_size_is_never_mixed(
     hub_repo, monkeypatch
 ):
-    monkeypatch.setattr("ckptio._storage.ranged.CONNECTIONS", 1)
+    monkeypatch.setattr("ckptio._storage.ranged._WINDOW_BYTES", 4 << 20)
     old, new = ([torch.full((2_500_000,), value) for _ in range(3)] for value in (1.0, 2.0))
     hub_repo.put(old)
     assert_identical(ckptio.load(hub_repo.url, lambda *_: hub_repo.put(new), verify=False), new)

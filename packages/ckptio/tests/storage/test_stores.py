@@ -218,7 +218,7 @@ def test_a_lasting_fault_raises_and_is_not_called_damage(bucket, proxy):
 @pytest.mark.parametrize("store", ["s3", "az", "gs", "memory"], indirect=True)
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_file_replaced_during_a_load_is_never_mixed(verify, store, monkeypatch):
-    monkeypatch.setattr("ckptio._storage.ranged.CONNECTIONS", 1)
+    monkeypatch.setattr("ckptio._storage.ranged._WINDOW_BYTES", 4 << 20)
     ckptio.save(large(1.0), url := f"{store}/a.pt")
     replacements = [large(2.0)]
 

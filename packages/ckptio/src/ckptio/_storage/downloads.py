@@ -11,12 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from ckptio._base.errors import CorruptCheckpointError
-from ckptio._base.threads import ThreadPool
 from ckptio._storage import atomic
 from ckptio._storage.http import Client, Reply
 from ckptio._storage.network import ReplacedError, Url, retrying
 from ckptio._storage.progress import Progress
-from ckptio._storage.ranged import CONNECTIONS, RangedSource
+from ckptio._storage.ranged import on_threads
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import FileSource, Source
 from ckptio._storage.store import NO_CACHE, Download, PathLike, Write
@@ -125,8 +124,8 @@ def _open(
     if reply.status != 206 or reply.size is None:
         with client.get({}) as reply:
             return _download(reply.body(), reply, entry, name, progress, stack)
-    pool = stack.enter_context(ThreadPool(CONNECTIONS))
-    ranged = RangedSource(name, reply.size, functools.partial(client.fetch, reply), pool)
+    fetch = functools.partial(client.fetch, reply)
+    ranged = stack.enter_context(on_threads(name, reply.size, fetch))
     if download.partly or entry is None:
         return ranged
     return _download(ranged.chunks(), reply, entry, name, progress, stack)

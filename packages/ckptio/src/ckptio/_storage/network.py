@@ -11,8 +11,7 @@ from ckptio._storage.secrets import masked, public_url
 
 _T = TypeVar("_T")
 
-ATTEMPTS = 4
-_FIRST_PAUSE_SECONDS = 0.2
+PAUSE_SECONDS = (0.2, 0.4, 0.8)
 _PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, FileExistsError)
 STATUS_ERRORS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
@@ -40,11 +39,11 @@ class StalledError(TimeoutError):
 
 
 def retrying(attempt: Callable[[], _T], on: type[Exception] = ConnectionError) -> _T:
-    """Call `attempt` again while it raises `on`, up to `ATTEMPTS` times in all."""
-    for number in range(ATTEMPTS - 1):
+    """Call `attempt` again while it raises `on`, once after each pause."""
+    for pause in PAUSE_SECONDS:
         with contextlib.suppress(on):
             return attempt()
-        time.sleep(_FIRST_PAUSE_SECONDS * 2**number)
+        time.sleep(pause)
     return attempt()
 
 

@@ -1,32 +1,85 @@
 """Read a remote object by range requests, many of them under way at once."""
 
+import asyncio
 import bisect
-from collections.abc import Callable, Iterable, Iterator
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Protocol
 
 from ckptio._base import buffers
-from ckptio._base.threads import Task, ThreadPool
-from ckptio._storage.network import ReplacedError, retrying
+from ckptio._base.threads import ThreadPool
+from ckptio._storage.network import PAUSE_SECONDS, ReplacedError, retrying
 from ckptio._storage.source import Source
 from ckptio._storage.store import Piece
 
-# One connection to an object store is slow, and many are not. Together: 128 MiB at most.
-CONNECTIONS = 32
-_BLOCK_BYTES = 4 << 20
+# One connection to an object store is slow, and many are not. They share this much memory.
+_WINDOW_BYTES = 128 << 20
+CONNECTIONS = 64
+THREADS = 32
 _GAP_BYTES = 512  # Spans this close are fetched as one.
 
 
-class RangedSource(Source):
-    """An object whose bytes from `start` to `end` come from `fetch(start, end)`.
+class _Request(Protocol):
+    def result(self) -> Piece: ...
 
-    What `expect` has announced is fetched ahead of the reader; anything else, when it is read.
-    """
+
+@contextlib.contextmanager
+def on_threads(
+    name: str, size: int, fetch: Callable[[int, int], Piece], threads: int = THREADS
+) -> Iterator[Source]:
+    """Provide an object whose bytes from `start` to `end` come from `fetch(start, end)`."""
+
+    def send(start: int, end: int) -> _Request:
+        return pool.submit(retrying, functools.partial(fetch, start, end))
+
+    with ThreadPool(threads) as pool:
+        yield _RangedSource(name, size, send, THREADS)
+
+
+@contextlib.contextmanager
+def on_loop(
+    name: str,
+    size: int,
+    fetch: Callable[[int, int], Awaitable[Piece]],
+    loop: asyncio.AbstractEventLoop,
+) -> Iterator[Source]:
+    """As `on_threads`, for an asynchronous client. Threads' stacks count towards `ulimit -d`."""
+    connections = asyncio.Semaphore(CONNECTIONS)
+    unfinished: set[concurrent.futures.Future[Piece]] = set()
+
+    async def get(start: int, end: int) -> Piece:
+        async with connections:
+            for pause in PAUSE_SECONDS:
+                with contextlib.suppress(ConnectionError):
+                    return await fetch(start, end)
+                await asyncio.sleep(pause)
+            return await fetch(start, end)
+
+    def send(start: int, end: int) -> _Request:
+        request = asyncio.run_coroutine_threadsafe(get(start, end), loop)
+        unfinished.add(request)
+        request.add_done_callback(unfinished.discard)
+        return request
+
+    try:
+        yield _RangedSource(name, size, send, CONNECTIONS)
+    finally:
+        for request in list(unfinished):
+            request.cancel()
+
+
+class _RangedSource(Source):
+    """Fetches up to `ahead` blocks of what `expect` has announced, and the rest when it is read."""
 
     def __init__(
-        self, name: str, size: int, fetch: Callable[[int, int], Piece], pool: ThreadPool
+        self, name: str, size: int, send: Callable[[int, int], _Request], ahead: int
     ) -> None:
         super().__init__(name, size)
-        self._fetch = fetch
-        self._pool = pool
+        self._send = send
+        self._ahead = ahead
+        self._block_bytes = _WINDOW_BYTES // ahead
         self._plan([])
 
     def expect(self, spans: Iterable[tuple[int, int]]) -> None:
@@ -37,16 +90,16 @@ class RangedSource(Source):
 
     def read_into(self, view: memoryview, offset: int) -> None:
         while view:
-            data = self._planned(offset) or self._get(offset, offset + min(len(view), _BLOCK_BYTES))
+            data = self._planned(offset) or self._unplanned(offset, len(view))
             count = min(len(view), len(data))
             buffers.copy(view[:count], data[:count])
             view = view[count:]
             offset += count
 
     def _plan(self, spans: list[tuple[int, int]]) -> None:
-        self._blocks = list(_blocks(spans))
+        self._blocks = list(_blocks(spans, self._block_bytes))
         self._by_start = sorted((start, number) for number, (start, _) in enumerate(self._blocks))
-        self._in_flight: dict[int, Task[Piece]] = {}
+        self._in_flight: dict[int, _Request] = {}
         self._started = 0
 
     def _block_at(self, offset: int) -> int | None:
@@ -74,20 +127,24 @@ class RangedSource(Source):
         for passed in [other for other in self._in_flight if other < number]:
             del self._in_flight[passed]
         self._started = max(self._started, number)
-        while self._started < min(number + CONNECTIONS, len(self._blocks)):
-            block = self._blocks[self._started]
-            self._in_flight[self._started] = self._pool.submit(self._get, *block)
+        while self._started < min(number + self._ahead, len(self._blocks)):
+            self._in_flight[self._started] = self._send(*self._blocks[self._started])
             self._started += 1
-        return memoryview(self._in_flight[number].result())[offset - self._blocks[number][0] :]
+        start, end = self._blocks[number]
+        return self._received(self._in_flight[number], end - start)[offset - start :]
 
-    def _get(self, start: int, end: int) -> Piece:
-        data = retrying(lambda: self._fetch(start, end))
-        if len(data) != end - start:
+    def _unplanned(self, offset: int, size: int) -> memoryview:
+        size = min(size, self._block_bytes)
+        return self._received(self._send(offset, offset + size), size)
+
+    def _received(self, request: _Request, size: int) -> memoryview:
+        data = request.result()
+        if len(data) != size:
             raise ReplacedError(self.name)
-        return data
+        return memoryview(data)
 
 
-def _blocks(spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _blocks(spans: Iterable[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:
     joined: list[list[int]] = []
     for start, end in spans:
         if joined and 0 <= start - joined[-1][1] <= _GAP_BYTES:
@@ -95,5 +152,5 @@ def _blocks(spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
         else:
             joined.append([start, end])
     for start, end in joined:
-        for offset in range(start, end, _BLOCK_BYTES):
-            yield offset, min(offset + _BLOCK_BYTES, end)
+        for offset in range(start, end, size):
+            yield offset, min(offset + size, end)

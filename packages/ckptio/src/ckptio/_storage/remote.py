@@ -15,12 +15,10 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ckptio._base.threads import ThreadPool
-from ckptio._storage import fsspec_compat, stalls
+from ckptio._storage import fsspec_compat, ranged, stalls
 from ckptio._storage.local import LocalStore
 from ckptio._storage.network import ReplacedError, StalledError, Url, translating_errors
 from ckptio._storage.progress import SILENT, Progress
-from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.source import FileSource, Source
 from ckptio._storage.store import NO_CACHE, Download, Produce, Stat, Store
 from ckptio._storage.streams import write_pieces
@@ -260,18 +258,28 @@ class FsspecStore(Url, Store):
             with file:
                 yield FileSource(file, str(self))
             return
-        # Only the asynchronous file systems are safe to use from several threads.
-        lock = contextlib.nullcontext() if filesystem.async_impl else threading.Lock()
+        with self._ranges(filesystem, path, size) as source:
+            yield source
+
+    def _ranges(
+        self, filesystem: Any, path: str, size: int
+    ) -> contextlib.AbstractContextManager[Source]:
+        async def fetch_async(start: int, end: int) -> Any:
+            request = functools.partial(filesystem._cat_file, path, start=start, end=end)
+            with translating_errors(self):
+                return await self._watchdog(filesystem).watch(request)
+
+        if filesystem.async_impl:
+            return ranged.on_loop(str(self), size, fetch_async, filesystem.loop)
+        lock = threading.Lock()  # The reader may take a request too, and two at once are not safe.
 
         def fetch(start: int, end: int) -> Any:
             with lock, translating_errors(self):
-                if filesystem.async_impl or _has_own(filesystem, "cat_file"):
-                    watchdog = self._watchdog(filesystem)
-                    return _request(watchdog, filesystem, "cat_file", path, start=start, end=end)
+                if _has_own(filesystem, "cat_file"):
+                    return filesystem.cat_file(path, start=start, end=end)
                 return _read_exactly(filesystem, path, start, end)
 
-        with ThreadPool(CONNECTIONS if filesystem.async_impl else 1) as pool:
-            yield RangedSource(str(self), size, fetch, pool)
+        return ranged.on_threads(str(self), size, fetch, threads=1)
 
 
 def _described(info: dict[str, Any]) -> Stat:

@@ -13,7 +13,7 @@ from typing import Any
 from fsspec.implementations.cached import CachingFileSystem
 
 from ckptio._base.threads import Task, ThreadPool
-from ckptio._storage import stalls
+from ckptio._storage import ranged, stalls
 from ckptio._storage.network import (
     ReplacedError,
     StalledError,
@@ -21,15 +21,15 @@ from ckptio._storage.network import (
     translating_errors,
 )
 from ckptio._storage.progress import Progress
-from ckptio._storage.ranged import CONNECTIONS, RangedSource
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import Source
 from ckptio._storage.store import NO_CACHE, Download, Piece, Produce, Stat, Store
 
 _MAX_PARTS = 10_000
 _SMALLEST_PART = 5 << 20
+_PARTS_AT_ONCE = 32
 # With the client's buffers, the memory used is up to twice this.
-_IN_FLIGHT_BYTES = CONNECTIONS * _SMALLEST_PART
+_IN_FLIGHT_BYTES = _PARTS_AT_ONCE * _SMALLEST_PART
 COPIED_PART_BYTES = 64 << 20
 _UPLOAD_TAG = "ckptio-upload"
 _NO_TIMEOUT = 86_400
@@ -86,7 +86,7 @@ class S3Store(FsspecStore):
     def _backend(self) -> tuple[Any, str]:
         """Return a twin of the user's file system, with settings for many parallel requests."""
         given, path = super()._backend()
-        pool = {"max_pool_connections": 2 * CONNECTIONS}  # Each request may have a probe beside it.
+        pool = {"max_pool_connections": 2 * ranged.CONNECTIONS}  # Each may have a probe beside it.
         # A watchdog takes their place. botocore would start another upload after each timeout.
         timeouts = dict.fromkeys(["connect_timeout", "read_timeout"], _NO_TIMEOUT)
         options = given.storage_options | {
@@ -140,16 +140,14 @@ class _S3Object:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Source]:
+    def open(self) -> contextlib.AbstractContextManager[Source]:
         head = self._call("head_object", Key=self._key, **self._version)
 
-        def fetch(start: int, end: int) -> Piece:
+        def fetch(start: int, end: int) -> Awaitable[Piece]:
             span = f"bytes={start}-{end - 1}"
             return self._read({"Range": span, "IfMatch": head["ETag"], **self._version})
 
-        with ThreadPool(CONNECTIONS) as pool:
-            yield RangedSource(str(self._url), head["ContentLength"], fetch, pool)
+        return ranged.on_loop(str(self._url), head["ContentLength"], fetch, self._filesystem.loop)
 
     def upload(self, size: int, produce: Produce, progress: Progress) -> None:
         if size > _SMALLEST_PART:
@@ -212,7 +210,7 @@ class _S3Object:
         try:
             reply = self._once(lambda: asyncio.shield(asyncio.wrap_future(started)))
             upload = {"Key": self._key, "UploadId": reply["UploadId"]}
-            with ThreadPool(CONNECTIONS) as pool:
+            with ThreadPool(_PARTS_AT_ONCE) as pool:
                 parts = send_all(upload, pool)
             self._complete(upload | {"MultipartUpload": {"Parts": parts}}, tag)
         except BaseException:
@@ -242,9 +240,9 @@ class _S3Object:
             return self._request(method, **arguments, **sent)
 
         with translating_errors(self._url, OSError):
-            return self._watched(request)
+            return stalls.run_on(self._filesystem.loop, lambda: self._watched(request))
 
-    def _read(self, wanted: dict[str, str]) -> Piece:
+    async def _read(self, wanted: dict[str, str]) -> Piece:
         async def request(feed: Callable[[], None]) -> Piece:
             with translating_errors(self._url, OSError):
                 try:
@@ -266,21 +264,22 @@ class _S3Object:
                 return data[:done]
 
         try:
-            data: Piece = self._watched(request)
+            data: Piece = await self._watched(request)
         except StalledError as error:
             raise StalledError(f"{self._url}: {error}") from None
         return data
 
-    def _watched(self, request: Callable[[Callable[[], None]], Awaitable[Any]]) -> Any:
-        def attempt(probe: Callable[[], Awaitable[Any]] | None) -> Any:
+    async def _watched(self, request: Callable[[Callable[[], None]], Awaitable[Any]]) -> Any:
+        def attempt(probe: Callable[[], Awaitable[Any]] | None) -> Awaitable[Any]:
             seconds = self._patience / _ATTEMPTS_IN_A_STALL
             watchdog = stalls.Watchdog(self._filesystem.loop, seconds, probe)
-            return watchdog.run(lambda: request(watchdog.feed))
+            return watchdog.watch(lambda: request(watchdog.feed))
 
         for _ in range(_ATTEMPTS_IN_A_STALL - 1):
             with contextlib.suppress(StalledError):
-                return attempt(None)
-        return attempt(self._probe)  # A tunnel's buffers may hide that a slow upload is moving.
+                return await attempt(None)
+        # A tunnel's buffers may hide that a slow upload is moving.
+        return await attempt(self._probe)
 
     def _once(self, request: Callable[[], Awaitable[Any]]) -> Any:
         """Wait for a request that must not be repeated, and that may take a server minutes."""

@@ -16,7 +16,14 @@ STALL_SECONDS = 60.0
 # How many times as long a request may show no progress while the server answers others.
 SLOW_FACTOR = 10
 _TICKS = 60
-_STALLED = object()
+
+
+def run_on(loop: Any, request: Callable[[], Awaitable[Any]]) -> Any:
+    """Run a request on fsspec's event loop, and wait for its result."""
+    try:
+        return fsspec.asyn.sync(loop, request)
+    except fsspec.FSTimeoutError as error:  # `sync` puts this in the place of any TimeoutError.
+        raise (error.__cause__ or error) from None
 
 
 class Watchdog:
@@ -43,15 +50,11 @@ class Watchdog:
         self._ticks_silent = 0
 
     def run(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        return run_on(self._loop, lambda: self.watch(request))
+
+    async def watch(self, request: Callable[[], Awaitable[Any]]) -> Any:
         """Return the request's result, or raise `StalledError`."""
         self.feed()
-        # Raised out here, because `sync` would replace a TimeoutError by one with no message.
-        result = fsspec.asyn.sync(self._loop, self._watch, request)
-        if result is _STALLED:
-            raise StalledError("the server has stopped answering. Try again when it is back.")
-        return result
-
-    async def _watch(self, request: Callable[[], Awaitable[Any]]) -> Any:
         task = asyncio.ensure_future(request())
         probing = None
         try:
@@ -65,7 +68,7 @@ class Watchdog:
                 elif probing and probing.done():
                     self._ticks_silent = 0
                     probing = None
-            return _STALLED
+            raise StalledError("the server has stopped answering. Try again when it is back.")
         finally:
             task.cancel()
             if probing:

@@ -82,8 +82,7 @@ def test_the_bound_holds_wherever_the_step_is(place, is_sharded, path, request):
     torch._foreach_zero_(tensors)
     del tensors
     state["buffer"][:] = 0
-    # Each of an object store's 32 threads has a stack, which counts towards the limit too.
-    with memory_cap(1 << 30 if place == "s3" else 256_000_000):
+    with memory_cap(256_000_000):
         assert peak_anonymous_memory(restore) < (256e6 if place == "s3" else 128e6)
     moment = state["optimizer"].state[model.weight]["exp_avg"]
     assert [model.weight.sum(), moment.sum()] == expected
