@@ -1,6 +1,7 @@
 """The demo and the example programs do what the manual says."""
 
 import re
+import runpy
 import shutil
 
 import pytest
@@ -24,8 +25,9 @@ def test_the_demo_fails_when_the_optimizer_is_not_restored(tmp_path):
     shutil.copytree(ROOT / "docs/examples", tmp_path, dirs_exist_ok=True)
     script = tmp_path / "train_digits.py"
     script.write_text(script.read_text().replace(', "optimizer": optimizer', ""))
-    with pytest.raises(RuntimeError, match=r"status 1(.|\n)*The final weights differ"):
-        run_python(tmp_path / "demo.py")
+    main = runpy.run_path(str(tmp_path / "demo.py"))["main"]
+    with pytest.raises(SystemExit, match="The final weights differ"):
+        main(tmp_path, with_sweep=False)
 
 
 @pytest.mark.parametrize(

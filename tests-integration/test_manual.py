@@ -144,9 +144,9 @@ def test_the_tutorial_goes_as_it_says():
     for script, shown in (faulty, verdict), (fixed, last_verdict):
         shutil.rmtree("runs")
         Path("train.py").write_text(script)
-        with Child("-u", "train.py") as child:
+        with Child("train.py") as child:
             child.kill_when(lambda: "epoch 4 done" in child.output)
-        output = run_python("-u", "train.py")
+        output = run_python("train.py")
         first, *_, last = output.splitlines()
         assert first != "starting after step 0"
         assert (last == straight) == (script == fixed)

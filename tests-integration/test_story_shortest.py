@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -66,13 +67,14 @@ def without_ckptio():
 @pytest.mark.parametrize("script", ["dqn", "gan"])
 def test_a_killed_run_ends_as_the_script_without_ckptio(script, tmp_path):
     pytest.importorskip("gymnasium")
-    output = run_python("-W", "error::UserWarning", __file__, script, tmp_path)
+    output = run_python(__file__, script, tmp_path)
     starts = re.findall(r"first step (\d+)", output)
     assert (len(starts), len(set(starts)) > 5) == (9, True)
     assert_identical(torch.load(tmp_path / "killed.pt"), torch.load(tmp_path / "plain.pt"))
 
 
 def main(script, folder):
+    warnings.simplefilter("error", UserWarning)
     import gymnasium  # noqa: F401 (imported once, ahead of the forks)
     import torch._dynamo
 

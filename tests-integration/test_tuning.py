@@ -121,7 +121,6 @@ def values_under(name, config, reports, order=1):
 )
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.slow
-@pytest.mark.compat
 def test_a_mutation_holds_under_a_schedule(name, change, exact, on, order, trial):
     for config, stop_after in (OLD, 3), (OLD | change, None):
         with trial.attempt(stop_after=stop_after):
@@ -147,7 +146,6 @@ def rates_with(batch_size, accumulate, schedule, *others, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.compat
 @pytest.mark.parametrize("on", ["validation_end", "train_epoch_end"])
 @pytest.mark.parametrize("new", [(8, 1), (2, 1), (4, 3)], ids=["larger", "smaller", "accumulated"])
 @pytest.mark.parametrize(

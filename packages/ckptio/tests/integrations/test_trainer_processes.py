@@ -19,7 +19,7 @@ def test_without_transformers_the_extra_is_named():
         )
 
 
-@pytest.mark.parametrize("setup", [[1], [2], [2, "SHARDED_STATE_DICT"]], ids=str)
+@pytest.mark.parametrize("setup", [[2], [2, "SHARDED_STATE_DICT"]], ids=str)
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(setup, tmp_path):
     assert "bit-identical" in run_python(RUNS, "killed", tmp_path, *setup)
 

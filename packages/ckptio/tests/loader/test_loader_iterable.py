@@ -159,7 +159,6 @@ def assert_resumes(build, every=1):
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("dataset", [Shuffled, Counting, Buffered, Unloadable, Demanding, Lines])
 @pytest.mark.slow
-@pytest.mark.compat
 def test_resumes_exactly_after_every_batch_and_every_epoch(dataset, batch_size, seed):
     assert_resumes(lambda: make(dataset(), seed, batch_size=batch_size))
 

@@ -341,7 +341,6 @@ def test_scripts_without_workers(plan, stops):
 
 
 @pytest.mark.slow
-@pytest.mark.compat
 @settings(max_examples=8)
 @given(plans(st.integers(1, 3)), stops)
 @example(Plan("capped", "shuffle", workers=2, is_persistent=True), [2, 3, 4])

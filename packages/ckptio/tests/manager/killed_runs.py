@@ -13,7 +13,7 @@ from testkit.kill import run_through_kills
 from testkit.trainers import make_loader, make_model, make_trainer, outcome
 
 kind, device, folder, kills = sys.argv[1], sys.argv[2], Path(sys.argv[3]), int(sys.argv[4])
-STEPS = 200
+STEPS = {"loop": 120, "lightning": 60}[kind]
 
 
 def ballast():

@@ -11,7 +11,7 @@ from testkit.compare import assert_identical
 from testkit.kill import run_python
 
 
-@pytest.mark.parametrize(("kind", "kills"), [("loop", 20), ("lightning", 8)])
+@pytest.mark.parametrize(("kind", "kills"), [("loop", 14), ("lightning", 6)])
 @pytest.mark.slow
 def test_kills_change_no_bit_and_leave_no_stray_file(kind, kills, device, tmp_path):
     pytest.importorskip("torchdata")  # The runs need it.

@@ -13,7 +13,7 @@ from testkit.compare import assert_identical
 from testkit.proxy import Proxy
 from testkit.waiting import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.compat]
+pytestmark = pytest.mark.slow
 
 OLD, LARGE = {"n": 1}, [torch.ones(3_000_000) for _ in range(4)]
 
@@ -32,6 +32,7 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("scheme", ["s3", "az", "gs"])
+@pytest.mark.compat
 def test_every_kind_of_request_gives_up_on_a_frozen_server(scheme, request, impatient):
     server = request.getfixturevalue(scheme)
     ckptio.save(OLD, url := f"{(bucket := server.new_bucket())}/a.pt")

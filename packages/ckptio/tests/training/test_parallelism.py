@@ -23,7 +23,7 @@ needs_fsdp = pytest.mark.skipif(
         pytest.param("one_name_may_have_several_values", marks=needs_fsdp),
         pytest.param("a_pipeline_may_be_cut_anew", marks=needs_fsdp),
         "small_differences_stay_in_one_file_and_large_ones_leave_rank_0",
-        pytest.param("no_process_group_is_needed", marks=pytest.mark.compat),
+        "no_process_group_is_needed",
         pytest.param("each_node_may_have_its_own_disk", marks=needs_fsdp),
     ],
 )

@@ -17,11 +17,10 @@ def hide_old_objects() -> None:
 @contextlib.contextmanager
 def frozen_by_the_user() -> Iterator[None]:
     """Freeze the heap as a user's program does, in plain sight."""
-    hiding = gc.get_freeze_count
     gc.get_freeze_count = _get_freeze_count
     gc.freeze()
     try:
         yield
     finally:
         gc.unfreeze()
-        gc.get_freeze_count = hiding
+        hide_old_objects()

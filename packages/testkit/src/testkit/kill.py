@@ -62,12 +62,14 @@ class Child:
         """Wait for `condition`; raise if the child ends or the time runs out first."""
         while True:
             ended = self._process.poll() is not None
+            start = time.process_time()
             if condition():
                 return
             if ended or time.monotonic() > self._deadline:
                 why = "ended" if ended else "ran out of time"
                 raise RuntimeError(f"The child {why} before the moment came:\n{self.output}")
-            time.sleep(0.0005)
+            # A costly condition, such as a listing on S3, must leave the cores to the child.
+            time.sleep(0.0005 + 5 * (time.process_time() - start))
 
     def wait_for(self, text: str) -> None:
         self.wait_until(lambda: text in self.output)
