@@ -66,9 +66,9 @@ class Reader:
 
     def read_alone(self, record: Record) -> bytes:
         """Read one record in one request, without counting it as progress."""
-        self.expect([record], counted=False)
-        file = io.BytesIO(bytes(record.size))  # Unlike a bytearray, it gives bytes with no copy.
-        self.read_into(record, file.getbuffer())
+        # Not read into `getbuffer()`: Python 3.13 reports an error if a traceback keeps that view.
+        file = io.BytesIO()  # Unlike a bytearray, it gives bytes with no copy.
+        file.writelines(self.chunks(record))
         return file.getvalue()
 
     def chunks(self, record: Record) -> Iterator[memoryview]:
