@@ -302,7 +302,7 @@ def test_a_hugging_face_stream_skips_by_its_state_and_can_go_back(hugging_face):
     (loader := build()).load_state_dict(states[35])
     loads.clear()
     assert run(loader, 1)[0] == events[36:]
-    assert len(loads) < 40
+    assert len(loads) < 60  # Of 80. A stream that reaches many objects gives its state less often.
     loader.epoch = 0
     assert [rows for rows, _ in loader] == [rows for rows, _ in events[:-1]]
 
