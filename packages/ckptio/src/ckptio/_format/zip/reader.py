@@ -6,7 +6,7 @@ import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 
-from ckptio._base import linux
+from ckptio._base import buffers, linux
 from ckptio._base.crc import combine, crc32
 from ckptio._base.errors import damaged, unreadable
 from ckptio._base.threads import Task, ThreadPool, usable_cores
@@ -66,9 +66,12 @@ class Reader:
 
     def read_alone(self, record: Record) -> bytes:
         """Read one record in one request, without counting it as progress."""
-        # Not read into `getbuffer()`: Python 3.13 reports an error if a traceback keeps that view.
-        file = io.BytesIO()  # Unlike a bytearray, it gives bytes with no copy.
-        file.writelines(self.chunks(record))
+        self.expect([record], counted=False)
+        file = io.BytesIO(bytes(record.size))  # Unlike a bytearray, it gives bytes with no copy.
+        # Python 3.13 reports an error if a traceback keeps the file's own view, so that ends here.
+        with file.getbuffer() as own:
+            address = buffers.address_of(own) if record.size else 0
+        self.read_into(record, buffers.view_at(address, record.size, file))
         return file.getvalue()
 
     def chunks(self, record: Record) -> Iterator[memoryview]:
