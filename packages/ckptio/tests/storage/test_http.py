@@ -174,3 +174,17 @@ def test_http_cannot_be_saved_to_or_mapped(web):
         ckptio.save(1, f"{web.url}/model.pt")
     with pytest.raises(ValueError, match="local file"):
         ckptio.load(f"{web.url}/model.pt", mmap=True)
+
+
+def test_a_download_by_ranges_starts_no_threads_whose_stacks_would_fill_a_memory_limit(web):
+    state = {"weight": torch.zeros(16_000_000)}
+    torch.save(state, web.folder / "model.pt")
+    counts = []
+
+    def count_threads(*_):
+        counts.append(sum(each.name.startswith("ckptio") for each in threading.enumerate()))
+
+    before = sum(each.name.startswith("ckptio") for each in threading.enumerate())
+    loaded = ckptio.load(f"{web.url}/model.pt", cache_dir=False, progress=count_threads)
+    assert_identical(loaded, state)
+    assert max(counts) - before < 8

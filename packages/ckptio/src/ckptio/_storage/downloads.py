@@ -1,7 +1,6 @@
 """The store for http(s) URLs. It reads from a cache, by ranges, or from a new download."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import os
@@ -15,7 +14,6 @@ from ckptio._storage import atomic
 from ckptio._storage.http import Client, Reply
 from ckptio._storage.network import ReplacedError, Url, retrying
 from ckptio._storage.progress import Progress
-from ckptio._storage.ranged import on_threads
 from ckptio._storage.remote import FsspecStore
 from ckptio._storage.source import FileSource, Source
 from ckptio._storage.store import NO_CACHE, Download, PathLike, Write
@@ -124,8 +122,7 @@ def _open(
     if reply.status != 206 or reply.size is None:
         with client.get({}) as reply:
             return _download(reply.body(), reply, entry, name, progress, stack)
-    fetch = functools.partial(client.fetch, reply)
-    ranged = stack.enter_context(on_threads(name, reply.size, fetch))
+    ranged = stack.enter_context(client.ranges(reply, reply.size))
     if download.partly or entry is None:
         return ranged
     return _download(ranged.chunks(), reply, entry, name, progress, stack)

@@ -6,14 +6,17 @@ the ranges of two versions.
 
 import contextlib
 import email.utils
+import functools
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptio._storage import stalls
+from ckptio._storage import ranged, stalls
 from ckptio._storage.network import STATUS_ERRORS, ReplacedError, Url, translating_errors
+from ckptio._storage.source import Source
 
+_CONNECTIONS = 32
 _READ_BYTES = 1 << 20
 _ERRORS: dict[int, type[OSError]] = {
     **STATUS_ERRORS,
@@ -50,13 +53,19 @@ class Reply:
         )
 
     def body(self) -> Iterator[bytes]:
-        watchdog = stalls.Watchdog(self._loop, self._patience)
-        while True:
-            with translating_errors(self._url):
-                data = watchdog.run(lambda: self._response.content.read(_READ_BYTES))
-            if not data:
-                return
+        while data := stalls.run_on(self._loop, self.read):
             yield data
+
+    async def read(self) -> bytes:
+        """Return the next piece of the body, or nothing at its end."""
+        request = functools.partial(self._response.content.read, _READ_BYTES)
+        with translating_errors(self._url):
+            data: bytes = await stalls.Watchdog(self._loop, self._patience).watch(request)
+        return data
+
+    def release(self) -> None:
+        """Give the connection back. Call it on the event loop."""
+        self._response.release()
 
 
 class Client:
@@ -85,23 +94,40 @@ class Client:
     @contextlib.contextmanager
     def get(self, headers: Mapping[str, str]) -> Iterator[Reply]:
         loop = self._filesystem.loop
-        with translating_errors(self._url):
-            response = stalls.Watchdog(loop, self._patience).run(lambda: self._send(headers))
+        reply = stalls.run_on(loop, lambda: self._request(headers))
         try:
-            status = response.status
-            if status >= 400 and status != 416:
-                kind = _ERRORS.get(status, OSError)
-                raise kind(f"{self._url}: the server answered with status {status}.")
-            yield Reply(self._url, loop, response, self._patience)
+            yield reply
         finally:
-            loop.call_soon_threadsafe(response.release)
+            loop.call_soon_threadsafe(reply.release)
 
-    def fetch(self, first: Reply, start: int, end: int) -> bytes:
-        """Return a range of the version that `first` came from."""
-        with self.get({"Range": f"bytes={start}-{end - 1}"}) as reply:
+    def ranges(self, first: Reply, size: int) -> contextlib.AbstractContextManager[Source]:
+        """Provide the version that `first` came from, to be read by ranges."""
+        fetch = functools.partial(self._fetch, first)
+        return ranged.on_loop(str(self._url), size, fetch, self._filesystem.loop, _CONNECTIONS)
+
+    async def _fetch(self, first: Reply, start: int, end: int) -> bytes:
+        reply = await self._request({"Range": f"bytes={start}-{end - 1}"})
+        try:
             if (reply.status, reply.size, reply.version) != (206, first.size, first.version):
                 raise ReplacedError(str(self._url))
-            return b"".join(reply.body())
+            pieces = []
+            while data := await reply.read():
+                pieces.append(data)
+            return b"".join(pieces)
+        finally:
+            reply.release()
+
+    async def _request(self, headers: Mapping[str, str]) -> Reply:
+        loop = self._filesystem.loop
+        with translating_errors(self._url):
+            watchdog = stalls.Watchdog(loop, self._patience)
+            response = await watchdog.watch(lambda: self._send(headers))
+        status = response.status
+        if status >= 400 and status != 416:
+            response.release()
+            kind = _ERRORS.get(status, OSError)
+            raise kind(f"{self._url}: the server answered with status {status}.")
+        return Reply(self._url, loop, response, self._patience)
 
     async def _send(self, headers: Mapping[str, str]) -> Any:
         options = self._defaults | self._filesystem.kwargs

@@ -17,7 +17,7 @@ from ckptio._storage.store import Piece
 # One connection to an object store is slow, and many are not. They share this much memory.
 _WINDOW_BYTES = 128 << 20
 CONNECTIONS = 64
-THREADS = 32
+_BLOCKS_ON_A_THREAD = 32
 _GAP_BYTES = 512  # Spans this close are fetched as one.
 
 
@@ -26,16 +26,14 @@ class _Request(Protocol):
 
 
 @contextlib.contextmanager
-def on_threads(
-    name: str, size: int, fetch: Callable[[int, int], Piece], threads: int = THREADS
-) -> Iterator[Source]:
+def on_a_thread(name: str, size: int, fetch: Callable[[int, int], Piece]) -> Iterator[Source]:
     """Provide an object whose bytes from `start` to `end` come from `fetch(start, end)`."""
 
     def send(start: int, end: int) -> _Request:
         return pool.submit(retrying, functools.partial(fetch, start, end))
 
-    with ThreadPool(threads) as pool:
-        yield _RangedSource(name, size, send, THREADS)
+    with ThreadPool(1) as pool:
+        yield _RangedSource(name, size, send, _BLOCKS_ON_A_THREAD)
 
 
 @contextlib.contextmanager
@@ -44,13 +42,14 @@ def on_loop(
     size: int,
     fetch: Callable[[int, int], Awaitable[Piece]],
     loop: asyncio.AbstractEventLoop,
+    connections: int = CONNECTIONS,
 ) -> Iterator[Source]:
-    """As `on_threads`, for an asynchronous client. Threads' stacks count towards `ulimit -d`."""
-    connections = asyncio.Semaphore(CONNECTIONS)
+    """As `on_a_thread`, for an asynchronous client. Threads' stacks count towards `ulimit -d`."""
+    free_connections = asyncio.Semaphore(connections)
     unfinished: set[concurrent.futures.Future[Piece]] = set()
 
     async def get(start: int, end: int) -> Piece:
-        async with connections:
+        async with free_connections:
             for pause in PAUSE_SECONDS:
                 with contextlib.suppress(ConnectionError):
                     return await fetch(start, end)
@@ -64,7 +63,7 @@ def on_loop(
         return request
 
     try:
-        yield _RangedSource(name, size, send, CONNECTIONS)
+        yield _RangedSource(name, size, send, connections)
     finally:
         for request in list(unfinished):
             request.cancel()

@@ -279,7 +279,7 @@ class FsspecStore(Url, Store):
                     return filesystem.cat_file(path, start=start, end=end)
                 return _read_exactly(filesystem, path, start, end)
 
-        return ranged.on_threads(str(self), size, fetch, threads=1)
+        return ranged.on_a_thread(str(self), size, fetch)
 
 
 def _described(info: dict[str, Any]) -> Stat:
