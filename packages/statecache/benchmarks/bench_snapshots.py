@@ -42,7 +42,7 @@ def measure(report, title, module, *, in_memory):
         folder = tempfile.TemporaryDirectory()
         stores["bare direct write"] = bare_writing(Path(folder.name, "bare"), tensors, os.O_DIRECT)
     timings = [
-        report.race(f"{title}: store, every tensor changed", stores, before=change_all, rounds=3),
+        report.race(f"{title}: store, every tensor changed", stores, before=change_all),
         report.race(f"{title}: restore; for MONAI, retrieve + copy", restores, rounds=3),
     ]
     unchanged = {name: stores[name] for name in ("statecache", COPY) if name in stores}
