@@ -1,5 +1,6 @@
 """Steps that really happen, lengths, warm-up, `param=`, the added schedules and `simulate`."""
 
+import functools
 import math
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 from torch.optim import lr_scheduler
 
+import schedcb
 from schedcb import (
     CosineAnnealingLR,
     ExponentialLR,
@@ -23,6 +25,7 @@ from schedcb import (
     plot,
     simulate,
 )
+from testkit.heap import frozen_by_the_user
 
 
 def ramped(values, warmup):
@@ -198,6 +201,63 @@ def test_a_rate_from_someone_else_is_treated_as_in_bare_torch(case, rig):
     ours.loop(schedule, after_step=meddle(ours))
     oracle.run_bare(case.bare(oracle.optimizer), schedule.interval, after_step=meddle(oracle))
     assert ours.used == oracle.used
+
+
+def test_a_native_scheduler_is_refused_in_the_warmup_after_a_freeze_of_the_heap(rig):
+    run = rig()
+    run.attach(ExponentialLR(0.9, interval="step", warmup=4))
+    native = lr_scheduler.StepLR(run.optimizer, 2)
+    with frozen_by_the_user(), pytest.raises(ValueError, match="StepLR from torch"):
+        run.run_bare(native, "step")
+
+
+def rate_after(steps, schedules, lr=0.1, native=None, states=()):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+    for schedule in schedules:
+        schedule.attach(optimizer, total_steps=20)
+    natives = [native(optimizer)] if native else []
+    for schedule, state in zip(schedules, states, strict=False):
+        schedule.load_state_dict(state)
+    for _ in range(steps):
+        optimizer.step()
+        for each in natives:
+            each.step()
+    return optimizer.param_groups[0]["lr"]
+
+
+def test_a_changed_schedule_keeps_the_factor_of_a_native_scheduler_or_is_refused():
+    def make(gamma=0.5, last=12):
+        return [schedcb.MultiStepLR([2, last], gamma, interval="step")]
+
+    native = functools.partial(lr_scheduler.ExponentialLR, gamma=0.9)
+    rate_after(5, saved := make(), native=native)
+    states = [saved[0].state_dict()]
+    resumed = rate_after(5, make(last=8), native=native, states=states)
+    assert resumed == pytest.approx(rate_after(10, make(last=8), native=native))
+    with pytest.raises(ValueError, match="can't be replayed without the other"):
+        rate_after(5, make(0.1), native=native, states=states)
+
+
+def test_a_native_scheduler_that_changes_nothing_does_not_hinder_a_change():
+    native = functools.partial(lr_scheduler.StepLR, step_size=100)
+    rate_after(5, [saved := ExponentialLR(0.9, interval="step")], native=native)
+    changed = [ExponentialLR(0.5, interval="step")]
+    resumed = rate_after(5, changed, native=native, states=[saved.state_dict()])
+    assert resumed == pytest.approx(0.1 * 0.5**10)
+
+
+def test_a_new_base_rate_under_two_schedules_is_exact_or_refused():
+    def make(eta_min):
+        cosine = schedcb.CosineAnnealingLR(eta_min=eta_min, interval="step")
+        return [cosine, ExponentialLR(0.9, interval="step")]
+
+    def resume(eta_min):
+        rate_after(5, saved := make(eta_min))
+        return rate_after(5, make(eta_min), lr=0.4, states=[each.state_dict() for each in saved])
+
+    assert resume(0) == pytest.approx(rate_after(10, make(0), lr=0.4))
+    with pytest.raises(ValueError, match="can't be replayed without the other"):
+        resume(0.01)
 
 
 @pytest.mark.parametrize("number", [float, torch.tensor])

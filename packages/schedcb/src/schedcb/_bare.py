@@ -5,8 +5,8 @@ from typing import Any
 
 from schedcb._groups import LR
 from schedcb._inspection import class_name_of, load, without_bookkeeping
-from schedcb._plain import differences, to_plain
-from schedcb._resume import State, check_groups, fast_forward, should_adopt, wrong_class_error
+from schedcb._plain import State, differences, to_plain
+from schedcb._resume import check_groups, fast_forward, should_adopt, wrong_class_error
 from schedcb._run import Run
 from schedcb._torch_compat import LAST_LRS, walk_state
 

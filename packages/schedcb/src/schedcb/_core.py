@@ -25,8 +25,8 @@ from schedcb._lengths import (
     in_steps,
     tokens_to_steps,
 )
+from schedcb._plain import State
 from schedcb._position import step_offset
-from schedcb._resume import State
 from schedcb._run import Run
 from schedcb._spec import OnChange, SchedulerSpec
 from schedcb._values import built_in, whole_number

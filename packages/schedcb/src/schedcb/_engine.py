@@ -9,16 +9,8 @@ from torch.optim import Optimizer
 from schedcb._bare import is_bare, resume_bare
 from schedcb._base_values import BaseValues
 from schedcb._groups import Group, restore_on_error
-from schedcb._plain import to_plain
-from schedcb._resume import (
-    KEYS,
-    VERSION,
-    State,
-    check_version,
-    fast_forward,
-    resume,
-    state_of,
-)
+from schedcb._plain import State, to_plain
+from schedcb._resume import KEYS, VERSION, check_version, fast_forward, resume, state_of
 from schedcb._run import Run, runs_on, without_warmup
 from schedcb._spec import SchedulerSpec
 

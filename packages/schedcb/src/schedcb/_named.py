@@ -23,8 +23,8 @@ from schedcb._lengths import (
     checked_length,
     tokens_in,
 )
-from schedcb._plain import holds_code, to_plain
-from schedcb._resume import State, wrong_class_error
+from schedcb._plain import State, holds_code, to_plain
+from schedcb._resume import wrong_class_error
 from schedcb._schedule import Schedule
 from schedcb._spec import OnChange
 

@@ -1,4 +1,4 @@
-"""Refuses a torch scheduler that sets the rate during a schedule's warm-up.
+"""Finds torch's own schedulers, and refuses one that sets the rate during a schedule's warm-up.
 
 Most go on from the warmed-up rate, so the warm-up's factor would stay in the rate for good.
 """
@@ -26,7 +26,7 @@ def mark_as_built(scheduler: object, optimizer: Optimizer) -> None:
 
 def native_schedulers(optimizer: Optimizer) -> list[LRScheduler]:
     """An optimizer has no reference to its schedulers, so pass over all objects of the process."""
-    schedulers = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    schedulers = [each for each in _all_objects() if issubclass(type(each), LRScheduler)]
     built = _built_on(optimizer)
     return [each for each in schedulers if id(each) not in built and _drives(each, optimizer)]
 
@@ -39,6 +39,20 @@ def check_not_set_by(schedulers: list[LRScheduler], rates: list[Any]) -> None:
                 "schedule's warm-up, which would be lost or applied twice. Attach it as a schedule "
                 "from schedcb too, or put both in a schedcb.ChainedScheduler."
             )
+
+
+def _all_objects() -> list[Any]:
+    objects = gc.get_objects()
+    # Python 3.12 freezes a few objects by itself. If a scheduler is frozen, so is its base class.
+    if not gc.get_freeze_count() or id(LRScheduler) in map(id, objects):
+        return objects
+    del objects
+    gc.unfreeze()  # The collector does not list what is frozen.
+    try:
+        gc.collect()  # Or the garbage would be frozen too, and never be freed.
+        return gc.get_objects()
+    finally:
+        gc.freeze()
 
 
 def _drives(scheduler: LRScheduler, optimizer: Optimizer) -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+State = dict[str, Any]
+
 # Stored in place of a function or an optimizer. The resumed program supplies its own.
 CODE = "<code>"
 

@@ -1,18 +1,17 @@
 """Saves a run's state, and resumes from it: unchanged, or with a changed schedule."""
 
 import logging
-import math
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
+from schedcb._adoption import as_saved, keep_reductions, replay, set_counts
 from schedcb._base_values import move_base, record_from
-from schedcb._groups import LR, DummyOptimizer, Group, Slot, hyperparameters, write
-from schedcb._inspection import calls_functions, class_name_of, load, load_keywords, state_dict_of
-from schedcb._plain import differences, equal, from_plain, to_plain
+from schedcb._groups import LR, Group, Slot, hyperparameters, write
+from schedcb._inspection import calls_functions, class_name_of, load, state_dict_of
+from schedcb._plain import State, differences, equal, to_plain
 from schedcb._position import converted_counts, epoch_lengths
 from schedcb._run import Run, without_warmup
 from schedcb._spec import OnChange, SchedulerSpec
@@ -22,7 +21,6 @@ VERSION = 2
 KEYS = {"kind", "param", "options", "arguments", "fresh", "start", "owned", "joined", "is_shared"}
 KEYS |= {"steps", "epochs", "position", "scheduler", "groups", "shown"}
 Change = tuple[str, Any, Any]
-State = dict[str, Any]
 
 _logger = logging.getLogger("schedcb")
 
@@ -119,7 +117,7 @@ def resume(
         initial_groups, base_changes = _rebased(saved, base)
     is_new = should_adopt(changes + base_changes, spec.on_change)
     if (changes or base_changes) and not is_new:
-        run = _as_saved(spec, optimizer, saved, stale_slots)
+        run = as_saved(spec, optimizer, saved, stale_slots)
         base = saved["base"]
     elif _differ(saved["fresh"], initial_groups, stale_slots):
         run = Run(spec, optimizer, initial_groups, stale_slots)
@@ -132,15 +130,13 @@ def resume(
         # A function is not saved, so "warn" could not keep the old one.
         is_new = should_adopt(changes, "error" if spec.on_change == "warn" else spec.on_change)
     run.base = base
-    _set_counts(run, saved | counts)
+    set_counts(run, saved | counts)
     if not is_new:
         _continue(run, saved, stale_slots)
     elif spec.monitor is None:
-        if run.is_shared and (changes or counts):
-            _check_same_past(spec, run, saved, counts)
-        _replay(run, saved | counts)
+        replay(spec, run, saved, counts)
     else:
-        _keep_reductions(run, saved | counts)
+        keep_reductions(run, saved | counts)
     return run
 
 
@@ -207,30 +203,6 @@ def _rebased(saved: State, base: dict[str, Any]) -> tuple[list[Group], list[Chan
     return groups, changes
 
 
-def _as_saved(
-    spec: SchedulerSpec, optimizer: Optimizer, saved: State, stale_slots: list[Slot]
-) -> Run:
-    """Build the saved schedule in place of the changed one."""
-    arguments = spec.arguments
-    if saved["arguments"].keys() == arguments.keys():  # They differ if just one is from a factory.
-        arguments = from_plain(saved["arguments"], arguments)
-    spec = replace(spec, arguments=arguments, **saved["options"])
-    run = Run(spec, optimizer, saved["fresh"], stale_slots)
-    load_keywords(run.scheduler, saved["start"])
-    run.initial_state = to_plain(saved["start"])
-    return run
-
-
-def _set_counts(run: Run, saved: State) -> None:
-    run.steps = saved["steps"]
-    run.step_offset = saved["step_offset"]
-    run.epochs = saved["epochs"]
-    run.added_at = list(saved["joined"])
-    run.is_shared = saved["is_shared"]
-    if run.spec.monitor == saved["options"]["monitor"]:
-        run.pending_metric = saved["pending_metric"]
-
-
 def _changes(saved: State, run: Run) -> list[Change]:
     arguments = [
         (name, old, new)
@@ -259,64 +231,3 @@ def _continue(run: Run, saved: State, slots_to_set: list[Slot]) -> None:
     write(run.groups, saved["groups"], slots_to_set)
     if run.is_warming_up or run.spec.slot != LR:
         run.binding.restore_effective_values(saved["shown"])
-
-
-def _check_same_past(spec: SchedulerSpec, run: Run, saved: State, counts: State) -> None:
-    """Raise unless the changed schedule, on its own, arrives at the same values as the saved one.
-
-    Only then is the saved value, in which other schedules have a part, right for it too.
-    """
-    spec = replace(spec, slot=LR)
-    defaults = run.binding.view.defaults
-    old = _as_saved(spec, DummyOptimizer(saved["fresh"], defaults), saved, [])
-    load(old.scheduler, saved["start"]["scheduler"])
-    write(old.groups, saved["start"]["param_groups"], [LR])
-    new = Run(spec, DummyOptimizer(saved["fresh"], defaults))
-    pairs = zip(_replayed(old, saved), _replayed(new, saved | counts), strict=True)
-    is_same = all(math.isclose(was, now, rel_tol=1e-6, abs_tol=1e-15) for was, now in pairs)
-    # A function is not saved, so both replays have used the new one.
-    if not is_same or any(old.samples.changes(saved["samples"])):
-        raise ValueError(
-            f"The changed {saved['kind']} would have set another {run.spec.slot} by now, and it "
-            "can't be replayed without the other schedules that set it. Resume with the old "
-            "schedule, or start a new run from the weights. Schedules in one ChainedScheduler can "
-            "be changed at any time."
-        )
-
-
-def _replayed(run: Run, saved: State) -> list[float]:
-    _set_counts(run, saved)
-    run.replay(saved["position"])
-    return [float(group["lr"]) for group in run.groups]
-
-
-def _replay(run: Run, saved: State) -> None:
-    run.replay(saved["position"])
-    if run.is_shared:  # The replay left out the other schedules' changes to the value.
-        _carry_values_over(run, saved)
-    run.rescale()
-
-
-def _keep_reductions(run: Run, saved: State) -> None:
-    """Carry over the progress of a scheduler that monitors a metric, as it can't be replayed."""
-    run.position = saved["position"]
-    old = saved["start"]["scheduler"]
-    new = run.initial_state["scheduler"]
-    if run.spec.monitor == saved["options"]["monitor"]:
-        # An entry with the same initial value in both is progress or an unchanged argument.
-        unchanged = [key for key in new if key in old and equal(old[key], new[key])]
-        load(run.scheduler, {key: saved["scheduler"][key] for key in unchanged})
-    _carry_values_over(run, saved)
-    run.rescale()
-
-
-def _carry_values_over(run: Run, saved: State) -> None:
-    """Set the saved values. If the optimizer's initial value has changed, scale them to match."""
-    min_lrs = getattr(run.scheduler, "min_lrs", [0.0] * len(run.groups))
-    for number, group in enumerate(run.groups):
-        value = saved["groups"][number]["lr"]
-        was = float(saved["fresh"][number]["lr"])
-        now = float(run.initial_groups[number]["lr"])
-        if was != now:
-            value = now * (float(value) / was) if was else now
-        LR.put(group, max(value, min(now, min_lrs[number])))

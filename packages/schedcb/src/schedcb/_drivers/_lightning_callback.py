@@ -21,7 +21,8 @@ from schedcb._drivers._lightning_manual import StepCheck
 from schedcb._drivers._lightning_plateau import MetricTracker
 from schedcb._engine import Engine, checked_state, unwrap_optimizer
 from schedcb._groups import LR, Group, Slot, hyperparameters
-from schedcb._resume import State, check_version
+from schedcb._plain import State
+from schedcb._resume import check_version
 from schedcb._run import Run
 from schedcb._spec import OnChange
 

@@ -10,8 +10,7 @@ from schedcb._core import BaseSchedule
 from schedcb._drivers._lightning_others import callback_named
 from schedcb._groups import LR, DummyOptimizer, Group, Slot, changed_slots, hyperparameters, write
 from schedcb._lengths import DUMMY_RUN_LENGTH, RunLength
-from schedcb._plain import to_plain
-from schedcb._resume import State
+from schedcb._plain import State, to_plain
 from schedcb._run import Run, runs_on
 
 

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from schedcb._core import BaseSchedule
 from schedcb._engine import Engine, unwrap_optimizer
 from schedcb._lengths import RunLength
-from schedcb._resume import VERSION, State
+from schedcb._plain import State
+from schedcb._resume import VERSION
 from schedcb._run import Run, runs_on
 from schedcb._spec import SchedulerSpec
 
