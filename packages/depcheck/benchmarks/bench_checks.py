@@ -9,7 +9,7 @@ from testkit.bench import Report
 from testkit.wheels import Environment, copy_packages
 
 ROUNDS = 21
-LIBRARIES = "depcheck", "packaging", "lightning_utilities", "typing_extensions"
+LIBRARIES = "depcheck", "packaging", "webencodings", "lightning_utilities", "typing_extensions"
 # Timed inside the child, since starting Python costs more than what is measured.
 FIRST = """
 import time
