@@ -138,8 +138,9 @@ def build():
     def train(step):
         generator = torch.Generator().manual_seed(2 * step + place)
         tokens = torch.randint(TOKENS, (4, 9), generator=generator)
+        inputs = tokens[:, :-1].contiguous()  # torch 2.10's pipeline refuses other strides.
         optimizer.zero_grad()
-        schedule.step(target=tokens[:, 1:]) if number else schedule.step(tokens[:, :-1])
+        schedule.step(target=tokens[:, 1:]) if number else schedule.step(inputs)
         optimizer.step()
 
     return {"model": model, "optimizer": optimizer}, train
