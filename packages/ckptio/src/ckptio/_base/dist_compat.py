@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -122,3 +122,26 @@ def _requiring_grad(parameters: Iterator[torch.Tensor], wanted: set[Any]) -> Ite
     finally:
         for each in changed:
             each.requires_grad_(not each.requires_grad)
+
+
+def stage_classes() -> tuple[type, ...]:
+    """Return the class of a pipeline's stages, if the program has imported it."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    return () if module is None else (module.PipelineStage,)
+
+
+def has_shapes(stage: Any) -> bool:
+    """Tell whether a stage's next step of training will begin without inferring its shapes."""
+    infers_only_once = hasattr(stage, "_shape_inference")  # Later torches do again after `eval`.
+    return bool(stage.args_recv_info) and (infers_only_once or stage.has_backward)
+
+
+def wrap_shape_inference(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Have each stage call `wrapper(stage, infer)` to infer its shapes. torch has no hook there."""
+    stage_class = importlib.import_module("torch.distributed.pipelining").PipelineStage
+    prepare = stage_class._prepare_forward_infra
+
+    def wrapped(stage: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(stage, lambda: prepare(stage, *args, **kwargs))
+
+    stage_class._prepare_forward_infra = wrapped

@@ -16,7 +16,7 @@ from ckptio._state.foreign.loader import generator_mismatch
 from ckptio._state.optimizer_keys import parameters_of
 from ckptio._state.plan import Plan, refused
 from ckptio._state.rng import RNGState
-from ckptio._state.run import companions, gradients, modes
+from ckptio._state.run import companions, gradients, modes, pipelines
 from ckptio._state.run.tracking import track
 from ckptio._state.witness.recording import Subject
 from ckptio._state.wrappers import unwrapped
@@ -71,6 +71,7 @@ class RunHandler(Handler):
                 modes.note_as_built(module)
 
     def capture(self) -> Any:
+        stages = [stage for tracker in self._trackers for stage in tracker.stages]
         return {
             "version": _VERSION,
             "optimizers": {key: each.capture() for key, each in self._companions.items()},
@@ -82,6 +83,7 @@ class RunHandler(Handler):
             "random": None if self._rngs else RNGState().state_dict(),
             "generators": list(map(get_state, self._generators)),
             "ddp": self._capture_ddp(),
+            "pipeline": pipelines.have_shapes(stages, self._modules.values()),
         }
 
     def peek(self) -> None:
@@ -111,6 +113,8 @@ class RunHandler(Handler):
         plans.append(Plan(functools.partial(gradients.restore, self.named, own)))
         plans += self._plan_random_state(record, context) if context.saved.is_own else []
         plans.append(Plan(functools.partial(self._restore_ddp, record, context.saved.is_own)))
+        had_shapes = record.get("pipeline", False)
+        plans.append(Plan(lambda: pipelines.restore(self._modules.values(), had_shapes=had_shapes)))
         plans.append(Plan(lambda: at_restore.extend(self._progress())))
         return Plan(
             functools.partial(_apply_all, [each.apply for each in plans]),
