@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from ckptio.lightning import CheckpointIO, ExactResume
 from testkit.kill import join_ranks, leave_ranks, run_ranks
+from testkit.marks import needs_fsdp
 from testkit.stored import STORED, releases
 from testkit.trainers import make_loader, make_model, make_trainer, sharded_strategy
 
@@ -63,9 +64,7 @@ def test_it_goes_on_in_an_epoch_whose_batch_size_had_changed(copied):
     torch.testing.assert_close(fit(resume=copied / "rebatched.ckpt", batch_size=2), expected)
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
-)
+@needs_fsdp
 @pytest.mark.slow
 def test_a_sharded_folder_goes_on(copied):
     assert all("done" in each for each in run_ranks(2, __file__, "read", copied / "sharded.ckpt"))

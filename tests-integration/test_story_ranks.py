@@ -25,6 +25,7 @@ from ckptio._base import dist_compat
 from testkit.compare import assert_identical
 from testkit.kill import Child, fork_ranks, leave_ranks, run_python
 from testkit.manual import ROOT, blocks_in
+from testkit.marks import needs_fsdp
 from testkit.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
@@ -43,9 +44,7 @@ def on_loopback(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
-)
+@needs_fsdp
 def test_a_pipeline_with_fsdp_and_experts_survives_kills_and_the_loss_of_a_node():
     options = "--nproc-per-node=4", "--max-restarts=4"
     with Child("-m", "torch.distributed.run", *options, __file__, "killed", timeout=400) as job:

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from ckptio.lightning import CheckpointIO
 from testkit.kill import run_python, run_ranks
+from testkit.marks import needs_fsdp
 from testkit.trainers import make_loader, make_model, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
@@ -121,12 +122,13 @@ def test_under_ddp_each_rank_finds_the_best_model_and_a_resumable_loader_is_exac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["model parallel", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("model parallel", marks=needs_fsdp), "fsdp"])
 def test_a_sharded_strategys_folders_are_checked_and_open_without_ckptio(kind, tmp_path):
     outputs = run_ranks(2, SHARDS, "folders", tmp_path, kind)
     assert all("checked" in output for output in outputs)
 
 
 @pytest.mark.slow
+@needs_fsdp
 def test_a_model_parallel_fit_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
     assert "bit-identical" in run_python(SHARDS, "killed", tmp_path)

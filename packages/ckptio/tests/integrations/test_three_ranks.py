@@ -41,7 +41,9 @@ def lightning(root):
 
 def trainer(root):
     from ckptio.transformers import prepare_trainer
-    from testkit.finetuning import make_trainer, outcome
+    from testkit.finetuning import allow_loading_to_cpu_0, make_trainer, outcome
+
+    allow_loading_to_cpu_0()
 
     def train(name, resume=None):
         own = make_trainer(root / name, max_steps=4, ddp_find_unused_parameters=False)

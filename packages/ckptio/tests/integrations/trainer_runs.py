@@ -26,6 +26,7 @@ from testkit.finetuning import (
     Plain,
     Rows,
     Stream,
+    allow_loading_to_cpu_0,
     fsdp_on_the_cpu,
     make_model,
     make_trainer,
@@ -169,10 +170,7 @@ def sharded(root, state_dict_type):
 
 
 if __name__ == "__main__":
-    # On CPU ranks the stock Trainer loads to "cpu:0", which torch 2.6 does not know.
-    torch.serialization.register_package(
-        1, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
-    )
+    allow_loading_to_cpu_0()
     if sys.argv[1] == "killed":
         killed(*sys.argv[2:])
     else:

@@ -11,13 +11,12 @@ import ckptio
 import ckptio.distributed
 from testkit.bench import peak_anonymous_memory
 from testkit.kill import run_python
+from testkit.marks import needs_fsdp
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
-)
+@needs_fsdp
 @pytest.mark.parametrize("scenario", ["sources", "own_part"])
 def test_on_four_ranks(scenario, tmp_path):
     assert "checked" in run_python(Path(__file__).with_name("meshes.py"), scenario, tmp_path)

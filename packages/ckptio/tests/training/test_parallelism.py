@@ -3,15 +3,12 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 from testkit.kill import run_python
+from testkit.marks import needs_fsdp
 
 SCRIPT = Path(__file__).with_name("parallel_runs.py")
 pytestmark = pytest.mark.slow
-needs_fsdp = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
-)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,9 @@ from ckptio._step.chunks import cut_out
 from testkit.archives import flip_bit
 from testkit.compare import assert_identical
 from testkit.kill import run_ranks, start_ranks
+from testkit.marks import needs_fsdp
 
 SCRIPT = Path(__file__).with_name("ranked_runs.py")
-needs_fsdp = pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 can't run on the CPU"
-)
 
 
 @pytest.mark.slow

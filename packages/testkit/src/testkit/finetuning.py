@@ -160,3 +160,10 @@ def outcome(trainer: Any) -> dict[str, Any]:
         "step": trainer.state.global_step,
         "history": [[entry.get(name) for name in names] for entry in history],
     }
+
+
+def allow_loading_to_cpu_0() -> None:
+    """On CPU ranks the stock Trainer loads to "cpu:0", which torch 2.6 does not know."""
+    torch.serialization.register_package(
+        1, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
