@@ -6,16 +6,16 @@ on torch 2.10, and moves batch norm's statistics before 2.14. The old run has ma
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptio._base import dist_compat
 from ckptio._state.rng import RNGState, preserving
 
-_restored = WeakIdKeyDictionary()  # The modules whose next such pass must leave no trace.
+_restored = weakref.WeakSet[nn.Module]()  # The modules whose next such pass must leave no trace.
 
 
 def have_shapes(stages: Iterable[Any], modules: Iterable[nn.Module]) -> bool:
@@ -30,10 +30,9 @@ def restore(modules: Iterable[nn.Module], *, had_shapes: bool) -> None:
     parts = [part for module in modules for part in module.modules()]
     if had_shapes:
         _hook_stages()
-        _restored.update(dict.fromkeys(parts, True))
-    elif _restored:
-        for part in parts:
-            _restored.pop(part, None)
+        _restored.update(parts)
+    else:
+        _restored.difference_update(parts)
 
 
 def _is_restored(module: nn.Module) -> bool:
@@ -46,9 +45,9 @@ def _hook_stages() -> None:
 
 
 def _infer_shapes(stage: Any, infer: Callable[[], Any]) -> Any:
-    marks = [_restored.pop(part, False) for part in stage.submod.modules()]
-    if not any(marks):
+    if not _is_restored(stage.submod):
         return infer()
+    _restored.difference_update(stage.submod.modules())
     with preserving([RNGState()]), _preserving_buffers(stage.submod):
         return infer()
 
