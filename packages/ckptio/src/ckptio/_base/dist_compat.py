@@ -124,10 +124,12 @@ def _requiring_grad(parameters: Iterator[torch.Tensor], wanted: set[Any]) -> Ite
             each.requires_grad_(not each.requires_grad)
 
 
-def stage_classes() -> tuple[type, ...]:
-    """Return the class of a pipeline's stages, if the program has imported it."""
-    module = sys.modules.get("torch.distributed.pipelining.stage")
-    return () if module is None else (module.PipelineStage,)
+def has_imported_pipelining() -> bool:
+    return "torch.distributed.pipelining" in sys.modules
+
+
+def stage_class() -> Any:
+    return importlib.import_module("torch.distributed.pipelining").PipelineStage
 
 
 def has_shapes(stage: Any) -> bool:
@@ -138,10 +140,10 @@ def has_shapes(stage: Any) -> bool:
 
 def wrap_shape_inference(wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """Have each stage call `wrapper(stage, infer)` to infer its shapes. torch has no hook there."""
-    stage_class = importlib.import_module("torch.distributed.pipelining").PipelineStage
-    prepare = stage_class._prepare_forward_infra
+    # A torch without this method must not fail the save of a program that only imports the class.
+    prepare: Any = getattr(stage_class(), "_prepare_forward_infra", None)
 
     def wrapped(stage: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(stage, lambda: prepare(stage, *args, **kwargs))
 
-    stage_class._prepare_forward_infra = wrapped
+    stage_class()._prepare_forward_infra = wrapped

@@ -18,7 +18,14 @@ def one_rank(monkeypatch):
     dist.destroy_process_group()
 
 
-def train(folder, end, *, evaluates, is_built_late=False):
+class Holder:
+    """Hides its module from the manager, as torchtitan's `ModelWrapper` does."""
+
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+def train(folder, end, *, evaluates=False, is_built_late=False, hold=lambda model: model):
     def build():
         stage = PipelineStage(model, 0, 1, torch.device("cpu"))
         return ScheduleGPipe(stage, 2, nn.functional.mse_loss)
@@ -26,10 +33,12 @@ def train(folder, end, *, evaluates, is_built_late=False):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
     optimizer = torch.optim.AdamW(model.parameters())
-    state = {"model": model, "optimizer": optimizer}
+    state = {"model": hold(model), "optimizer": optimizer}
     schedule = None if is_built_late else build()
     manager = ckptio.CheckpointManager(folder, background=False) if folder else None
     done = (manager and manager.restore(state)) or 0
+    if manager and is_built_late and not done:
+        manager.save(0, state)
     schedule = schedule or build()
     for step in range(done, end):
         batch = torch.randn(8, 4, generator=torch.Generator().manual_seed(step))
@@ -56,3 +65,21 @@ def test_a_resumed_stage_ends_as_an_unbroken_one(stop, evaluates, is_built_late,
     for end in stop, stop, 3, 4:  # The second run saves again before any step.
         resumed = train(path, end, evaluates=evaluates, is_built_late=is_built_late)
     assert_identical(resumed, expected)
+
+
+@pytest.mark.compat
+def test_a_stage_is_known_by_its_optimizer_alone(path):
+    for end in 2, 4:
+        resumed = train(path, end, hold=Holder)
+    assert_identical(resumed, train(None, 4))
+
+
+@pytest.mark.compat
+def test_a_resume_leaves_another_pipeline_of_the_process_alone(path):
+    expected = train(None, 2)
+    train(path, 2)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    with ckptio.CheckpointManager(path) as manager:
+        manager.restore(state)
+        assert_identical(train(None, 2), expected)

@@ -71,7 +71,6 @@ class RunHandler(Handler):
                 modes.note_as_built(module)
 
     def capture(self) -> Any:
-        stages = [stage for tracker in self._trackers for stage in tracker.stages]
         return {
             "version": _VERSION,
             "optimizers": {key: each.capture() for key, each in self._companions.items()},
@@ -83,7 +82,7 @@ class RunHandler(Handler):
             "random": None if self._rngs else RNGState().state_dict(),
             "generators": list(map(get_state, self._generators)),
             "ddp": self._capture_ddp(),
-            "pipeline": pipelines.have_shapes(stages, self._modules.values()),
+            "pipeline": pipelines.have_shapes(self._optimizers, self.named.values()),
         }
 
     def peek(self) -> None:
@@ -113,8 +112,7 @@ class RunHandler(Handler):
         plans.append(Plan(functools.partial(gradients.restore, self.named, own)))
         plans += self._plan_random_state(record, context) if context.saved.is_own else []
         plans.append(Plan(functools.partial(self._restore_ddp, record, context.saved.is_own)))
-        had_shapes = record.get("pipeline", False)
-        plans.append(Plan(lambda: pipelines.restore(self._modules.values(), had_shapes=had_shapes)))
+        plans.append(Plan(functools.partial(self._restore_pipeline, record)))
         plans.append(Plan(lambda: at_restore.extend(self._progress())))
         return Plan(
             functools.partial(_apply_all, [each.apply for each in plans]),
@@ -157,6 +155,10 @@ class RunHandler(Handler):
             if name in self.named:
                 own = each if is_own else {"order": each["order"]}
                 ddp.restore(self.named[name], own, is_on_all_ranks=self._has_all_ranks())
+
+    def _restore_pipeline(self, record: dict[str, Any]) -> None:
+        had_shapes = record.get("pipeline", False)
+        pipelines.restore(self._optimizers, self.named.values(), had_shapes=had_shapes)
 
     def _has_all_ranks(self) -> bool:
         return self.company > 1 and self.company == torch.distributed.get_world_size()

@@ -2,52 +2,71 @@
 
 The stage makes that pass before its first step in each process. It draws dropout's random numbers
 on torch 2.10, and moves batch norm's statistics before 2.14. The old run has made it already.
+
+A stage is known by its parameters, as it may be built after a restore, and the state may hold its
+module inside another object.
 """
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ckptio._base import dist_compat
+from ckptio._state import searching
 from ckptio._state.rng import RNGState, preserving
 
-_restored = weakref.WeakSet[nn.Module]()  # The modules whose next such pass must leave no trace.
+# By optimizer, the set of parameters whose stage's next such pass must leave no trace.
+_restored = WeakIdKeyDictionary()
 
 
-def have_shapes(stages: Iterable[Any], modules: Iterable[nn.Module]) -> bool:
+def have_shapes(optimizers: Sequence[Optimizer], parameters: Iterable[Tensor]) -> bool:
     """Tell whether the run has made that pass, in this process or before its restore."""
-    if live := list(stages):
-        return any(dist_compat.has_shapes(each) or _is_restored(each.submod) for each in live)
-    return bool(_restored) and any(map(_is_restored, modules))
+    if stages := _stages_with(parameters):
+        return any(dist_compat.has_shapes(each) or _is_restored(each) for each in stages)
+    return any(each in _restored for each in optimizers)
 
 
-def restore(modules: Iterable[nn.Module], *, had_shapes: bool) -> None:
-    """The stage may be built after the restore, so it is known by the modules that it holds."""
-    parts = [part for module in modules for part in module.modules()]
-    if had_shapes:
-        _hook_stages()
-        _restored.update(parts)
-    else:
-        _restored.difference_update(parts)
+def restore(
+    optimizers: Sequence[Optimizer], parameters: Collection[Tensor], *, had_shapes: bool
+) -> None:
+    for optimizer in optimizers:
+        if had_shapes:
+            _watch_stages()
+            _restored[optimizer] = set(parameters)
+        else:
+            _restored.pop(optimizer, None)
 
 
-def _is_restored(module: nn.Module) -> bool:
-    return any(part in _restored for part in module.modules())
+def _stages_with(parameters: Iterable[Tensor]) -> list[Any]:
+    if not dist_compat.has_imported_pipelining():
+        return []
+    own = set(parameters)
+    return [each for each in _watch_stages() if not own.isdisjoint(each.submod.parameters())]
+
+
+def _is_restored(stage: Any) -> bool:
+    return any(not each.isdisjoint(stage.submod.parameters()) for each in _restored.values())
 
 
 @functools.cache
-def _hook_stages() -> None:
+def _watch_stages() -> weakref.WeakSet[Any]:
+    """Return the process's stages. A later one joins them when it infers its shapes."""
     dist_compat.wrap_shape_inference(_infer_shapes)
+    return weakref.WeakSet(searching.instances_of(dist_compat.stage_class()))
 
 
 def _infer_shapes(stage: Any, infer: Callable[[], Any]) -> Any:
-    if not _is_restored(stage.submod):
+    _watch_stages().add(stage)
+    if not _is_restored(stage):
         return infer()
-    _restored.difference_update(stage.submod.modules())
+    for parameters in _restored.values():
+        parameters.difference_update(stage.submod.parameters())
     with preserving([RNGState()]), _preserving_buffers(stage.submod):
         return infer()
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
-from ckptio._base import dist_compat, torch_compat
+from ckptio._base import torch_compat
 from ckptio._state import searching
 from ckptio._state.run.data import as_numbers, data_in, options_of
 from ckptio._state.run.schedulers import Known, members_of, position_of, schedules_of
@@ -47,7 +47,6 @@ class Tracker:
         schedulers: Those that it has or had.
         used: The gradients of its latest step, by their parameter's `id`.
         scalers: The process's scalers, and whether each steps it. That is None until a step.
-        stages: The process's pipeline stages.
         before_next_step: What a restore has left to do until the loop has shown its ways.
         is_retuned: Whether the latest restore has let a changed setting take effect.
         listeners: Their `before_step` and `after_step` are called with the optimizer.
@@ -58,7 +57,6 @@ class Tracker:
         self.schedulers: list[Known] = []
         self.used: dict[int, UsedGradient] = {}
         self.scalers = weakref.WeakKeyDictionary[torch.amp.GradScaler, bool | None]()
-        self.stages = weakref.WeakSet[Any]()
         self.before_next_step: list[Callable[[Optimizer], None]] = []
         self.has_searched_at_a_save = False
         self.is_retuned = False
@@ -79,7 +77,7 @@ class Tracker:
             del self.before_next_step[0]
 
     def note(self, optimizer: Optimizer, found: Sequence[Any], *, is_restoring: bool) -> None:
-        """Take in those of the `found` schedulers, scalers and stages that are new to it."""
+        """Take in those of the `found` schedulers and scalers that are new to it."""
         own = [*schedulers_among(found, optimizer), *schedules_of(optimizer)]
         is_new = is_restoring and not self.built
         is_fresh = is_new and not any(optimizer.state.values()) and not any(map(position_of, own))
@@ -96,8 +94,6 @@ class Tracker:
         for each in found:
             if isinstance(each, torch.amp.GradScaler):
                 self.scalers.setdefault(each, None)
-            elif isinstance(each, dist_compat.stage_classes()):
-                self.stages.add(each)
         self.has_searched_at_a_save |= not is_restoring
 
 
@@ -148,7 +144,7 @@ def schedulers_among(found: Sequence[Any], optimizer: Optimizer) -> list[LRSched
 
 
 def _search(optimizers: Sequence[Optimizer], listed: Collection[Any]) -> list[Any]:
-    found = searching.instances_of(LRScheduler, torch.amp.GradScaler, *dist_compat.stage_classes())
+    found = searching.instances_of(LRScheduler, torch.amp.GradScaler)
     known = [each for optimizer in optimizers for each in live_schedulers(optimizer)]
     own = [each for optimizer in optimizers for each in schedulers_among(found, optimizer)]
     if set(map(id, own)) <= set(map(id, [*known, *listed])):
