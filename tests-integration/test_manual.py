@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 import ckptio
 from testkit.kill import Child, run_python, run_ranks
 from testkit.manual import PAGES, PUBLISHED, ROOT, blocks_in, code_blocks
+from testkit.marks import needs_fsdp
 
 # What a page needs if it has this word, and a stock GPU image may lack.
 OPTIONAL = {name: name for name in ("matplotlib", "poutyne", "sklearn", "torchdata")}
@@ -39,7 +40,12 @@ with local_ray(cpus=1, quiet=True):
 
 def pages_with(language, but=None):
     pages = [page for page in PAGES if blocks_in(language, page) and page != but]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+    return pytest.mark.parametrize("page", [case_of(page, language) for page in pages])
+
+
+def case_of(page, language):
+    marks = [needs_fsdp] if "fully_shard" in "".join(blocks_in(language, page)) else []
+    return pytest.param(page, marks=marks, id=str(page.relative_to(ROOT)))
 
 
 @pytest.fixture(autouse=True)
@@ -87,8 +93,6 @@ def test_a_pages_python_runs(page, tmp_path, request):
             pytest.importorskip(OPTIONAL[name])
     if "s3://" in code:
         provide_bucket(request)
-    if "fully_shard" in code and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch's FSDP2 can't run on the CPU")
     if "DistributedDataParallel" in code or "init_process_group" in code:
         lines = "from testkit import kill", "kill.join_ranks()", code, "kill.leave_ranks()"
         (tmp_path / "page.py").write_text("\n".join(lines))

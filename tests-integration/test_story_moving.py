@@ -15,6 +15,7 @@ import ckptio
 from ckptio._cli import main
 from testkit.bench import memory_cap
 from testkit.kill import fork_ranks, run_python
+from testkit.marks import needs_fsdp
 
 SLACK = 256 << 20
 TOKENS = [[464, 3139, 286, 4881, 318]]
@@ -64,6 +65,7 @@ def story(pretrained):
 
 
 @pytest.mark.slow
+@needs_fsdp
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs /proc")
 def test_pretrained_weights_go_in_and_come_out(tmp_path, monkeypatch):
     from huggingface_hub import try_to_load_from_cache
@@ -71,8 +73,6 @@ def test_pretrained_weights_go_in_and_come_out(tmp_path, monkeypatch):
     weights = try_to_load_from_cache("openai-community/gpt2", "model.safetensors")
     if not isinstance(weights, str):
         pytest.skip("GPT-2 is not in the cache; `nox -s models` downloads it")
-    if not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch's FSDP2 can't run on the CPU")
     monkeypatch.chdir(tmp_path)
     assert "equal logits" in run_python(__file__, Path(weights).parent)
     for folder in "run", "published":

@@ -10,13 +10,14 @@ from torch import nn
 from statecache import SpikeGuard, rollback
 from testkit.compare import assert_identical
 from testkit.kill import fork_ranks, run_python
+from testkit.marks import needs_fsdp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", ["a given group", "ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    "wrapper", ["a given group", "ddp", pytest.param("fsdp2", marks=needs_fsdp)]
+)
 def test_the_ranks_go_back_together(wrapper):
-    if wrapper == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch's FSDP2 can't run on the CPU")
     assert "done" in run_python(__file__, wrapper)
 
 
