@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.utils.data import DataLoader
 
 import ckptio
@@ -26,6 +27,7 @@ pytestmark = [releases("run"), pytest.mark.compat]
 
 SAVED = 3  # Between two micro-batches.
 LAST = 8
+MICRO_BATCHES = 2
 
 
 @dataclasses.dataclass
@@ -67,6 +69,25 @@ def train(folder, *, saves=False):
     return (done, manager.stats()["resume"]), (model.weight.detach(), *values)
 
 
+def step_a_pipeline(folder):
+    """Return the saved step, and how many forward passes the next one leaves in the model."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.BatchNorm1d(1)
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        stage = PipelineStage(model, 0, 1, torch.device("cpu"))
+        with ckptio.CheckpointManager(folder) as manager:
+            done = manager.restore(state) or 0
+            before = int(model.num_batches_tracked)
+            batch = torch.arange(4.0).view(4, 1)
+            ScheduleGPipe(stage, MICRO_BATCHES, nn.functional.mse_loss).step(batch, target=batch)
+            state["optimizer"].step()
+            manager.save(done + 1, state)
+        return done, int(model.num_batches_tracked) - before
+    finally:
+        dist.destroy_process_group()
+
+
 def check(old, new):
     how, result = train(old)
     assert how == (SAVED, "identical")
@@ -75,6 +96,12 @@ def check(old, new):
 
 def test_it_goes_on_exactly_and_is_judged_by_its_witness(stored, tmp_path):
     check(shutil.copytree(stored / "one", tmp_path / "old"), tmp_path / "new")
+
+
+def test_a_pipeline_goes_on_without_the_pass_that_infers_its_shapes(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    old = shutil.copytree(stored / "pipeline", tmp_path / "old")
+    assert step_a_pipeline(old) == (1, MICRO_BATCHES)
 
 
 def test_its_verdict_is_listed(stored, capsys):
@@ -101,6 +128,7 @@ def on_a_rank(task, *folders):
 def write(folder):
     train(folder / "one", saves=True)
     train(folder / "one")
+    step_a_pipeline(folder / "pipeline")
     run_ranks(2, __file__, "write", folder / "two")
 
 
